@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: qualify test slow lint benchmark schema install
+
+qualify: $(READY)
+	$(BIN)/pytest -n auto --model modernbert
+
+test: $(READY)
+	$(BIN)/pytest tests/harness -n 2 --dist loadfile -m "not slow"
+
+slow: $(READY)
+	$(BIN)/pytest tests/harness -n 2 --dist loadfile -m slow -rs
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+benchmark: $(READY)
+	$(BIN)/python tests/benchmarks/speed.py --several
+	$(BIN)/python tests/benchmarks/growth.py
+
+schema: $(READY)
+	$(BIN)/python -c 'import json; from qualify.config.schema import SCHEMA; print(json.dumps(SCHEMA, indent=1))' > docs/models.schema.json
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[laya,dev]"
+	touch $@

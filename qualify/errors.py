@@ -1,0 +1,56 @@
+"""Private. The ways in which a run goes wrong, each with a message meant for the user."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(Exception):
+    """A mistake in the options or in models.toml."""
+
+
+class Failure(AssertionError):
+    """A check did not hold, so the file is rejected."""
+
+    rejects = True
+
+    def __init__(
+        self, title: str, facts: Iterable[str] = (), *, cause: str = "", blocking: bool = False
+    ) -> None:
+        self.title = title
+        self.facts = list(facts)
+        self.cause = cause or title  # Failures that share a cause are explained once.
+        self.blocking = blocking  # Nothing that needs the same step can run.
+        super().__init__("\n  ".join([title, *self.facts]))
+
+    def explain(self) -> str:
+        """The full account. A subclass may run more cases to give it."""
+        return str(self)
+
+
+class Unjudged(Failure):
+    """The entry or the machine is at fault, so nothing is known about the file."""
+
+    rejects = False
+
+
+def require_none(
+    title: str, problems: Iterable[str], *, cause: str = "", blocking: bool = False
+) -> None:
+    """Fail with the problems, cut to fit a screen, if there are any."""
+    found = list(problems)
+    if len(found) > 12:
+        found[12:] = [f"... and {len(found) - 12} more"]
+    if found:
+        raise Failure(title, found, cause=cause, blocking=blocking)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    names = sorted(choices)
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def brief(error: BaseException) -> str:
+    """A library's exception as one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}"
