@@ -1,0 +1,1 @@
+"""Private. Reads models.toml and sample files into validated, frozen data."""

@@ -1,0 +1,151 @@
+"""models.toml, read into specs. No path in it is looked at here."""
+
+import re
+import tomllib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from qualify.config.schema import MODEL_NAME, SCHEMA, TASKS
+from qualify.config.spec import Spec
+from qualify.config.targets import load_targets
+from qualify.config.text_files import NOT_UTF8, open_text
+from qualify.config.validation import validate
+from qualify.errors import ConfigError, suggest
+
+Table = dict[str, Any]
+
+_MERGED = ("axes", "tolerance", "options", "names", "budget")
+_CUSTOM_TASK = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        with open_text(path) as stream:
+            text = stream.read()
+        return tomllib.loads(text)
+    except OSError as error:
+        advice = "Create one with `qualify init CHECKPOINT`, or pass --models-file."
+        raise ConfigError(f"{path}: {error.strerror}. {advice}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} {NOT_UTF8}") from None
+    except tomllib.TOMLDecodeError as error:
+        lines = text.rstrip().split("\n")
+        match = re.search(r"line (\d+)", str(error))
+        number = min(int(match[1]), len(lines)) if match else len(lines)
+        shown = lines[number - 1].strip()[:120]
+        raise ConfigError(f"{path}: not valid TOML: {error}. Mend line {number}: {shown}") from None
+
+
+def check_name(name: str, others: Iterable[str], where: str) -> None:
+    if not re.fullmatch(MODEL_NAME, name) or name.lower() in ("all", "index.html", "readme.md"):
+        raise ConfigError(
+            f"{where}: {name!r} cannot name a model, because it names a folder in reports/. "
+            "Use letters, digits, '.', '_' and '-', and not the word 'all'."
+        )
+    if any(other != name and other.lower() == name.lower() for other in others):
+        raise ConfigError(f"{where}: {name!r} differs from another name only in case. Rename one.")
+
+
+class ModelsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._data = read_toml(path)
+        validate(self._data, SCHEMA, path)
+        self.names: list[str] = list(self._data.get("models", {}))
+        if not self.names:
+            raise ConfigError(f"{path}: no models. Add a [models.NAME] table.")
+        self._targets = load_targets(self._data.get("targets", {}), path)
+        for name in self.names:
+            check_name(name, self.names, f"{path}: models")
+            self.spec(name)
+        select = self._data.get("select", ["all"])
+        self._default = self._matching(select, f"{path}: select")
+
+    def select(self, patterns: list[str]) -> list[str]:
+        return self._matching(patterns, f"--model: {self.path}") if patterns else self._default
+
+    def _matching(self, patterns: list[str], where: str) -> list[str]:
+        chosen: set[str] = set()
+        for pattern in filter(None, map(str.strip, ",".join(patterns).split(","))):
+            matches = {
+                name for name in self.names if pattern == "all" or fnmatchcase(name, pattern)
+            }
+            if not matches:
+                raise ConfigError(f"{where}: no model {pattern!r}. {suggest(pattern, self.names)}")
+            chosen |= matches
+        if not chosen:
+            raise ConfigError(f"{where}: no model is named. Choose from: {', '.join(self.names)}.")
+        return [name for name in self.names if name in chosen]
+
+    def spec(self, name: str, overrides: Table | None = None) -> Spec:
+        lineage = self._lineage(name)
+        table: Table = {}
+        entries = [self._data["models"][ancestor] for ancestor in reversed(lineage)]
+        for layer in (self._data.get("defaults", {}), *entries):
+            merged = {key: table.get(key, {}) | layer[key] for key in _MERGED if key in layer}
+            table |= layer | merged
+        table.pop("extends", None)
+        overrides = overrides or {}
+        if "checkpoint" in overrides:
+            table = {key: table[key] for key in table if key not in ("revision", "untrained")}
+        table |= overrides
+        if "target" in overrides and table["target"] not in self._targets:
+            advice = suggest(table["target"], self._targets)
+            raise ConfigError(f"--target: no target {table['target']!r}. {advice}")
+        self._check(name, table)
+
+        keys = dict(table)
+        keys["axes"] = {axis: tuple(bounds) for axis, bounds in table.get("axes", {}).items()}
+        keys["untrained"] = tuple(table.get("untrained", ()))
+        keys["target"] = self._targets.get(table.get("target", ""))
+        if "onnx" in table:
+            keys["onnx"] = self.path.parent / Path(table["onnx"]).expanduser()
+        if isinstance(table.get("samples"), str):
+            keys["samples"] = {"path": table["samples"]}
+        return Spec(name=name, file=self.path, table=table, lineage=lineage, **keys)
+
+    def _lineage(self, name: str) -> tuple[str, ...]:
+        chain = [name]
+        while parent := self._data["models"][chain[-1]].get("extends"):
+            where = f"{self.path}: models.{chain[-1]}.extends"
+            if parent in chain:
+                cycle = " -> ".join([*chain, parent])
+                raise ConfigError(f"{where}: {cycle} is a cycle. Remove one link.")
+            if parent not in self.names:
+                raise ConfigError(f"{where}: no model {parent!r}. {suggest(parent, self.names)}")
+            chain.append(parent)
+        return tuple(chain)
+
+    def _check(self, name: str, table: Table) -> None:
+        """The rules that a schema cannot state, because they span keys."""
+
+        def mistake(key: str, problem: str) -> ConfigError:
+            return ConfigError(f"{self.path}: models.{name}.{key}: {problem}")
+
+        if "checkpoint" not in table:
+            raise mistake("checkpoint", 'missing. Add checkpoint = "a hub id or a folder".')
+        if "task" not in table:
+            raise mistake("task", f"missing. Add one of: {', '.join(TASKS)}.")
+        task, axes = table["task"], table.get("axes", {})
+        for axis, (low, high) in axes.items():
+            if low > high:
+                raise mistake(f"axes.{axis}", f"the range is reversed. Write [{high}, {low}].")
+        if task in TASKS:
+            _, task_axes, options = TASKS[task]
+            schema = {"properties": options, "additionalProperties": False}
+            validate(table.get("options", {}), schema, self.path, ("models", name, "options"))
+            known = ("batch", *task_axes)
+            for axis in [axis for axis in axes if axis not in known]:
+                if axis not in self._data.get("defaults", {}).get("axes", {}):
+                    raise mistake("axes", f"{task} has no axis {axis!r}. {suggest(axis, known)}")
+                del axes[axis]  # A default meant for other tasks.
+        elif not re.fullmatch(_CUSTOM_TASK, task):
+            advice = f'{suggest(task, TASKS)} Your own is written "module:Class".'
+            raise mistake("task", f"unknown task {task!r}. {advice}")
+        if "target" in table and table["target"] not in self._targets:
+            advice = suggest(table["target"], self._targets)
+            raise mistake("target", f"no target {table['target']!r}. {advice}")
+        if table.get("precision") == "int8" and "onnx" not in table:
+            raise mistake("precision", "qualify does not quantise. Give the INT8 file as `onnx`.")

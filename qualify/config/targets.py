@@ -1,0 +1,83 @@
+"""JetPack profiles: the built-in ones, and those that models.toml changes or adds."""
+
+import json
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from qualify.errors import ConfigError, suggest
+
+_DATA = Path(__file__).with_name("data")
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    tensorrt: str
+    max_ir: int
+    max_opset: int
+    onnxruntime: str = "on this target"
+    provider: str = "tensorrt"
+    l4t: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    replay: bool = True
+    source: str = "models.toml"
+    unconfirmed: tuple[str, ...] = ()
+
+    def before(self, version: str) -> bool:
+        return _numbers(self.tensorrt) < _numbers(version)
+
+    @property
+    def parser(self) -> dict[str, Any]:
+        """The operators and opsets of the newest known parser that is no newer than this one."""
+        known = [table for table in _parsers() if not self.before(table["version"])]
+        tables = known or _parsers()[:1]
+        return tables[-1] | {"operators": {op for table in tables for op in table["adds"]}}
+
+    @property
+    def default_opset(self) -> int:
+        if self.provider != "tensorrt":
+            return min(18, self.max_opset)
+        # From opset 17 the exporter writes the fused norm.
+        fused = "LayerNormalization" in self.parser["operators"]
+        return min(18 if fused else 16, self.max_opset, self.parser["max_opset"])
+
+
+@cache
+def _parsers() -> list[dict[str, Any]]:
+    return json.loads((_DATA / "tensorrt.json").read_bytes())
+
+
+def load_targets(own: dict[str, dict[str, Any]], file: Path) -> dict[str, Target]:
+    built_in = tomllib.loads((_DATA / "jetpack.toml").read_text(encoding="utf-8"))
+
+    def table(name: str, seen: tuple[str, ...]) -> dict[str, Any]:
+        keys = dict(own.get(name, {}))
+        parent = keys.pop("extends", name)
+        base = built_in.get(name, {})
+        if parent in seen:
+            chain = " -> ".join((*seen, name, parent))
+            raise ConfigError(f"{file}: targets.{name}.extends: {chain} is a cycle. Remove a link.")
+        if parent != name:
+            if parent not in own | built_in:
+                advice = suggest(parent, own | built_in)
+                raise ConfigError(f"{file}: targets.{name}.extends: no target {parent!r}. {advice}")
+            base = table(parent, (*seen, name))
+        if keys and base and "source" not in keys:
+            keys["source"] = f"{base.get('source', file.name)}; {file.name} sets {', '.join(keys)}"
+        return base | keys
+
+    targets = {}
+    for name in built_in | own:
+        keys = {k: tuple(v) if isinstance(v, list) else v for k, v in table(name, ()).items()}
+        for key in ("tensorrt", "max_ir", "max_opset"):
+            if key not in keys:
+                raise ConfigError(f"{file}: targets.{name}: add {key!r}, or `extends` a target.")
+        targets[name] = Target(name, **keys)  # type: ignore[arg-type]
+    return targets
