@@ -1,0 +1,99 @@
+"""Speech to text with a CTC head, from raw audio."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qualify.tasks.audio import SPEECH, make_audio, read_audio
+from qualify.tasks.base import Output, Row
+from qualify.tasks.pretrained import PretrainedTask
+
+_TIME = ("batch", "time")
+_DEFAULT_FRAMES = 500
+_GAINS = {"loud": 1e3, "quiet": 1e-4}
+
+
+class Ctc(PretrainedTask):
+    outputs = {"logits": Output(("batch", "frames"), "ctc")}
+
+    def load(self) -> Any:
+        model = self._load_model("AutoModelForCTC")
+        if not hasattr(self._config, "conv_kernel"):
+            raise ValueError("the ctc task is for models that take raw audio; write a custom task")
+        self._extractor = self._pretrained("AutoFeatureExtractor")
+        self._tokenizer = self._pretrained("AutoTokenizer")
+        self._frames_in = model._get_feat_extract_output_lengths
+        self.inputs = {"input_values": _TIME}
+        if self._extractor.return_attention_mask:
+            self.inputs["attention_mask"] = _TIME
+        self.labels = self._tokenizer.convert_ids_to_tokens(list(range(self._config.vocab_size)))
+
+        traits = self._traits
+        for kernel, stride in zip(self._config.conv_kernel, self._config.conv_stride):
+            traits.floor += (kernel - 1) * traits.stride
+            traits.stride *= stride
+        traits.shortest = {"time": traits.floor}
+        # Group norm spans the padding too, so such a row is not what it would be alone.
+        by_layer = getattr(self._config, "feat_extract_norm", "layer") == "layer"
+        traits.ignores_padding = by_layer and "attention_mask" in self.inputs
+        traits.contents = ["natural", "noise", "silence", "clipped", "click"]
+        traits.stress_contents = ["constant", *_GAINS]
+        traits.blank = self._tokenizer.pad_token_id
+        traits.word_delimiter = getattr(self._tokenizer, "word_delimiter_token", None) or "|"
+        self.axes = {"batch": (1, 8), "time": (traits.floor, _DEFAULT_FRAMES * traits.stride)}
+        return model
+
+    @cached_property
+    def _speech(self) -> np.ndarray:
+        rate = self._extractor.sampling_rate
+        return read_audio(SPEECH, rate, 60 * rate)
+
+    def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
+        row = self._row(make_audio(content, sizes["time"], self._speech, rng), self._extractor)
+        # After the processor, whose normalisation would undo these.
+        row["input_values"] *= _GAINS.get(content, 1)
+        if content == "constant":
+            row["input_values"][:] = 0.5
+        return row
+
+    def encode(self, sample: Any) -> Row:
+        longest = self.axes["time"][1]
+        wave = read_audio(sample, self._extractor.sampling_rate, longest)
+        self._truncated += len(wave) > longest
+        wave = np.pad(wave[:longest], (0, max(0, self._traits.floor - len(wave))))
+        return self._row(wave, self._extractor)
+
+    def _row(self, wave: np.ndarray, extractor: Any) -> Row:
+        values = extractor(wave, sampling_rate=extractor.sampling_rate)["input_values"][0]
+        row = {"input_values": np.array(values, np.float32)}
+        if "attention_mask" in self.inputs:
+            row["attention_mask"] = np.ones(len(wave), np.int64)
+        return row
+
+    def samples(self) -> list[Any]:
+        half = len(self._speech) // 2
+        return [self._speech, self._speech[:half], self._speech[half:]]
+
+    def _derived_sizes(self, sizes: dict[str, int]) -> dict[str, int]:
+        return {"frames": int(self._frames_in(sizes["time"]))}
+
+    def _save_processor(self, folder: Path) -> None:
+        super()._save_processor(folder)
+        self._extractor.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+
+    def _processor_differences(self, folder: Path) -> list[str]:
+        problems = []
+        if any(folder.glob("*processor_config.json")):
+            saved = self._pretrained("AutoFeatureExtractor", folder)
+            for key in ("sampling_rate", "do_normalize", "padding_value", "return_attention_mask"):
+                theirs, ours = getattr(saved, key, None), getattr(self._extractor, key, None)
+                if theirs != ours:
+                    problems.append(f"its {key} is {theirs!r}; the checkpoint's is {ours!r}")
+        if (folder / "vocab.json").is_file():
+            saved = self._pretrained("AutoTokenizer", folder, config=self._config)
+            if saved.convert_ids_to_tokens(list(range(len(self.labels)))) != self.labels:
+                problems.append("its vocab.json decodes ids differently from the checkpoint's")
+        return problems

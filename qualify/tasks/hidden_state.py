@@ -1,0 +1,24 @@
+"""One layer's hidden states."""
+
+from typing import Any
+
+from qualify.tasks.base import Output
+from qualify.tasks.text import TOKENS, TextTask
+
+
+class HiddenState(TextTask):
+    outputs = {"hidden_states": Output(TOKENS, "cosine")}
+
+    def load(self) -> Any:
+        model = self._load_model("AutoModel")
+        self._read_tokenizer(model, types=True)
+        self._layer, depth = self.options.get("layer", -1), self._config.num_hidden_layers
+        if not -depth - 1 <= self._layer <= depth:
+            bounds = f"{-depth - 1} to {depth}"
+            raise ValueError(f"options.layer is {self._layer}, but this model takes {bounds}")
+        return model
+
+    def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
+        return model(**inputs, output_hidden_states=True, return_dict=True).hidden_states[
+            self._layer
+        ]

@@ -1,0 +1,155 @@
+"""The base of the tasks that read tokens."""
+
+from __future__ import annotations
+
+import inspect
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qualify.tasks.base import Row
+from qualify.tasks.pretrained import DATA, PretrainedTask
+from qualify.tasks.tokenizer_check import tokenizer_differences
+
+TOKENS = ("batch", "sequence")
+_DEFAULT_LENGTH = 512
+
+
+def sentences() -> list[str]:
+    return (DATA / "sentences.txt").read_text(encoding="utf-8").splitlines()
+
+
+class TextTask(PretrainedTask):
+    _tokenizer: Any
+
+    def _read_tokenizer(self, model: Any, folder: Path | None = None, types: bool = False) -> None:
+        """Set the inputs, axes and traits. `types` asks for token types if the model has them."""
+        tokenizer = self._tokenizer = self._pretrained("AutoTokenizer", folder)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("the checkpoint has no tokenizer; save one beside the weights")
+        config, traits = self._config, self._traits
+        self.inputs = {"input_ids": TOKENS, "attention_mask": TOKENS}
+        takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        self._type_count = getattr(config, "type_vocab_size", 0)
+        given = "token_type_ids" in tokenizer.model_input_names
+        if takes_types and (given or (types and self._type_count > 1)):
+            self.inputs["token_type_ids"] = TOKENS
+        else:
+            traits.unused_inputs = {"token_type_ids": "input_ids"}
+
+        pads = (
+            tokenizer.pad_token_id,
+            getattr(config, "pad_token_id", None),
+            tokenizer.eos_token_id,
+        )
+        traits.padding = {"input_ids": next((pad for pad in pads if pad is not None), 0)}
+        traits.pads_left = tokenizer.padding_side == "left"
+        traits.ignores_padding = not traits.pads_left
+        traits.positions = _position_limit(model, config)
+        window = getattr(config, "local_attention", None) or getattr(config, "sliding_window", None)
+        traits.window = window if isinstance(window, int) else None
+        traits.vocabulary = min(len(tokenizer), model.get_input_embeddings().num_embeddings)
+        traits.contents = ["natural", "random", "pair", "constant"]
+        added = np.intersect1d(list(tokenizer.get_added_vocab().values()), self._ordinary_ids)
+        traits.rare_tokens = sorted({*added[-96:].tolist(), *self._ordinary_ids[-16:].tolist()})
+        shortest = max(1, tokenizer.num_special_tokens_to_add())
+        traits.shortest = {"sequence": shortest}
+        longest = min(_DEFAULT_LENGTH, traits.positions or _DEFAULT_LENGTH)
+        self.axes = {"batch": (1, 8), "sequence": (shortest, longest)}
+
+    @cached_property
+    def _ordinary_ids(self) -> np.ndarray:
+        """Every id but those that give a row its structure, which some models count."""
+        roles = ("pad", "cls", "sep", "bos", "eos")
+        reserved = [getattr(self._tokenizer, f"{role}_token_id") for role in roles]
+        return np.setdiff1d(
+            np.arange(self._traits.vocabulary), [i for i in reserved if i is not None]
+        )
+
+    @cached_property
+    def _prose(self) -> np.ndarray:
+        ids = self._tokenizer(" ".join(sentences()), add_special_tokens=False)["input_ids"]
+        known = np.array([i for i in ids if i != self._tokenizer.unk_token_id], np.int64)
+        # A vocabulary for another script would make every row the same.
+        if len(set(known.tolist())) < 32:
+            return np.random.default_rng(0).choice(self._ordinary_ids, 1024)
+        return known
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text."""
+        encoded = self._tokenizer("a", return_special_tokens_mask=True)
+        ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
+        if 0 not in special:
+            return ids[:1], ids[1:]
+        return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
+
+    def _body(self, length: int, content: str, rng: np.random.Generator) -> list[int]:
+        if content.startswith("tokens:"):
+            ids = np.array(content.removeprefix("tokens:").split(","), np.int64)
+        elif content in ("random", "constant"):
+            ids = rng.choice(self._ordinary_ids, length if content == "random" else 1)
+        else:
+            ids = np.roll(self._prose, -rng.integers(len(self._prose)))
+        return np.resize(ids, length).tolist()
+
+    def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
+        length = sizes["sequence"]
+        before, after = self._frame
+        body = self._body(max(0, length - len(before) - len(after)), content, rng)
+        ids, types = (before + body + after)[:length], [0] * length
+        if content == "pair" and len(body) > 2:
+            middle = len(before) + len(body) // 2
+            if self._tokenizer.sep_token_id not in (None, self._tokenizer.eos_token_id):
+                ids[middle] = self._tokenizer.sep_token_id
+            if self._type_count > 1:
+                types[middle + 1 :] = [1] * (length - middle - 1)
+        return self._row(ids, types)
+
+    def encode(self, sample: Any) -> Row:
+        texts = [sample] if isinstance(sample, str) else sample
+        is_text = isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)
+        if not is_text or len(texts) not in (1, 2):
+            raise ValueError('expected text or a pair of texts (in JSONL, under the key "text")')
+        texts = [text.encode(errors="replace").decode() for text in texts]  # Lone surrogates.
+        longest = self.axes["sequence"][1]
+        encoded = self._tokenizer(*texts, return_token_type_ids=True)
+        if len(encoded["input_ids"]) > longest:
+            self._truncated += 1
+            encoded = self._tokenizer(
+                *texts, return_token_type_ids=True, truncation=True, max_length=longest
+            )
+        if not encoded["input_ids"]:
+            raise ValueError("it has no tokens")
+        return self._row(encoded["input_ids"], encoded["token_type_ids"])
+
+    def _row(self, ids: list[int], types: list[int]) -> Row:
+        row = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": types}
+        return {name: np.array(row[name], np.int64) for name in self.inputs}
+
+    def samples(self) -> list[Any]:
+        lines = sentences()
+        pairs = list(zip(lines[4:12], lines[12:20])) if "token_type_ids" in self.inputs else []
+        return [*lines, *pairs]
+
+    def _save_processor(self, folder: Path) -> None:
+        super()._save_processor(folder)
+        self._tokenizer.save_pretrained(folder)
+
+    def _processor_differences(self, folder: Path) -> list[str]:
+        def load() -> Any:
+            return self._pretrained("AutoTokenizer", folder, config=self._config)
+
+        longest = self.axes["sequence"][1]
+        return tokenizer_differences(self._tokenizer, folder, load, sentences(), longest)
+
+
+def _position_limit(model: Any, config: Any) -> int | None:
+    limit = getattr(config, "max_position_embeddings", None)
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    offset = getattr(table, "padding_idx", None)  # RoBERTa's positions start after it.
+    return limit if offset is None else limit - offset - 1

@@ -1,0 +1,89 @@
+"""Compares a saved tokenizer with the checkpoint's."""
+
+import filecmp
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_AWKWARD = [
+    "MiXed CASE",
+    "naïve Ångström",
+    "  two  spaces\tand a tab\n",
+    "don't re-use 1,000.5",
+    "",
+]
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "tokenizer.model",
+    "*piece*.model",
+    "spm.model",
+)
+
+
+def tokenizer_differences(
+    original: Any, folder: Path, load: Callable[[], Any], texts: list[str], longest: int
+) -> list[str]:
+    if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
+        return []
+    vocabulary = original.get_vocab()
+    words = sorted(vocabulary)[:: max(1, len(vocabulary) // 50)]
+    singles = [*texts, *_AWKWARD, *words, *(word.upper() for word in words)]
+    probes = [(text,) for text in [*singles, *original.get_added_vocab()]] + [tuple(texts[:2])]
+    problems: list[str] = []
+
+    def compare(label: str, encode: Callable[..., tuple[list[int], list[int]]]) -> None:
+        for probe in probes:
+            wanted, got = _encoded(original, *probe), encode(*probe)
+            if got != wanted:
+                part = 0 if got[0] != wanted[0] else 1
+                difference = (
+                    f"gives {probe[0][:40]!r} the {('ids', 'token types')[part]} "
+                    f"{_start(got[part])}; the checkpoint's gives {_start(wanted[part])}"
+                )
+                if not any(problem.endswith(difference) for problem in problems):
+                    problems.append(f"{label} {difference}")
+                return
+
+    file, source = folder / "tokenizer.json", Path(original.name_or_path, "tokenizer.json")
+    if (folder / "tokenizer_config.json").is_file() or not file.is_file():
+        saved = load()
+        compare("the saved tokenizer", lambda *probe: _encoded(saved, *probe))
+        problems += _vocabulary_differences(vocabulary, saved.get_vocab())
+        for setting in ("padding_side", "truncation_side", "pad_token_id"):
+            theirs, ours = getattr(saved, setting), getattr(original, setting)
+            if theirs != ours:
+                problems.append(f"its {setting} is {theirs!r}; the checkpoint's is {ours!r}")
+        if saved.model_max_length < min(original.model_max_length, longest):
+            problems.append(
+                f"its model_max_length cuts texts at {saved.model_max_length} tokens, "
+                f"and `axes` reaches {longest}"
+            )
+    # Programs on the device read tokenizer.json directly, while transformers overrides parts of it.
+    if file.is_file() and not (source.is_file() and filecmp.cmp(file, source, shallow=False)):
+        from tokenizers import Tokenizer
+
+        raw = Tokenizer.from_file(str(file))
+        raw.no_padding()
+        raw.no_truncation()
+        compare("tokenizer.json", lambda *probe: ((e := raw.encode(*probe)).ids, e.type_ids))
+        problems += _vocabulary_differences(vocabulary, raw.get_vocab())
+    return list(dict.fromkeys(problems))
+
+
+def _start(ids: list[int]) -> str:
+    return str(ids) if len(ids) <= 12 else f"{str(ids[:12])[:-1]}, ...]"
+
+
+def _encoded(tokenizer: Any, *texts: str) -> tuple[list[int], list[int]]:
+    encoded = tokenizer(*texts, return_token_type_ids=True)
+    return encoded["input_ids"], encoded["token_type_ids"]
+
+
+def _vocabulary_differences(wanted: dict[str, int], got: dict[str, int]) -> list[str]:
+    odd = sorted({token for token, _ in wanted.items() ^ got.items()})
+    if not odd:
+        return []
+    example = f"{odd[0]!r} is {got.get(odd[0])}, not {wanted.get(odd[0])}"
+    return [f"{len(odd)} tokens differ from the checkpoint's vocabulary: {example}"]
