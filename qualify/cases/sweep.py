@@ -1,0 +1,114 @@
+"""The random part of the plan: hypothesis draws cases and shrinks a failing one.
+
+hypothesis is imported late: under pytest that takes a second, which a narrowed run need not pay.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from qualify.cases.case import Case, case_id
+from qualify.cases.space import Space
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+EXAMPLES = {"smoke": 3, "standard": 20, "deep": 150}
+MOST_SHRINK_RUNS = 30
+_TOKENS = {"smoke": 128, "standard": 512, "deep": 4096}
+
+
+@cache
+def _fractions(bits: int) -> SearchStrategy[float]:
+    """Integer strategies mix in constants from whichever local modules are imported, which would
+    change the cases under a fixed seed. Booleans do not.
+    """
+    from hypothesis import strategies as st
+
+    return st.tuples(*[st.booleans()] * bits).map(
+        lambda drawn: sum(bit / 2**place for place, bit in enumerate(drawn, start=1))
+    )
+
+
+def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
+    from hypothesis import strategies as st
+
+    @st.composite
+    def one_case(draw: st.DrawFn) -> Case:
+        def between(low: int, high: int, skew: int = 1) -> int:
+            fraction = draw(_fractions((high - low).bit_length() + skew))
+            return low + int((high - low + 1) * fraction**skew)
+
+        length = between(space.lengths[0], space.lengths[-1], skew=3)  # Long rows are costly.
+        others = {axis: between(*space.axes[axis], skew=2) for axis in space.other_axes}
+        shape = space.shape(between(*space.axes["batch"]), length, **others)
+        shape = space.within(shape, _TOKENS[depth])
+        length = shape.get(space.length_axis or "", 1)
+        padding = [between(0, length - 1) for _ in range(min(shape["batch"], 16))]
+        lengths = [length - padding[row % 16] for row in range(shape["batch"])]
+        # The longest row is usually full, as after a tokenizer's own padding.
+        spare = max(0, between(-length, length // 2))
+        lengths[between(0, shape["batch"] - 1)] = length - spare
+        content = space.traits.contents[between(0, len(space.traits.contents) - 1)]
+        return space.case(shape, lengths, content, seed)
+
+    return one_case()
+
+
+class _Found(Exception):
+    pass
+
+
+def find_failure(space: Space, depth: str, seed: int, fails: Callable[[Case], bool]) -> Case | None:
+    """The smallest failing case that hypothesis finds, if any."""
+    import hypothesis
+    from hypothesis import HealthCheck, Phase, Verbosity
+
+    verdicts: dict[str, bool] = {}
+    failing: list[Case] = []
+    shrink_runs = 0
+
+    # Every setting is given, because a CI variable would otherwise swap the profile.
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=EXAMPLES[depth],
+        derandomize=False,
+        database=None,
+        deadline=None,
+        phases=(Phase.generate, Phase.shrink),
+        verbosity=Verbosity.quiet,
+        print_blob=False,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        backend="hypothesis",
+    )
+    @hypothesis.given(cases(space, depth, seed))
+    def attempt(case: Case) -> None:
+        nonlocal shrink_runs
+        key = case_id(case)
+        # Verdicts are kept, or running out of runs would look to hypothesis like flakiness.
+        if key not in verdicts:
+            shrink_runs += bool(failing)
+            verdicts[key] = shrink_runs <= MOST_SHRINK_RUNS and fails(case)
+        if verdicts[key]:
+            failing.append(case)
+            raise _Found
+
+    with contextlib.suppress(_Found):
+        attempt()
+    return failing[-1] if failing else None
+
+
+def drawn(space: Space, depth: str, seed: int) -> list[Case]:
+    """The cases that a sweep runs when none fails."""
+    seen: list[Case] = []
+
+    def note(case: Case) -> bool:
+        seen.append(case)
+        return False
+
+    find_failure(space, depth, seed, note)
+    return seen
