@@ -1,0 +1,1 @@
+"""Private. Reads and rewrites ONNX graphs, and checks them without running them."""

@@ -1,0 +1,138 @@
+"""Matches a file's inputs and outputs with the task's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnx import ValueInfoProto
+
+from qualify.config.spec import Ranges
+from qualify.device.runtime import Binding
+from qualify.graph.model_file import ModelFile, declared_dims, declared_dtype
+from qualify.tasks.traits import Tensor
+
+
+@dataclass(frozen=True)
+class Signature:
+    graph: ModelFile
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    names: dict[str, str]
+    unused: dict[str, str]
+
+    @property
+    def binding(self) -> Binding:
+        def matched(ours: dict[str, Tensor], theirs: dict[str, ValueInfoProto]) -> dict[str, str]:
+            if len(ours) == len(theirs) == 1 and not self.names.keys() & ours:
+                return dict(zip(ours, theirs))
+            mapped = {name: self.names.get(name, name) for name in ours}
+            return {name: target for name, target in mapped.items() if target in theirs}
+
+        zeros = {self.names.get(name, name): like for name, like in self.unused.items()}
+        return Binding(
+            matched(self.inputs, self.graph.inputs),
+            matched(self.outputs, self.graph.outputs),
+            {name: like for name, like in zeros.items() if name in self.graph.inputs},
+        )
+
+    def _pairs(self, side: str) -> Iterator[tuple[str, Tensor, ValueInfoProto]]:
+        for ours, theirs in getattr(self.binding, side).items():
+            yield theirs, getattr(self, side)[ours], getattr(self.graph, side)[theirs]
+
+    def name_problems(self) -> Iterator[str]:
+        binding = self.binding
+        for side in ("inputs", "outputs"):
+            bound = getattr(binding, side)
+            spare = [
+                n for n in getattr(self.graph, side) if n not in {*bound.values(), *binding.zeros}
+            ]
+            missing = [n for n, t in getattr(self, side).items() if n not in bound and not t.inert]
+            for name in missing:
+                fix = "Export it again with that one."
+                if spare:
+                    fix = (
+                        f"If it is among {', '.join(spare)}, "
+                        f'set names = {{ {name} = "{spare[0]}" }}.'
+                    )
+                yield f"the file has no {side[:-1]} {self.names.get(name, name)!r}. {fix}"
+            if side == "inputs" and spare and not missing:
+                yield f"the file needs {', '.join(spare)}, which the task does not give"
+
+    def dtype_problems(self) -> Iterator[str]:
+        for name, tensor, value in (*self._pairs("inputs"), *self._pairs("outputs")):
+            allowed = {tensor.dtype}
+            if tensor.dtype == "float32":
+                allowed.add("float16")
+            elif tensor.dtype in ("int64", "int32") or "mask" in name:
+                allowed |= {"int64", "int32", *(["bool"] if "mask" in name else [])}
+            if declared_dtype(value) not in allowed:
+                yield f"{name} is {declared_dtype(value)}; PyTorch's is {tensor.dtype}"
+
+    def frozen_axes(self, axes: Ranges) -> Iterator[str]:
+        for name, tensor, value in (*self._pairs("inputs"), *self._pairs("outputs")):
+            dims = declared_dims(value)
+            if dims is not None and len(dims) != len(tensor.axes):
+                yield f"{name} is declared as {dims}; PyTorch's has {len(tensor.axes)} dimensions"
+                continue
+            for at, (axis, dim) in enumerate(zip(tensor.axes, dims or ())):
+                if axis in axes and isinstance(dim, int) and axes[axis] != (dim, dim):
+                    low, high = axes[axis]
+                    yield (
+                        f"{name}: axis {at} is fixed at {dim}, "
+                        f"but {axis} must serve {low} to {high}"
+                    )
+
+    def tied_axes(self) -> Iterator[str]:
+        """TensorRT requires input axes that share a name to be equal."""
+        meanings: dict[str, set[str]] = {}
+        for _, tensor, value in self._pairs("inputs"):
+            for axis, size, dim in zip(tensor.axes, tensor.dims, declared_dims(value) or ()):
+                if dim and isinstance(dim, str):
+                    meanings.setdefault(dim, set()).add(axis or f"a fixed {size}")
+        for dim, axes in meanings.items():
+            if len(axes) > 1:
+                yield f"{' and '.join(sorted(axes))} share the name {dim!r}. Give each its own."
+
+    def false_shapes(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, bool]]:
+        """Where one run contradicts the declaration, and whether only a reused name does."""
+        named: dict[int | str, int] = {}
+        for ours, theirs in self.binding.inputs.items():
+            named.update(zip(declared_dims(self.graph.inputs[theirs]) or (), shapes[ours]))
+        input_axes = {axis for tensor in self.inputs.values() for axis in tensor.axes}
+        for ours, theirs in self.binding.outputs.items():
+            dims, actual = declared_dims(self.graph.outputs[theirs]), shapes[ours]
+            if dims is None:
+                continue
+            claim = f"{theirs} is declared as {dims}, but a run returned {list(actual)}"
+            if len(dims) != len(actual):
+                yield claim, False
+                continue
+            for dim, size, axis in zip(
+                dims, actual, (*self.outputs[ours].axes, *[None] * len(dims))
+            ):
+                if isinstance(dim, int) and dim != size:
+                    yield claim, False
+                elif isinstance(dim, str) and dim and named.get(dim, size) != size:
+                    # Exporters commonly call both the samples and the frames "time".
+                    if axis and axis not in input_axes:
+                        yield f"{theirs} reuses the input's axis name {dim!r} for its {axis}.", True
+                    else:
+                        yield f"{claim} while {dim} was {named[dim]}", False
+
+    def declares_dynamic_batch(self) -> bool:
+        firsts = [(declared_dims(value) or [""])[0] for _, _, value in self._pairs("inputs")]
+        return all(isinstance(dim, str) for dim in firsts)
+
+    def dims_at(self, shape: dict[str, int]) -> dict[str, list[int]]:
+        """The dimensions of each of the file's inputs, for a batch of this shape."""
+        binding = self.binding
+        sources = {theirs: ours for ours, theirs in binding.inputs.items()} | binding.zeros
+        return {
+            name: [
+                shape.get(a or "", n)
+                for a, n in zip(self.inputs[ours].axes, self.inputs[ours].dims)
+            ]
+            for name, ours in sources.items()
+        }
+
+    def is_dynamic(self, name: str) -> bool:
+        return any(isinstance(dim, str) for dim in declared_dims(self.graph.inputs[name]) or [""])

@@ -1,0 +1,190 @@
+"""Whether a graph fits a JetPack target, going by tables. Nothing here runs TensorRT."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from onnx import NodeProto, TensorProto
+
+from qualify.config.targets import Target
+from qualify.graph import editing
+from qualify.graph.model_file import ModelFile
+
+MOST_TOP_K = 3840
+MOST_ELEMENTS = 2**31 - 1
+_VISIBLE_MEMORY = 0.93  # An 8 GB Orin Nano shows 7620 MB.
+_DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "RoiAlign")
+_NEVER = {"STRING", "COMPLEX64", "COMPLEX128", "INT16", "UINT16", "UINT32", "UINT64"}
+_DECOMPOSED_BY = {"LayerNormalization": 16, "GroupNormalization": 17, "Gelu": 19, "Mish": 17}
+
+
+class Finding(NamedTuple):
+    text: str
+    fatal: bool  # The file cannot load. Otherwise it may fall back, or the facts are unconfirmed.
+
+
+@dataclass
+class TargetChecks:
+    file: ModelFile
+    target: Target
+    largest_shape: str
+    footprint: Callable[[], dict[str, Any]]
+    memory_gb: float | None
+
+    @cached_property
+    def _nodes(self) -> dict[tuple[str, str], list[NodeProto]]:
+        """The nodes that TensorRT would be given, by domain and operator."""
+        found: dict[tuple[str, str], list[NodeProto]] = {}
+        if self.target.provider == "tensorrt":
+            for node in editing.all_nodes(self.file.model):
+                domain = "" if node.domain == "ai.onnx" else node.domain
+                found.setdefault((domain, node.op_type), []).append(node)
+        return found
+
+    @cached_property
+    def _types(self) -> dict[str, int]:
+        return editing.element_types(self.file.model) if self._nodes else {}
+
+    @property
+    def _tensorrt(self) -> str:
+        return f"TensorRT {self.target.tensorrt}"
+
+    @property
+    def _runtime(self) -> str:
+        return f"onnxruntime {self.target.onnxruntime}"
+
+    def ir_version(self) -> Iterator[Finding]:
+        if self.file.ir_version > self.target.max_ir:
+            yield Finding(
+                f"the file has IR version {self.file.ir_version}, and {self._runtime} loads up to "
+                f"{self.target.max_ir}. Export with TorchScript (dynamo=False): restamping a file "
+                "can abort the runtime.",
+                True,
+            )
+
+    def opset(self) -> Iterator[Finding]:
+        opset, parser = self.file.opset, self.target.parser
+        fix = f"Export at opset {self.target.default_opset}."
+        if opset > self.target.max_opset:
+            most = self.target.max_opset
+            yield Finding(
+                f"the file has opset {opset}; {self._runtime} loads up to {most}. {fix}", True
+            )
+        elif self._nodes and not parser["min_opset"] <= opset <= parser["max_opset"]:
+            span = f"{parser['min_opset']} to {parser['max_opset']}"
+            yield Finding(f"{self._tensorrt} promises opsets {span}, not {opset}. {fix}", False)
+
+    def operators(self) -> Iterator[Finding]:
+        supported = self.target.parser["operators"]
+        functions = {(function.domain, function.name) for function in self.file.model.functions}
+        if functions and self._nodes and self.target.before("10.0"):
+            yield Finding(
+                f"{self._tensorrt} takes no local functions. Inline them for trtexec.", False
+            )
+        for (domain, op), nodes in self._nodes.items():
+            where = f"{len(nodes)} in the file, first '{nodes[0].name or nodes[0].output[0]}'"
+            if (domain, op) in functions or (not domain and op in supported):
+                continue
+            if op in self.target.plugins:
+                yield Finding(f"{op} relies on your TensorRT plugin, which was not checked.", False)
+            elif domain == "com.microsoft":
+                yield Finding(
+                    f"{op} is onnxruntime's own and falls back from TensorRT ({where}).", False
+                )
+            else:
+                fix = "Rewrite the model without it, or choose a newer target."
+                if op in _DECOMPOSED_BY:
+                    opset = min(_DECOMPOSED_BY[op], self.target.default_opset)
+                    fix = f"Export at opset {opset}, which decomposes it."
+                elif "Quantize" in op or "Integer" in op or op.startswith("QLinear"):
+                    fix = "Quantise statically, in QDQ format."
+                yield Finding(f"{self._tensorrt} has no {op} ({where}). {fix}", True)
+
+    def dtypes(self) -> Iterator[Finding]:
+        examples = {TensorProto.DataType.Name(kind): name for name, kind in self._types.items()}
+        for kind, name in examples.items():
+            if kind in _NEVER or (kind == "BFLOAT16" and self.target.before("9.0")):
+                fix = "Cast it to float32, float16 or int32 before exporting."
+                yield Finding(f"{self._tensorrt} has no {kind} ('{name}'). {fix}", True)
+            elif kind == "DOUBLE" or (kind == "INT64" and self.target.before("9.0")):
+                yield Finding(f"{self._tensorrt} narrows {kind} to 32 bits.", False)
+        edges = set() if self.target.before("8.5") else {*self.file.inputs, *self.file.outputs}
+        inner = [
+            n for n, kind in self._types.items() if kind == TensorProto.UINT8 and n not in edges
+        ]
+        if inner:
+            fix = "Use int32 or bool, or quantise to signed INT8."
+            yield Finding(f"{self._tensorrt} cannot hold UINT8 in '{inner[0]}'. {fix}", True)
+
+    def data_dependent_shapes(self) -> Iterator[Finding]:
+        for op in _DATA_DEPENDENT:
+            for node in self._nodes.get(("", op), [])[:1]:
+                absent = op not in self.target.parser["operators"]
+                effect = "cannot be built" if absent else "falls back and splits the engine"
+                yield Finding(
+                    f"{editing.label(node)} has a data-dependent shape, so on {self._tensorrt} it "
+                    f"{effect}. Return a dense tensor instead.",
+                    absent,
+                )
+        for node in self._nodes.get(("", "If"), [])[:1]:
+            yield Finding(
+                f"{editing.label(node)} builds only if its branches' shapes agree, which was not "
+                "checked. A squeeze on a dynamic axis is the usual source.",
+                False,
+            )
+
+    def top_k(self) -> Iterator[Finding]:
+        known, old = editing.constants(self.file.model), self.target.before("8.6")
+        for node in self._nodes.get(("", "TopK"), []):
+            name = editing.label(node)
+            given = editing.small_value(known.get(node.input[1])) if node.input[1:] else None
+            k = int(given.max()) if given is not None else editing.attribute(node, "k", 0)
+            if not k and old:
+                yield Finding(
+                    f"{name} computes K, and {self._tensorrt} needs a constant. Fix K.", True
+                )
+            k = k or self.footprint()["top_k"].get(name)
+            if k is None:
+                yield Finding(
+                    f"{name} has a K that depends on the data; keep it within {MOST_TOP_K}.", False
+                )
+            elif k >= MOST_TOP_K:
+                advice = f"TensorRT's limit is {MOST_TOP_K}. Take fewer, or sort outside the graph."
+                yield Finding(f"{name} has K = {k}, and {advice}", k > MOST_TOP_K)
+            if old and self._types.get(node.input[0], TensorProto.FLOAT) not in editing.FLOATS:
+                yield Finding(f"{name} needs a float input on {self._tensorrt}. Cast it.", True)
+            if self.target.before("8.5") and not editing.attribute(node, "largest", 1):
+                yield Finding(
+                    f"{name} would return maxima on {self._tensorrt}. Negate its input.", True
+                )
+
+    def tensor_volume(self) -> Iterator[Finding]:
+        if not self._nodes:
+            return
+        for group, tensor in self.footprint()["largest"].items():
+            if tensor["elements"] > MOST_ELEMENTS:
+                fatal = group == "convolution" or self.target.before("10.0")
+                verb = "allows" if fatal else "is confirmed for"
+                yield Finding(
+                    f"{tensor['node']} gives {tensor['dims']} at {self.largest_shape}: "
+                    f"{tensor['elements']:,} elements, where {self._tensorrt} {verb} "
+                    f"{MOST_ELEMENTS:,}. Lower the maxima in `axes`.",
+                    fatal,
+                )
+        if unknown := self.footprint()["unknown_tensors"]:
+            yield Finding(f"the sizes of {unknown} tensors could not be worked out.", False)
+
+    def memory(self) -> Iterator[Finding]:
+        assert self.memory_gb is not None
+        weights, live = (
+            self.footprint()[f"{part}_bytes"] / 2**30 for part in ("weight", "activation")
+        )
+        visible = self.memory_gb * _VISIBLE_MEMORY
+        if weights + live > visible / 2:
+            yield Finding(
+                f"an estimated {weights:.3g} GB of weights and {live:.3g} GB of activations at "
+                f"{self.largest_shape} must share the {visible:.3g} GB that the module's memory "
+                "shows with the system. Lower `axes`, use FP16, or choose a larger module.",
+                weights + live > visible,
+            )
