@@ -1,0 +1,166 @@
+"""The file under test and what ships with it: exported once, or supplied by the user."""
+
+import contextlib
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from qualify.cases.case import digest
+from qualify.config.spec import Spec
+from qualify.device.files import changed_files, hash_folder, write_json
+from qualify.errors import Failure, Unjudged
+from qualify.export.cache import Cache
+from qualify.export.checkpoint import Checkpoint, Progress
+
+DYNAMO_IR = 10
+_HEARTBEAT_SECONDS = 10
+_EXPORTER_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # The other cores compute references meanwhile.
+    "PYTHONHASHSEED": "0",  # Models loop over sets, which would reorder the nodes.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # It copies the weights often: fewer page faults.
+}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    sources: dict[str, Path]  # Name in the bundle's model/ folder -> where it is now.
+    hashes: dict[str, str]
+    processor: Path  # The folder that holds the tokenizer or processor.
+    origin: dict[str, Any] = field(default_factory=dict)
+
+
+def export_settings(spec: Spec) -> dict[str, Any]:
+    """What to ask of the exporter, where the entry is silent: what the target accepts."""
+    target, exporter = spec.target, spec.exporter
+    opset = spec.opset or (target.default_opset if target else 18)
+    if target and target.max_ir < DYNAMO_IR and exporter == "dynamo":
+        raise Failure(
+            f"The dynamo exporter cannot meet {target.name}",
+            [
+                f"It writes IR version {DYNAMO_IR}, and onnxruntime {target.onnxruntime} loads "
+                f"up to {target.max_ir}.",
+                f'Set {spec.where("exporter")} to "torchscript", or choose a newer target.',
+            ],
+            blocking=True,
+        )
+    if not exporter and (opset < 18 or (target and target.max_ir < DYNAMO_IR)):
+        exporter = "torchscript"
+    return {"exporter": exporter, "opset": opset, "precision": spec.precision or "fp32"}
+
+
+@dataclass
+class ExportJob:
+    spec: Spec
+    checkpoint: Checkpoint
+    cache: Cache
+    key: str
+    fresh: bool
+    progress: Progress
+
+    def run(self, meanwhile: Iterator[object]) -> Artifact:
+        """The cached export, made first if need be. `meanwhile` is advanced while that takes."""
+        entry = self.cache.use("export", self.key)
+        if not self.fresh and (artifact := _cached(entry)):
+            return artifact
+        # One export at a time: it is the step that needs the most memory.
+        lock = self.cache.lock("export")
+        while not lock.is_locked:
+            with contextlib.suppress(Timeout):
+                lock.acquire(timeout=0.05)
+            if not lock.is_locked:
+                next(meanwhile, None)
+        try:
+            return (not self.fresh and _cached(entry)) or self._export(entry, meanwhile)
+        finally:
+            shutil.rmtree(entry / "partial", ignore_errors=True)
+            lock.release()
+
+    def _export(self, entry: Path, meanwhile: Iterator[object]) -> Artifact:
+        settings, partial = export_settings(self.spec), entry / "partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        (partial / "model").mkdir(parents=True)
+        self.cache.evict()
+        self.progress(f"exporting at opset {settings['opset']} in {settings['precision']}")
+        started = time.monotonic()
+        origin = self._run_exporter(settings, partial, meanwhile)
+        self.checkpoint.require_unchanged()
+        hashes = hash_folder(partial / "model")
+        (entry / "model").mkdir(exist_ok=True)
+        for name in hashes:
+            (entry / "model" / name).parent.mkdir(exist_ok=True)
+            os.replace(partial / "model" / name, entry / "model" / name)
+        # Written last, and checked on every use, so a partial entry is never taken for whole.
+        record = {"hashes": hashes, "origin": origin}
+        write_json(entry / "manifest.json", record | {"check": digest(record)})
+        self.progress(f"exported with {origin['exporter']} in {time.monotonic() - started:.0f} s")
+        return _artifact(entry, hashes, origin | {"cached": False})
+
+    def _run_exporter(
+        self, settings: dict[str, Any], partial: Path, meanwhile: Iterator[object]
+    ) -> dict[str, Any]:
+        command = [sys.executable, "-P", "-m", "qualify.export.exporters"]
+        environment = os.environ | _EXPORTER_ENVIRONMENT
+        with (
+            open(partial / "log", "wb") as log,
+            subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+            ) as child,
+        ):
+            try:
+                assert child.stdin
+                pickle.dump(
+                    (sys.path, self.spec, self.checkpoint.path, settings, partial), child.stdin
+                )
+                child.stdin.flush()
+                started = reported = time.monotonic()
+                while child.poll() is None:
+                    if next(meanwhile, None) is None:
+                        time.sleep(0.05)
+                    if time.monotonic() - reported > _HEARTBEAT_SECONDS:
+                        reported = time.monotonic()
+                        self.progress(f"still exporting after {reported - started:.0f} s")
+            finally:
+                child.kill()
+        advice = "Free some space, or point QUALIFY_CACHE at another disk."
+        no_room = Unjudged(f"The export does not fit in {self.cache.root}", [advice], blocking=True)
+        if child.returncode and not shutil.disk_usage(partial).free:
+            raise no_room
+        if child.returncode:
+            last = (partial / "log").read_text(errors="replace").strip().split("\n")[-1][-300:]
+            advice = "If the system killed it, free some memory or disk and run again."
+            title = f"The exporter died with status {child.returncode}"
+            raise Unjudged(title, filter(None, [last, advice]), blocking=True)
+        result = json.loads((partial / "result.json").read_bytes())
+        if "error" in result:
+            next(meanwhile, None)  # A checkpoint that does not load has a better message.
+            if "No space left" in result["error"] or "File too large" in result["error"]:
+                raise no_room
+            advice = f"Try another `exporter` or `opset` in {self.spec.file.name}."
+            raise Failure("The export failed", [result["error"], advice], blocking=True)
+        return result
+
+
+def _cached(entry: Path) -> Artifact | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        record = json.loads((entry / "manifest.json").read_bytes())
+        intact = record.pop("check") == digest(record)
+        if intact and not changed_files(entry / "model", record["hashes"]):
+            return _artifact(entry, record["hashes"], record["origin"] | {"cached": True})
+    return None
+
+
+def _artifact(entry: Path, hashes: dict[str, str], origin: dict[str, Any]) -> Artifact:
+    folder = entry / "model"
+    sources = {name: folder / name for name in hashes}
+    return Artifact(folder / "model.onnx", sources, hashes, folder, origin)

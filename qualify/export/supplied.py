@@ -1,0 +1,61 @@
+"""An ONNX file that someone else exported, with the files that belong to it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from qualify.config.spec import Spec
+from qualify.device.files import sha256
+from qualify.errors import Failure
+from qualify.export.artifact import Artifact
+from qualify.export.checkpoint import is_lfs_pointer
+from qualify.graph.model_file import ModelFile, NotOnnx
+from qualify.tasks.tokenizer_check import VOCABULARY_FILES
+
+# Each part of a processor: the files that show that it is there, and those that go with them.
+_PARTS = (
+    (
+        VOCABULARY_FILES,
+        ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    ),
+    (("*processor_config.json",), ()),
+)
+
+
+def read_supplied(spec: Spec) -> tuple[ModelFile, str]:
+    """The graph and the file's hash, which is taken first so that a later change shows."""
+    path = spec.onnx
+    assert path is not None
+    if not path.is_file():
+        problem = f"is not a file. Paths are relative to {spec.file.name}."
+    elif is_lfs_pointer(path):
+        problem = "is a Git LFS pointer. Run `git lfs pull`."
+    else:
+        digest = sha256(path)
+        try:
+            return ModelFile(path), digest
+        except NotOnnx:
+            problem = "is not an ONNX model, or is cut short. Export or copy it again."
+    raise Failure(f"{spec.where('onnx')}: {path} {problem}", blocking=True)
+
+
+def _files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    return {file.name: file for name in patterns for file in folder.glob(name) if file.is_file()}
+
+
+def gather(graph: ModelFile, digest: str, checkpoint_processor: Path) -> Artifact:
+    """What lies beside the file ships with it. The checkpoint supplies the parts that do not."""
+    folder = graph.path.parent
+    # The hub's layout keeps the tokenizer one level above onnx/.
+    nearby = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    own = next((place for place in nearby for marks, _ in _PARTS if _files(place, marks)), None)
+    sources = _files(checkpoint_processor, ["[!.]*"])
+    for marks, companions in _PARTS:
+        if own and _files(own, marks):
+            replaced = _files(checkpoint_processor, (*marks, *companions))
+            sources = {name: file for name, file in sources.items() if name not in replaced}
+            sources |= _files(own, (*marks, *companions))
+    sources |= graph.data_files()
+    hashes = {name: sha256(file) for name, file in sources.items()}
+    sources["model.onnx"], hashes["model.onnx"] = graph.path, digest
+    origin = {"supplied": graph.path.name}
+    return Artifact(graph.path, sources, hashes, own or checkpoint_processor, origin)
