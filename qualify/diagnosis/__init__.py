@@ -1,0 +1,1 @@
+"""Private. Explains a mismatch: the smallest case, the first wrong module and the likely cause."""

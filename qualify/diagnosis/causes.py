@@ -1,0 +1,172 @@
+"""Names the likely cause of a mismatch, where an experiment points to one."""
+
+import re
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+from qualify.cases.batches import valid_mask
+from qualify.device.compare import measure
+from qualify.device.rules import Arrays, Expectation
+from qualify.device.runtime import RuntimeFault
+from qualify.diagnosis.modules import Location
+from qualify.diagnosis.shrinking import Smallest
+from qualify.trial.inspections import stale_tokens
+from qualify.trial.trial import Run, Trial
+from qualify.trial.weights import missing_weights
+
+_CRASHES = (
+    (r"invalid dimensions", "an axis is fixed in the file. Export with it declared dynamic."),
+    (r"TopK", "TopK asks for more than there are: the branch for few elements was not traced."),
+    (r"out of data bounds", "a lookup table is shorter than the model's, or an index was frozen."),
+    (r"Reshape|broadcast|Expand", "a size was frozen when it was traced, or a table is cut short."),
+)
+
+
+class Causes:
+    def __init__(
+        self, trial: Trial, smallest: Smallest, run: Run, location: Location | None
+    ) -> None:
+        self.trial, self.smallest, self.run, self.location = trial, smallest, run, location
+        self.space = trial.reference.space
+
+    def likely(self) -> str:
+        worst = self.run.measurement.worst
+        if worst.fault == "crash":
+            return next((why for sign, why in _CRASHES if re.search(sign, worst.summary)), "")
+        if worst.fault == "shape":
+            return "the file returns another tensor than the task's, or a size was frozen in it."
+        return next(self._candidates(), "")
+
+    def _file_gives(self, changes: Arrays, wanted: Arrays) -> bool:
+        """Whether the file gives these outputs when some inputs are changed."""
+        try:
+            actual = self.trial.runner.run(self.run.batch.inputs | changes)
+        except RuntimeFault:
+            return False
+        return not measure(
+            Expectation(wanted, self.run.expectation.valid), actual, self.trial.rules
+        ).fault
+
+    def _candidates(self) -> Iterator[str]:
+        run, smallest = self.run, self.smallest
+        inputs, expected = run.batch.inputs, run.expectation.outputs
+        if not all(
+            np.isfinite(np.where(run.expectation.valid[n], a, 0)).all() for n, a in expected.items()
+        ):
+            yield "PyTorch itself returns NaN or inf for this input, so mend the model first."
+        if run.measurement.fault == "non-finite":
+            if smallest.needs_padding:
+                yield "padding leaves a softmax with nothing to attend to. Use a finite mask value."
+            yield "the graph divides by zero or overflows here. Look for a lost epsilon."
+        if not self._file_gives({}, run.actual):
+            yield (
+                "the result changes between runs, so dropout is active. Export after model.eval()."
+            )
+        for first, second in combinations(inputs, 2):
+            swapped = {first: inputs[second], second: inputs[first]}
+            if inputs[first].shape == inputs[second].shape and self._file_gives(swapped, expected):
+                yield f"{first} and {second} are swapped. List input_names in forward()'s order."
+        types = inputs.get("token_type_ids", np.zeros(0))
+        untyped = types.any() and self._file_gives({"token_type_ids": types * 0}, run.actual)
+        if untyped and not smallest.needs_rows:
+            yield "token_type_ids are ignored. Pass them to the model when exporting."
+        if smallest.needs_padding:
+            yield from self._padding()
+        if smallest.needs_rows:
+            yield "rows affect each other: something reduces or normalises across the batch."
+        yield from self._added_step()
+        if smallest.needs_content:
+            yield self._content()
+        if smallest.length_edge:
+            yield self._length(smallest.length_edge)
+        yield from self._everywhere()
+
+    def _added_step(self) -> Iterator[str]:
+        """Whether the file's output is PyTorch's with one more step applied."""
+        name, expectation = self.run.measurement.worst.output, self.run.expectation
+        wanted, got = expectation.outputs[name], self.run.actual[name]
+        if wanted.shape != got.shape or not wanted.size or self.trial.rules[name].ids:
+            return
+        log_softmax = wanted - np.logaddexp.reduce(wanted, axis=-1, keepdims=True)
+        steps = {
+            "a softmax": np.exp(log_softmax),
+            "a log-softmax": log_softmax,
+            "a sigmoid": (1 + np.tanh(wanted / 2)) / 2,
+        }
+        moved = got[~np.isclose(wanted, got, rtol=1e-3)]
+        # Any small change can look like a clamp, but a real one's bounds are round.
+        if moved.size < got.size and np.allclose(moved, moved.round(2), rtol=1e-7):
+            steps["a clamp"] = np.clip(wanted, got.min(), got.max())
+        rule = {name: self.trial.rules[name]}
+        for step, result in steps.items():
+            if not measure(Expectation({name: result}, expectation.valid), {name: got}, rule).fault:
+                yield f"the graph applies {step} to {name}, which PyTorch's model does not."
+
+    def _padding(self) -> Iterator[str]:
+        batch, traits = self.run.batch, self.space.traits
+        name, array = next(iter(batch.inputs.items()))
+        axes = self.trial.reference.facts.inputs[name].axes
+        live = valid_mask(axes, array.shape, batch, traits.pads_left)
+        other = np.where(live, array, array.max()).astype(array.dtype)
+        masks = {key: np.ones_like(mask) for key, mask in batch.inputs.items() if "mask" in key}
+        if masks and self._file_gives(masks, self.run.actual):
+            yield "the attention mask is ignored. Export with a padded example, and pass the mask."
+        if not self._file_gives({name: other}, self.run.actual):
+            yield "padding leaks into the result: pooling counts it, or a layer lacks the mask."
+        if traits.pads_left:
+            yield "the graph assumes padding on the right, and this tokenizer pads on the left."
+        if not self.smallest.needs_rows:
+            yield "the padded length is used where the row's own should be, as in a mean."
+
+    def _content(self) -> str:
+        case = self.smallest.outcome.case
+        if self.space.traits.vocabulary:
+            stale = stale_tokens(self.trial)
+            if case.content == "pair" and not stale:
+                return "the second segment of a pair is handled differently. Check token_type_ids."
+            if stale == []:
+                return "the token table is right, so the graph remaps, clamps or masks some ids."
+            return (
+                "some tokens' embeddings differ from the checkpoint's. Export from the current one."
+            )
+        return "the graph clips, rescales or normalises such values differently from PyTorch."
+
+    def _length(self, edge: int) -> str:
+        window = self.space.traits.window
+        if self.smallest.isolated:
+            return "a branch on the length was frozen, so lengths of this kind take the wrong one."
+        if window and window // 2 <= edge <= window + 2:
+            return f"the attention window of {window} is lost, or its edge is off by one."
+        return (
+            "a branch on the length was frozen when it was traced, "
+            "or a position table is cut short."
+        )
+
+    def _everywhere(self) -> Iterator[str]:
+        name = self.run.measurement.worst.output
+        wanted, got = self.run.expectation.outputs[name], self.run.actual[name]
+        if wanted.shape == got.shape and wanted.ndim > 1:
+            ordered = Expectation({name: np.sort(wanted)}, self.run.expectation.valid)
+            if not measure(ordered, {name: np.sort(got)}, {name: self.trial.rules[name]}).fault:
+                yield "the values are right but in another order, so the labels are permuted."
+        seeded = missing_weights(self.trial.reference)[0]
+        if seeded and self.trial.spec.onnx:
+            yield (
+                f"the checkpoint lacks {seeded[0]}, so a file exported elsewhere has other values "
+                "for it. Pass the trained checkpoint with --checkpoint."
+            )
+        if self.smallest.only_smallest:
+            yield "a branch for the smallest sizes was frozen out when the model was traced."
+        if self.location and self.location.output_is:
+            yield f"the file returns the output of {self.location.output_is}: the wrong layer."
+        if not self.smallest.boundary[0].startswith("no shape"):
+            yield "it comes and goes with the values, so the graph may clip or rescale them."
+        if self.location and self.location.first_wrong:
+            if not self.location.has_weights:
+                yield "that module has no weights, so the graph computes another function there."
+            yield (
+                "that module's weights are not the checkpoint's: a stale export, a fresh head "
+                "or a damaged file."
+            )

@@ -1,0 +1,122 @@
+"""Finds the first PyTorch module whose output the graph no longer holds.
+
+Tensors are matched by value, so it works on files whose names say nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qualify.cases.batches import valid_mask
+from qualify.graph.taps import sampled, tap_samples
+from qualify.trial.trial import Run, Trial
+
+
+@dataclass
+class _Output:
+    module: str
+    size: int
+    values: np.ndarray
+    valid: np.ndarray
+    origin: Any  # Its node in the autograd graph, which tells what it was computed from.
+
+    def matches(self, values: np.ndarray, rtol: float) -> bool:
+        wanted, got = self.values[self.valid], values[self.valid]
+        slack = rtol * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted, dtype=float))))
+        return bool((np.abs(got - wanted) <= slack).all())
+
+
+@dataclass
+class Location:
+    first_wrong: str | None = None
+    last_right: str | None = None
+    output_is: str | None = None  # The module whose output the file returns instead.
+    has_weights: bool = True  # Of the first wrong module.
+
+    def __str__(self) -> str:
+        if self.first_wrong and self.last_right:
+            return (
+                f"module {self.first_wrong} is the first to differ; {self.last_right} still matches"
+            )
+        if self.first_wrong:
+            return f"module {self.first_wrong} is the first to differ; none before it matches"
+        return f"after the last module, {self.last_right}, which still matches"
+
+
+def locate(trial: Trial, run: Run) -> Location | None:
+    outputs = _module_outputs(trial, run)
+    if not outputs:
+        return None
+    model, _ = trial.subject.editable()
+    names = tap_samples(model)
+    fetched = trial.subject.open_copy(model).fetch(run.batch.inputs, names)
+    tensors: dict[int, list[np.ndarray]] = {}
+    for size, values in zip(fetched[::2], fetched[1::2]):
+        tensors.setdefault(int(size[0]), []).append(values)
+    rtol = 1e-4 if trial.graph.precision == "fp32" else 0.1
+    held = [
+        any(out.matches(values, rtol) for values in tensors.get(out.size, ())) for out in outputs
+    ]
+    wrong = _first_wrong(outputs, held)
+    right = [out.module for out, matched in zip(outputs[:wrong], held) if matched]
+    returned = next(iter(run.actual.values()))
+    twin = [o for o in outputs if o.size == returned.size and o.matches(sampled(returned), rtol)]
+    location = Location(None, right[-1] if right else None, twin[-1].module if twin else None)
+    if wrong < len(outputs):
+        location.first_wrong = outputs[wrong].module
+        module = trial.reference.loaded[1].get_submodule(location.first_wrong)
+        location.has_weights = bool(module.state_dict())
+    return location
+
+
+def _first_wrong(outputs: list[_Output], held: list[bool]) -> int:
+    """A module that was fused away matches nothing, but then one that it feeds does."""
+    feeds_a_match = set()
+    pending = [out.origin for out, matched in zip(outputs, held) if matched]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in feeds_a_match:
+            feeds_a_match.add(node)
+            pending += [source for source, _ in node.next_functions]
+    for at, out in enumerate(outputs):
+        if not (any(held[at:]) if out.origin is None else out.origin in feeds_a_match):
+            return at
+    return len(outputs)
+
+
+def _module_outputs(trial: Trial, run: Run) -> list[_Output]:
+    """A sample of each module's output, in the order that they finish."""
+    import torch
+
+    space, model = trial.reference.space, trial.reference.loaded[1]
+    leading = tuple(run.batch.shape.values())[:2]
+    outputs: list[_Output] = []
+
+    def hook(name: str) -> Any:
+        def keep(module: Any, inputs: Any, result: Any) -> None:
+            result = result[0] if isinstance(result, tuple) and result else result
+            if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
+                return
+            array, valid = result.detach().numpy(), np.array(True)
+            if array.shape[:2] == leading:
+                axes = tuple(space.axes)[:2]
+                valid = valid_mask(axes, array.shape, run.batch, space.traits.pads_left)
+            values, valid = sampled(array).copy(), sampled(np.broadcast_to(valid, array.shape))
+            # A constant output would match anything constant.
+            if valid.any() and np.ptp(values[valid]) > 0:
+                outputs.append(_Output(name, array.size, values, valid.copy(), result.grad_fn))
+
+        return keep
+
+    named = [(name, module) for name, module in model.named_modules() if name]
+    named = [pair for pair in named if "parametrizations" not in pair[0]]  # They return weights.
+    handles = [module.register_forward_hook(hook(name)) for name, module in named]
+    try:
+        # Only the graph's links are wanted, so nothing is saved for a backward pass.
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda saved: saved):
+            trial.reference.forward(run.batch.inputs, with_graph=True)
+    finally:
+        for handle in handles:
+            handle.remove()
+    return outputs

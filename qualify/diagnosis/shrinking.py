@@ -1,0 +1,181 @@
+"""Finds the smallest failing case and the nearest passing one, in a bounded number of runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from qualify.cases.case import Case
+from qualify.cases.space import Shape
+from qualify.errors import Unjudged
+from qualify.graph.model_file import declared_dims
+from qualify.trial.trial import Outcome, Trial
+
+MOST_RUNS = 64
+
+
+@dataclass
+class Smallest:
+    outcome: Outcome
+    boundary: list[str]  # Sentences such as "fails from sequence 301; 300 passes".
+    needs_padding: bool = False
+    needs_rows: bool = False
+    needs_content: bool = False
+    length_edge: int | None = None  # The first failing length, if the one below passes.
+    isolated: bool = False  # A longer length passes again.
+    only_smallest: bool = False  # It was first seen at the least size, and a larger one passes.
+
+
+class Shrinker:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.space = trial, trial.reference.space
+        self.runs = 0
+
+    def verdict(self, case: Case) -> bool | None:
+        """Whether the case fails. None when the runs are spent or PyTorch cannot run it."""
+        self.runs += 1
+        if self.runs > MOST_RUNS:
+            return None
+        try:
+            return bool(self.trial.outcome(case, "diagnosis").measurement.fault)
+        except Unjudged:
+            return None
+
+    def shrink(self, start: Outcome) -> Smallest:
+        case = start.case if start.case.shape else self._generated_twin(start)
+        if case is None:
+            return self._one_sample(start)
+        found = Smallest(start, [])
+        natural = replace(case, content="natural")
+        if case != natural:
+            found.needs_content = not self.verdict(natural)
+            case = case if found.needs_content else natural
+        if case.rows:
+            full = replace(case, rows={})
+            found.needs_padding = not self.verdict(full)
+            case = case if found.needs_padding else full
+        for axis in self.space.axes:
+            case = self._shrink_axis(case, axis, found)
+        if found.needs_content and case.content.startswith("tokens:"):
+            case = self._one_token(case)
+        if found.needs_padding:
+            found.boundary.append("the same shape passes without padding")
+        if found.needs_content:
+            found.boundary.append(f"it takes {case.content!r} content; natural content passes")
+        if not found.boundary:
+            nearest = self._nearest_pass(case)
+            changed = [a for a in reversed(nearest) if nearest[a] != case.shape[a]]
+            here, there = (", ".join(f"{a} {s[a]}" for a in changed) for s in (case.shape, nearest))
+            found.boundary.append(
+                f"fails at {here}; {there} passes" if changed else "no shape that was tried passes"
+            )
+            found.only_smallest = any(start.shape[a] == case.shape[a] for a in changed)
+        found.outcome = self.trial.outcome(case, "diagnosis")
+        return found
+
+    def _generated_twin(self, start: Outcome) -> Case | None:
+        """A generated case of the same sizes that fails too, since that can be resized."""
+        batch = self.trial.reference.batch(start.case)
+        rows = {axis: [row[axis] for row in batch.rows] for axis in batch.shape if axis != "batch"}
+        twins = [
+            Case(batch.shape, rows, c)
+            for c in ("natural", "pair")
+            if c in self.space.traits.contents
+        ]
+        return next((twin for twin in twins if self.verdict(twin)), None)
+
+    def _one_sample(self, start: Outcome) -> Smallest:
+        alone = (Case(inputs=[sample]) for sample in start.case.inputs[:16])
+        case = next((case for case in alone if self.verdict(case)), start.case)
+        note = "it takes this input; generated rows of the same sizes pass"
+        return Smallest(self.trial.outcome(case, "diagnosis"), [note], needs_content=True)
+
+    def _resized(self, case: Case, axis: str, size: int) -> Case:
+        shape: Shape = dict(case.shape) | {axis: size}
+        if not case.rows:
+            return replace(case, shape=self.space.nearest(shape) | {"batch": shape["batch"]})
+        rows = {name: list(sizes) for name, sizes in case.rows.items()}
+        if axis == "batch":  # Keep the most padded rows.
+            order = sorted(range(case.shape["batch"]), key=next(iter(rows.values())).__getitem__)
+            kept = sorted((order * size)[:size])
+            rows = {name: [sizes[at] for at in kept] for name, sizes in rows.items()}
+        elif axis in rows:
+            full = case.shape[axis]
+            rows[axis] = [size if live == full else min(live, size) for live in rows[axis]]
+        return replace(case, shape=shape, rows=rows)
+
+    def _shrink_axis(self, case: Case, axis: str, found: Smallest) -> Case:
+        low, high = self.space.axes[axis]
+        is_length = axis == self.space.length_axis
+        low = self.space.lengths[0] if is_length else low
+
+        def fails(size: int) -> bool | None:
+            resized = self._resized(case, axis, size)
+            return self.verdict(resized) if resized.shape[axis] == size else None
+
+        failing, passing = _bisect(low, case.shape[axis], fails)
+        if passing is not None:
+            found.needs_rows |= axis == "batch"
+            again = failing < high and fails(failing + 1) is False
+            above = f" and {failing + 1} pass" if again else " passes"
+            found.boundary.append(
+                f"fails {'at' if again else 'from'} {axis} {failing}; {passing}{above}"
+            )
+            if is_length:
+                found.length_edge, found.isolated = failing, again
+        return self._resized(case, axis, failing)
+
+    def _one_token(self, case: Case) -> Case:
+        tokens = case.content.removeprefix("tokens:").split(",")
+        while len(tokens) > 1:
+            halves = (tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :])
+            tries = ((half, replace(case, content=f"tokens:{','.join(half)}")) for half in halves)
+            smaller = next((attempt for attempt in tries if self.verdict(attempt[1])), None)
+            if smaller is None:
+                break
+            tokens, case = smaller
+        return case
+
+    def _nearest_pass(self, case: Case) -> Shape:
+        """Nothing smaller passes, so look above: nearby, and at sizes that may be frozen."""
+        graph, signature = self.trial.graph, self.trial.subject.signature
+        frozen = dict(self.trial.artifact.origin.get("traced_shape", {}))
+        for ours, theirs in signature.binding.inputs.items():
+            dims = zip(signature.inputs[ours].axes, declared_dims(graph.inputs[theirs]) or ())
+            frozen |= {axis: dim for axis, dim in dims if axis and isinstance(dim, int)}
+        shapes = [
+            dict(case.shape) | {axis: case.shape[axis] + 1} for axis in reversed(self.space.axes)
+        ]
+        shapes += [dict(case.shape) | {axis: size} for axis, size in frozen.items()]
+        shapes.append(dict(case.shape) | frozen)
+        passed = [o.shape for o in self.trial.outcomes.values() if not o.measurement.fault]
+        shapes += sorted(passed, key=self.space.tokens)[:2]
+        crashes = self.trial.outcome(case, "diagnosis").measurement.fault == "crash"
+        for axis in reversed(self.space.axes):  # A crash is cheap, so more are tried.
+            steps = range(2, 4 if axis == "batch" or not crashes else 33)
+            shapes += [dict(case.shape) | {axis: case.shape[axis] + step} for step in steps]
+        for shape in shapes:
+            inside = all(self.space.clamp(axis, size) == size for axis, size in shape.items())
+            if not inside:
+                continue
+            if not self.space.buildable(shape):  # More markers need a longer row.
+                shape = self.space.nearest(shape)
+            if self.verdict(Case(shape)) is False:
+                return shape
+        return {}
+
+
+def _bisect(low: int, failing: int, fails: Callable[[int], bool | None]) -> tuple[int, int | None]:
+    """The least failing size that is found, and the passing size below it."""
+    if failing <= low:
+        return failing, None
+    at_low = fails(low)
+    if at_low:
+        return low, None
+    passing = low if at_low is False else None
+    while failing - low > 1:
+        middle = (low + failing) // 2
+        result = fails(middle)
+        if result:
+            failing = middle
+        else:
+            low, passing = middle, middle if result is False else passing
+    return failing, passing
