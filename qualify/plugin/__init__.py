@@ -1,0 +1,1 @@
+"""Private. The only code that knows pytest and xdist."""

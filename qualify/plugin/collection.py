@@ -1,0 +1,126 @@
+"""Adds the standard tests, and gives each test that uses `export` its models."""
+
+import json
+import re
+from collections.abc import Generator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from qualify.errors import suggest
+from qualify.plugin.settings import Settings
+from qualify.plugin.transport import Link
+
+SUITE = Path(__file__).parents[1] / "suite"
+# Cheap checks first, so that a broken file is told of early.
+_MODULES = (
+    "export",
+    "checkpoint",
+    "checker",
+    "signature",
+    "target",
+    "parity",
+    "argmax",
+    "boundaries",
+    "sweep",
+    "modes",
+)
+
+
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return getattr(getattr(item, "callspec", None), "params", {})
+
+
+def model_of(item: pytest.Item) -> str | None:
+    return _parameters(item).get("_trial")
+
+
+def _uses_export(path: Path) -> bool:
+    return path.is_file() and bool(re.search(rb"def \w+\([^)]*\bexport\b", path.read_bytes()))
+
+
+class _SuiteModule(pytest.Module):
+    def funcnamefilter(self, name: str) -> bool:
+        return name.startswith("test_")  # Whatever the project's python_functions says.
+
+
+class Collection:
+    def __init__(self, settings: Settings, link: Link) -> None:
+        self._settings, self._link = settings, link
+        self._unknown: list[str] = []
+        self._expected: dict[str, str] = {}
+        self._gaps: list[str] = []
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        in_suite = collection_path.is_relative_to(SUITE)
+        unwanted = self._settings.adds_suite or collection_path.name == "test_saved_case.py"
+        return (in_suite and unwanted) or None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            if self._settings.saved_case:
+                report.result[:] = self._suite(collector, ("saved_case",))
+            elif self._settings.adds_suite:
+                report.result[:0] = self._suite(collector, _MODULES)
+        elif report.failed:
+            self._gaps.append(f"{report.nodeid} could not be collected")
+        elif report.skipped and _uses_export(collector.path):
+            self._gaps.append(f"{report.nodeid} was skipped")
+        return report
+
+    @staticmethod
+    def _suite(session: pytest.Session, names: tuple[str, ...]) -> list[pytest.Module]:
+        # Explicit ids stay the same wherever the package is installed.
+        return [
+            _SuiteModule.from_parent(
+                session, path=SUITE / f"test_{name}.py", nodeid=f"qualify/suite/test_{name}.py"
+            )
+            for name in names
+        ]
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        marks = list(metafunc.definition.iter_markers("model"))
+        if marks and "_trial" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("_trial")
+        if "_trial" not in metafunc.fixturenames:
+            return
+        patterns = [str(name) for mark in marks for name in mark.args or ("",)]
+        known = self._settings.known_names
+        for pattern in patterns:
+            if not any(fnmatchcase(name, pattern) for name in known):
+                where = f"{metafunc.definition.nodeid}: @pytest.mark.model"
+                self._unknown.append(f"{where}: no model {pattern!r}. {suggest(pattern, known)}")
+        needs = [
+            key for mark in metafunc.definition.iter_markers("qualify_needs") for key in mark.args
+        ]
+        names = [
+            spec.name
+            for spec in self._settings.specs.values()
+            if any(fnmatchcase(name, p) for name in spec.lineage for p in patterns or ["*"])
+            and all(getattr(spec, key) for key in needs)
+        ]
+        # With no model the test is dropped below; an empty list would leave a skip behind.
+        metafunc.parametrize("_trial", names or [None], indirect=True, scope="session")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        if self._unknown:
+            raise pytest.UsageError(*self._unknown)
+        items[:] = [item for item in items if _parameters(item).get("_trial", "") is not None]
+        # Noted before any filter or plugin can drop one.
+        self._expected = {item.nodeid: name for item in items if (name := model_of(item))}
+        yield
+        order = {name: at for at, name in enumerate(self._settings.specs)}
+        items.sort(key=lambda item: order.get(model_of(item) or "", len(order)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        self._link("", "collection", json.dumps({"tests": self._expected, "gaps": self._gaps}), b"")

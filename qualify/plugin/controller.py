@@ -1,0 +1,170 @@
+"""Gathers results in the main process, and ends the run with the verdicts."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Generator
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from qualify.device.junit import printable
+from qualify.plugin.settings import Settings
+from qualify.plugin.transport import open_channel
+from qualify.report import terminal
+from qualify.report.ledger import Ledger
+from qualify.report.publishing import begin, publish, publish_overview
+
+
+class _Explanation(str):
+    """Failure text of which pytest's short summary shows only the title."""
+
+    reprcrash: Any
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._models: dict[str, str] = {}  # Test id -> model.
+        self._gaps: list[str] = []
+        self._ledgers: dict[str, Ledger] = {}
+        self._signoffs: dict[str, dict[str, Any]] = {}
+        self._lock = threading.RLock()  # Each worker's evidence arrives on a thread of its own.
+        self._closed = False
+        option = config.option
+        self._runs_tests = not (option.collectonly or option.setuponly or option.setupplan)
+        self._loop_started = False
+
+    def _ledger(self, model: str) -> Ledger:
+        with self._lock:
+            if model not in self._ledgers:
+                settings = self._settings
+                folder = settings.reports / model
+                self._ledgers[model] = Ledger(
+                    settings.specs[model], folder, settings.depth, settings.seed
+                )
+                begin(self._ledgers[model])
+            return self._ledgers[model]
+
+    def receive(self, model: str, kind: str, text: str, blob: bytes) -> None:
+        data = json.loads(text)
+        with self._lock:
+            if kind == "collection":
+                self._models.update(data["tests"])
+                self._gaps = data["gaps"]
+            elif kind == "progress":
+                self._show(f"{model}: {data}")
+            elif not self._closed:
+                self._ledger(model).receive(kind, data, blob)
+
+    def _show(self, line: str) -> None:
+        plugins = self._config.pluginmanager
+        reporter, capture = (
+            plugins.get_plugin("terminalreporter"),
+            plugins.get_plugin("capturemanager"),
+        )
+        if reporter is None or self._config.option.verbose < -1:
+            return
+        captured = capture and not plugins.has_plugin("dsession")
+        with (
+            capture.global_and_fixture_disabled()
+            if capture and captured
+            else contextlib.nullcontext()
+        ):
+            writer = self._config.get_terminal_writer()
+            if writer.width_of_current_line:
+                writer.line()
+            writer.line(printable(line))
+            writer.flush()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        open_channel(node, self.receive)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        from qualify.plugin.scheduling import ModelScheduling
+
+        return ModelScheduling(config, log, self._models) if config.option.dist == "load" else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        self._loop_started = True
+        return (yield)
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if nodeid in self._models and self._runs_tests:
+            self._ledger(self._models[nodeid])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        notes = getattr(report, "qualify", {})
+        if report.nodeid in self._models and self._runs_tests:
+            with self._lock:
+                ledger = self._ledger(self._models[report.nodeid])
+                ledger.note_test(report.nodeid, *_read(report, notes), report.duration)
+        yield
+        if "title" in notes:  # After --junitxml has taken the whole text as its message.
+            report.longrepr = explanation = _Explanation(printable(str(report.longrepr)))
+            explanation.reprcrash = SimpleNamespace(message=printable(notes["title"]))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        repeat = getattr(report, "qualify", {}).get("repeat")
+        return ("failed likewise", "f", "FAILED") if repeat else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        with self._lock:
+            self._closed = True
+        if not (self._runs_tests and self._loop_started):
+            return
+        settings, gaps = self._settings, list(self._gaps)
+        hit_maxfail = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
+        if exitstatus not in (0, 1) and not hit_maxfail:
+            gaps.append("the run was interrupted")
+        if settings.narrowed_by:
+            gaps.append(f"the run was narrowed by {settings.narrowed_by}")
+        for model, ledger in self._ledgers.items():
+            expected = [test for test, owner in self._models.items() if owner == model]
+            self._signoffs[model] = publish(ledger, expected, gaps)
+        if self._signoffs:
+            publish_overview(settings.reports, list(self._signoffs.values()))
+            settings.cache.release()
+            settings.cache.evict()
+        verdicts = [self._signoffs.get(model, {}).get("verdict") for model in settings.specs]
+        if not settings.narrowed_by and set(verdicts) != {"qualified"} and exitstatus == 0:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        yield
+        if not self._signoffs:
+            return
+        settings = self._settings
+        signoffs = [self._signoffs[model] for model in settings.specs if model in self._signoffs]
+        terminalreporter.write_sep("=", "qualify")
+        for line in terminal.notes(signoffs):
+            terminalreporter.write_line(line)
+        if not settings.narrowed_by:
+            for model in settings.specs.keys() - self._signoffs.keys():
+                terminalreporter.write_line(f"{model}: no test ran, so its old report is untouched")
+        colours = {"qualified": "green", "rejected": "red", "incomplete": "yellow", "": "bold"}
+        for verdict, line in terminal.table(signoffs, settings.shown(settings.reports)):
+            terminalreporter.write_line(line, **{colours[verdict]: True})
+
+
+def _read(report: pytest.TestReport, notes: dict[str, Any]) -> tuple[str, str]:
+    """The phase's outcome in the ledger's words, and its message."""
+    if report.passed:
+        return ("passed" if report.when == "call" else report.when or ""), ""
+    if report.skipped:
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
+        return "skipped", reason
+    text = str(report.longrepr)
+    if "title" not in notes and (crash := getattr(report.longrepr, "reprcrash", None)):
+        text = f"{crash.message}\n\n{text}"
+    if not notes.get("rejects", report.when == "call"):
+        return "error", text
+    return ("repeat" if notes.get("repeat") else "failure"), text

@@ -1,0 +1,71 @@
+"""The real plugin: options, and the parts that each kind of process needs."""
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+from qualify.errors import ConfigError
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("qualify", "qualifying ONNX exports").addoption
+    add(
+        "--model",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="entry of models.toml to qualify; repeatable, takes commas, globs and 'all'",
+    )
+    add("--models-file", metavar="PATH", help="default: models.toml at the project's root")
+    add("--reports", metavar="DIR", help="default: reports/ at the project's root")
+    add("--checkpoint", metavar="PATH", help="use this checkpoint for the one selected model")
+    add("--onnx", metavar="PATH", help="qualify this existing file for the one selected model")
+    add("--target", metavar="NAME", help="use this JetPack profile for the one selected model")
+    add(
+        "--depth",
+        choices=("smoke", "standard", "deep"),
+        default="standard",
+        help="how many cases to run; smoke never signs off",
+    )
+    add("--fresh", action="store_true", help="ignore cached exports and references")
+    add("--sweep-seed", type=int, metavar="N", help="vary the sweep; default: 0")
+    add("--case", metavar="PATH", help="run only this saved case")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "model(*names): run this test only for these models")
+    config.addinivalue_line("markers", "qualify_needs(*keys): private to qualify's own suite")
+    if config.option.help:
+        return
+    from qualify.plugin.settings import read_settings
+
+    try:
+        settings = read_settings(config)
+    except ConfigError as error:
+        raise pytest.UsageError(str(error)) from None
+
+    from qualify.plugin.collection import Collection
+    from qualify.plugin.controller import Controller
+    from qualify.plugin.running import Running
+    from qualify.plugin.transport import worker_link
+
+    config.pluginmanager.import_plugin("qualify.plugin.fixtures")
+    if hasattr(config, "workerinput"):
+        link = worker_link(config)
+    else:
+        controller = Controller(config, settings)
+        config.pluginmanager.register(controller, "qualify-controller")
+        link = controller.receive
+    config.pluginmanager.register(Collection(settings, link), "qualify-collection")
+    config.pluginmanager.register(Running(config, settings, link), "qualify-running")
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers() -> Generator[None, int, int]:
+    from qualify.plugin.resources import affordable_workers
+
+    workers = yield
+    if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+        return workers
+    return min(workers, affordable_workers())

@@ -1,0 +1,148 @@
+"""The command line and models.toml, resolved into what this run will do."""
+
+import contextlib
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from qualify.cases.case import Case
+from qualify.config.models_file import ModelsFile
+from qualify.config.spec import Spec
+from qualify.errors import ConfigError
+from qualify.export.cache import Cache
+from qualify.plugin.entry import find_models_file
+
+# pytest's attribute for each way of running fewer tests, and its flags.
+_FILTERS = {
+    "keyword": ("-k",),
+    "markexpr": ("-m",),
+    "deselect": ("--deselect",),
+    "ignore": ("--ignore",),
+    "ignore_glob": ("--ignore-glob",),
+    "lf": ("--lf", "--last-failed"),
+    "stepwise": ("--sw", "--stepwise"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    specs: dict[str, Spec]
+    known_names: frozenset[str]
+    reports: Path
+    cache: Cache
+    depth: str
+    seed: int
+    narrowed_by: str  # Empty for a full run.
+    adds_suite: bool
+    saved_case: Case | None
+    repeated_args: tuple[str, ...]
+    cwd: Path
+
+    def shown(self, path: Path) -> str:
+        return str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path)
+
+    def rerun_command(self, model: str, case: str) -> str:
+        saved = self.shown(self.reports / "_failures" / f"{case}.json")
+        return shlex.join(["pytest", f"--model={model}", *self.repeated_args, f"--case={saved}"])
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    option, cwd = config.option, config.invocation_params.dir
+
+    def absolute(path: str) -> Path:
+        return Path(os.path.abspath(cwd / Path(path).expanduser()))
+
+    at_root = find_models_file(config)
+    root = at_root.parent if at_root else config.rootpath
+    file = ModelsFile(absolute(option.models_file) if option.models_file else root / "models.toml")
+    names = file.select(option.model)
+    known = set(file.names)
+    if (
+        at_root and at_root != file.path
+    ):  # Regression cases for the project's usual models stay valid.
+        with contextlib.suppress(ConfigError):
+            known.update(ModelsFile(at_root).names)
+
+    overrides = {
+        k: v for k in ("checkpoint", "onnx", "target") if (v := getattr(option, k)) is not None
+    }
+    for key in (*overrides, *(["case"] if option.case else [])):
+        if len(names) != 1:
+            raise ConfigError(
+                f"--{key} is for one model, but {len(names)} are selected. Add --model NAME."
+            )
+        if not getattr(option, key):
+            raise ConfigError(f"--{key} is empty. Give it a value, or leave it out.")
+    if "onnx" in overrides and not absolute(option.onnx).is_file():
+        raise ConfigError(f"--onnx: {absolute(option.onnx)} is not a file. Give the .onnx file.")
+    for key in {"checkpoint", "onnx"} & set(overrides):
+        if absolute(overrides[key]).exists():
+            overrides[key] = str(absolute(overrides[key]))
+    specs = {name: file.spec(name, overrides) for name in names}
+    reports = absolute(option.reports) if option.reports else root / "reports"
+    if reports.exists() and not reports.is_dir():
+        raise ConfigError(f"--reports: {reports} is a file. Give a folder.")
+    _protect_inputs(specs, reports)
+
+    paths_given = config.args_source == pytest.Config.ArgsSource.ARGS
+    whole_project = not paths_given or any(absolute(arg) == root for arg in config.args)
+    if not paths_given and cwd != root and cwd.is_relative_to(root):
+        # From a subfolder pytest would miss regression cases that count in the sign-off.
+        found = [path for pattern in config.getini("testpaths") for path in root.glob(pattern)]
+        config.args = [str(path) for path in found or [root]]
+    seed = option.sweep_seed
+    if seed is None:
+        seed = int(text) if (text := str(getattr(option, "hypothesis_seed", ""))).isdecimal() else 0
+    repeated = ("models_file", "reports", "checkpoint", "onnx", "target")
+    return Settings(
+        specs=specs,
+        known_names=frozenset(known),
+        reports=reports,
+        cache=Cache(),
+        depth=option.depth,
+        seed=seed,
+        narrowed_by=_narrowing(config) or ("" if whole_project else "a path"),
+        adds_suite=whole_project,
+        saved_case=Case.load(absolute(option.case)) if option.case else None,
+        repeated_args=tuple(
+            f"--{key.replace('_', '-')}={value}"
+            for key in repeated
+            if (value := getattr(option, key))
+        ),
+        cwd=cwd,
+    )
+
+
+def _narrowing(config: pytest.Config) -> str:
+    """A standing filter in the ini file is no choice for this run. If it drops a test that
+    counts, the run is incomplete and fails.
+    """
+    typed, standing = config.invocation_params.args, config.getini("addopts")
+    for name, flags in _FILTERS.items():
+        in_ini, on_line = (
+            any(str(arg).startswith(flags) for arg in args) for args in (standing, typed)
+        )
+        if getattr(config.option, name, None) and (on_line or not in_ini):
+            return flags[0]
+    if config.option.case:
+        return "--case"
+    return "--depth smoke" if config.option.depth == "smoke" else ""
+
+
+def _protect_inputs(specs: dict[str, Spec], reports: Path) -> None:
+    for spec in specs.values():
+        inputs = {"checkpoint": spec.checkpoint, "onnx": spec.table.get("onnx")}
+        inputs["samples"] = spec.samples and spec.samples["path"]
+        for key, value in inputs.items():
+            path = spec.path(value).resolve() if value else reports
+            for name in specs:
+                folder = (reports / name).resolve()
+                in_place = key == "onnx" and path == folder / "model/model.onnx"
+                if path.is_relative_to(folder) and not in_place and path.exists():
+                    raise ConfigError(
+                        f"{spec.where(key)}: {path} is inside {folder}, which this run rewrites. "
+                        "Move it elsewhere, or pass another --reports."
+                    )

@@ -1,0 +1,104 @@
+"""Positions for the page's charts. The template draws them as SVG."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from qualify.device.rules import describe_shape
+
+WIDTH, HEIGHT = 760, 270
+LEFT, RIGHT, TOP, BOTTOM = 64, 740, 16, 224
+_BANDS = (0.01, 0.1, 0.5)  # Shares of the limit at which a mark darkens.
+_NO_ERROR = 1e-9
+
+Run = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    start: float
+    end: float
+    log: bool = True
+
+    def __call__(self, value: float) -> float:
+        low, high, at = (math.log(v) if self.log else v for v in (self.low, self.high, value))
+        share = (at - low) / (high - low) if high > low else 0.5
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """Both ends, and round values that have room between them."""
+        inner = [2**power for power in range(30)] if self.log else range(int(self.high))
+        if self.high > 20_000:
+            inner = [step * 10**power for power in range(9) for step in (1, 2, 5)]
+        room = 48 if self.end > self.start else 16
+        values = list(dict.fromkeys([self.low, self.high]))
+        for value in inner:
+            if self.low < value < self.high and all(
+                abs(self(value) - self(v)) > room for v in values
+            ):
+                values.append(value)
+        return [(self(value), f"{value:,}") for value in values]
+
+
+def _worst_by(runs: list[Run], *axes: str) -> list[Run]:
+    """The worst run at each place, with failures last so that they are drawn on top."""
+    ordered = sorted(runs, key=lambda run: (bool(run["fault"]), run["ratio"], run["error"]))
+    worst = {tuple(run["shape"][axis] for axis in axes): run for run in ordered}
+    return sorted(worst.values(), key=lambda run: bool(run["fault"]))
+
+
+def _mark(run: Run, x: float, y: float) -> dict[str, Any]:
+    result = run["fault"] if run["fault"] not in ("", "value") else f"error {run['error']:.2g}"
+    band = sum(run["ratio"] >= edge for edge in _BANDS)
+    title = f"{describe_shape(run['shape'])}: {result}"
+    return {"x": x, "y": y, "failed": bool(run["fault"]), "band": band, "title": title}
+
+
+def _axis_scale(signoff: dict[str, Any], axis: str, start: float, end: float) -> Scale:
+    sizes = [*signoff["axes"][axis], *(run["shape"][axis] for run in signoff["runs"])]
+    return Scale(min(sizes), max(sizes), start, end, log=max(sizes) > 16)
+
+
+def _main_axis(signoff: dict[str, Any]) -> str:
+    return list(signoff["axes"])[:2][-1]
+
+
+def shape_map(signoff: dict[str, Any]) -> dict[str, Any]:
+    axis = _main_axis(signoff)
+    x = _axis_scale(signoff, axis, LEFT + 12, RIGHT - 12)
+    y = _axis_scale(signoff, "batch", BOTTOM - 12, TOP + 12)
+    runs = _worst_by(signoff["runs"], "batch", axis)
+    return {
+        "x_label": axis,
+        "y_label": "batch",
+        "x_ticks": x.ticks(),
+        "y_ticks": y.ticks(),
+        "marks": [_mark(run, x(run["shape"][axis]), y(run["shape"]["batch"])) for run in runs],
+    }
+
+
+def error_by_length(signoff: dict[str, Any]) -> dict[str, Any]:
+    """At each length, the element that came nearest to its limit, and that limit."""
+    axis = _main_axis(signoff)
+    runs = _worst_by(signoff["runs"], axis)
+    errors = [max(run["ratio"] * run["limit"] or run["error"], _NO_ERROR) for run in runs]
+    limits = sorted((run["shape"][axis], run["limit"]) for run in runs if run["limit"])
+    values = [e for e in errors if e > _NO_ERROR] + [limit for _, limit in limits] or [_NO_ERROR]
+    low, high = math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 1
+    x = _axis_scale(signoff, axis, LEFT + 12, RIGHT - 12)
+    y = Scale(10.0**low, 10.0**high, BOTTOM - 8, TOP + 8)
+    powers = range(low, high + 1, 1 + (high - low) // 9)
+    unmeasured = [run["fault"] not in ("", "value") for run in runs]  # Drawn along the top.
+    return {
+        "x_label": axis,
+        "y_label": "error",
+        "x_ticks": x.ticks(),
+        "y_ticks": [(y(10.0**power), f"1e{power}") for power in powers],
+        "marks": [
+            _mark(run, x(run["shape"][axis]), y(y.high if top else max(error, y.low)))
+            for run, error, top in zip(runs, errors, unmeasured)
+        ],
+        "limit": " ".join(f"{x(size)},{y(limit)}" for size, limit in limits),
+    }

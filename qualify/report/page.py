@@ -1,0 +1,55 @@
+"""report.html and index.html, drawn from the sign-offs alone."""
+
+import contextlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from qualify.device.files import BundleError, read_signoff, write_atomic
+from qualify.device.junit import printable
+from qualify.device.rules import describe_shape
+from qualify.report import charts, terminal
+from qualify.report.gate import device_problems, read_device
+
+
+@cache
+def _environment() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("qualify.report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters["shape"] = describe_shape
+    environment.globals.update(charts=charts, cells=terminal.cells)
+    return environment
+
+
+def _write(path: Path, **values: Any) -> None:
+    html = _environment().get_template(path.name).render(values)
+    write_atomic(path, html.encode())
+
+
+def write_report(folder: Path, signoff: dict[str, Any], tampering: list[str] | None = None) -> None:
+    device = read_device(folder)
+    problems = device_problems(signoff, device)
+    _write(
+        folder / "report.html",
+        s=signoff,
+        device=device,
+        device_problems=problems,
+        tampering=tampering,
+    )
+
+
+def write_index(reports: Path) -> None:
+    signoffs = []
+    for path in sorted(reports.glob("*/signoff.json")):
+        with contextlib.suppress(BundleError, KeyError):
+            signoff = read_signoff(path.parent)
+            row = {"cells": terminal.cells(signoff), "page": (path.parent / "report.html").exists()}
+            signoffs.append(signoff | row | {"folder": path.parent.name})
+    _write(reports / "index.html", signoffs=signoffs)

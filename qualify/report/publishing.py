@@ -1,0 +1,98 @@
+"""Writes reports/<model>/ so that, wherever a run stops, it claims nothing unearned."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock
+
+from qualify.device import junit
+from qualify.device.files import write_atomic, write_json
+from qualify.report import page, terminal
+from qualify.report.bundle import remove, write_bundle
+from qualify.report.ledger import Ledger
+from qualify.report.signoff import build, verdict_of
+
+_CLAIMS = ("signoff.json", "junit.xml", "report.html", "device/signoff.json", "device/junit.xml")
+_JUNIT_OUTCOMES = {"repeat": "failure", "unfinished": "error"}
+
+
+def _lock(ledger: Ledger) -> FileLock:
+    """Two runs may share a reports folder."""
+    ledger.folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(ledger.folder.with_name(f".{ledger.folder.name}.lock"))
+
+
+def _withdraw(folder: Path) -> None:
+    # Deleting needs no free space, so it works on a full disk.
+    for name in _CLAIMS:
+        remove(folder / name)
+    remove(folder.parent / "index.html")
+
+
+def begin(ledger: Ledger) -> None:
+    """Replace the old results with `incomplete`, which stands if the run is killed."""
+    try:
+        _withdraw(ledger.folder)
+        with _lock(ledger):
+            for name in ("cases", "replay.pyz", "device"):
+                remove(ledger.folder / name)
+            for partial in ledger.folder.glob(".partial-*"):
+                owner = partial.name.rpartition("-")[2]
+                if partial == ledger.staging or not (
+                    owner.isdecimal() and psutil.pid_exists(int(owner))
+                ):
+                    remove(partial)
+            _write_claims(ledger, build(ledger, "incomplete", ["the run did not finish"]))
+    except OSError as error:
+        ledger.note_write_error(error)
+
+
+def publish(ledger: Ledger, expected: list[str], gaps: list[str]) -> dict[str, Any]:
+    try:
+        with _lock(ledger):
+            _withdraw(ledger.folder)
+            files = write_bundle(ledger)
+            signoff = build(ledger, *verdict_of(ledger, expected, gaps)) | {"files": files}
+            _write_claims(ledger, signoff)
+            page.write_report(ledger.folder, signoff)
+    except OSError as error:
+        ledger.note_write_error(error)
+        signoff = build(ledger, *verdict_of(ledger, expected, gaps))
+        with contextlib.suppress(OSError):
+            _withdraw(ledger.folder)
+            remove(ledger.staging)
+            _write_claims(ledger, signoff)
+    with contextlib.suppress(OSError):
+        remove(ledger.staging)
+    return signoff
+
+
+def _write_claims(ledger: Ledger, signoff: dict[str, Any]) -> None:
+    results = []
+    for test, record in ledger.tests.items():
+        path, bracket, parameters = test.partition("[")
+        *scopes, name = path.replace(".py::", "::").split("::")
+        outcome = _JUNIT_OUTCOMES.get(record.outcome, record.outcome)
+        message = record.message or "the test did not finish"
+        classname = ".".join(scopes).replace("/", ".")
+        results.append(
+            junit.Result(classname, name + bracket + parameters, outcome, message, record.seconds)
+        )
+    verdict, reasons, caveats = signoff["verdict"], signoff["reasons"], signoff["caveats"]
+    xml = junit.render(ledger.spec.name, results, verdict, reasons, caveats)
+    signoff["files"]["junit.xml"] = hashlib.sha256(xml).hexdigest()
+    write_atomic(ledger.folder / "junit.xml", xml)
+    write_json(ledger.folder / "signoff.json", signoff)
+
+
+def publish_overview(reports: Path, signoffs: list[dict[str, Any]]) -> None:
+    """The index, and the job's page under GitHub Actions. Neither bears on a verdict."""
+    with contextlib.suppress(OSError):
+        page.write_index(reports)
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with contextlib.suppress(OSError), open(summary, "a", encoding="utf-8") as stream:
+            stream.write(terminal.markdown(signoffs))

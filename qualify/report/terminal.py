@@ -1,0 +1,58 @@
+"""The closing summary, for the terminal and for a CI job's page."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from qualify.device.junit import printable
+
+Signoff = dict[str, Any]
+
+HEADINGS = ("model", "verdict", "worst error", "agreement", "shapes")
+
+
+def cells(signoff: Signoff) -> tuple[str, ...]:
+    error = "-" if signoff.get("worst_error") is None else f"{signoff['worst_error']:.1e}"
+    faults = {run["fault"] for run in signoff["runs"]} - {"", "value"}
+    agreement, shapes = signoff["agreement"]["summary"], str(len(signoff["shapes"]))
+    return signoff["model"], signoff["verdict"], min(faults, default=error), agreement, shapes
+
+
+def _remarks(signoff: Signoff) -> list[str]:
+    if signoff["verdict"] == "qualified":
+        return signoff["caveats"]
+    seeded = [text for text in signoff["caveats"] if text.startswith("Untrained")]
+    return [*signoff["reasons"][:3], *seeded]
+
+
+def notes(signoffs: list[Signoff]) -> Iterator[str]:
+    """Why a model is not qualified, or else its caveats. One that models share is told once."""
+    owners: dict[str, list[str]] = {}
+    for signoff in signoffs:
+        for text in _remarks(signoff):
+            owners.setdefault(text, []).append(signoff["model"])
+    for text, models in owners.items():
+        who = ", ".join(models) if len(models) < 4 else f"{len(models)} models"
+        yield from textwrap.wrap(
+            printable(f"{who}: {text}"), 100, subsequent_indent="  ", break_long_words=False
+        )
+    yield ""
+
+
+def table(signoffs: list[Signoff], reports: str) -> Iterator[tuple[str, str]]:
+    """Each line, after the verdict that it shows."""
+    rows = [(*HEADINGS, "files"), *((*cells(s), f"{reports}/{s['model']}/") for s in signoffs)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for at, row in enumerate(rows):
+        yield row[1] if at else "", "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def markdown(signoffs: list[Signoff]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~#@!$]", lambda mark: f"&#{ord(mark[0])};", printable(text))
+
+    rows = [HEADINGS, ("---",) * len(HEADINGS), *map(cells, signoffs)]
+    lines = ["### qualify", "", *(f"| {' | '.join(map(escaped, row))} |" for row in rows), ""]
+    lines += [f"- {escaped(s['model'])}: {escaped(text)}" for s in signoffs for text in _remarks(s)]
+    return "\n".join(lines) + "\n\n"

@@ -1,0 +1,1 @@
+"""The standard tests. Each one runs once for every selected model."""
