@@ -1,0 +1,1 @@
+"""Private. The `qualify` command, for the two jobs that are not tests."""

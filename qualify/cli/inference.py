@@ -1,0 +1,86 @@
+"""Guesses an entry from a checkpoint's small files, without loading it."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qualify.config.schema import TASKS
+from qualify.errors import ConfigError
+
+_HEADS = {
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForCTC": "ctc",
+    "ForImageClassification": "image-classification",
+    "ForMaskedLM": "hidden-state",
+    "ForPreTraining": "hidden-state",
+    "Model": "hidden-state",
+}
+_DEFAULT_LENGTH = 512
+
+
+@dataclass
+class Guess:
+    task: str
+    reason: str
+    axes: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ConfigError(f"{path} is not JSON ({error}). Save the checkpoint again.") from None
+
+
+def guess(folder: Path, name: str, task: str | None) -> Guess:
+    config = _read(folder / "config.json") or _read(folder / "encoder/config.json")
+    found = Guess(task, "it was given with --task") if task else _task(folder, name, config)
+    if found.task not in TASKS:
+        return found
+    found.axes["batch"] = (1, 8)
+    if found.task == "ctc":
+        kernels, strides = config.get("conv_kernel", [400]), config.get("conv_stride", [320])
+        shortest = 1 + sum((size - 1) * math.prod(strides[:at]) for at, size in enumerate(kernels))
+        found.axes |= {"batch": (1, 4), "time": (shortest, 500 * math.prod(strides))}
+    elif "sequence" in TASKS[found.task][1]:
+        positions = config.get("max_position_embeddings") or config.get("n_positions")
+        if positions and any(
+            kind in config.get("model_type", "") for kind in ("roberta", "camembert", "mpnet")
+        ):
+            positions -= config.get("pad_token_id", 1) + 1
+        limits = (
+            positions,
+            _read(folder / "tokenizer_config.json").get("model_max_length"),
+            _read(folder / "sentence_bert_config.json").get("max_seq_length"),
+            _read(folder / "rl_agent_config.json").get("max_len"),
+        )
+        longest = int(min([_DEFAULT_LENGTH, *(limit for limit in limits if limit and limit > 1)]))
+        found.axes["sequence"] = (16 if found.task == "laya" else 2, longest)
+        if found.task == "laya":
+            found.axes["markers"] = (1, 32)
+    return found
+
+
+def _task(folder: Path, name: str, config: dict[str, Any]) -> Guess:
+    if (folder / "rl_agent_config.json").is_file():
+        return Guess("laya", "the checkpoint has rl_agent_config.json")
+    architecture = str((config.get("architectures") or [""])[0])
+    head = next((task for ending, task in _HEADS.items() if architecture.endswith(ending)), None)
+    steps = json.dumps(_read(folder / "modules.json"))
+    if architecture.endswith("ForMaskedLM") and "splade" in f"{name} {steps}".lower():
+        return Guess("splade", f"the checkpoint is a {architecture} that is called SPLADE")
+    if "Pooling" in steps and head == "hidden-state":
+        return Guess("sentence-embedding", "the checkpoint has a pooling step")
+    is_encoder = "max_position_embeddings" in config and not config.get("is_encoder_decoder")
+    if head and architecture.isidentifier() and (head != "hidden-state" or is_encoder):
+        return Guess(head, f"the checkpoint is a {architecture}")
+    what = (
+        f"a {architecture}" if architecture else "without a config.json that names its architecture"
+    )
+    raise ConfigError(
+        f"no built-in task fits {name}, which is {what}. Choose with --task: "
+        f"{', '.join(TASKS)}, or your own module:Class."
+    )

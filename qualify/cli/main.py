@@ -1,0 +1,50 @@
+"""Parses the `qualify` command line."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from qualify.device.files import BundleError
+from qualify.errors import ConfigError, Failure
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="qualify", description="Set up and enforce the gate. pytest runs it."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    init = commands.add_parser("init", help="add a checkpoint to models.toml in this folder")
+    init.add_argument("checkpoint", help="a hub id or a folder")
+    init.add_argument("--name", help="the entry's name; default: from the checkpoint's")
+    init.add_argument("--task", help="default: inferred from the checkpoint")
+    init.add_argument("--target", default="jetpack-6.2", help="default: %(default)s")
+    init.add_argument("--ci", choices=("github", "gitlab"), help="also write a pipeline")
+    init.add_argument(
+        "--install-from",
+        metavar="URL",
+        help="where the pipeline installs qualify from; default: where this copy came from",
+    )
+    verify = commands.add_parser("verify", help="exit 0 only if a bundle is qualified and intact")
+    verify.add_argument("bundle", type=Path, help="a reports/<model> folder")
+    verify.add_argument(
+        "--require-device",
+        action="store_true",
+        help="also demand a passing replay from a Jetson that matches the target",
+    )
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "verify":
+            from qualify.cli.verify import verify
+
+            return verify(args.bundle, args.require_device)
+        from qualify.cli.init import init
+
+        init(args.checkpoint, args.name, args.task, args.target, args.ci, args.install_from)
+        return 0
+    except (ConfigError, Failure, BundleError, OSError) as error:
+        print(f"qualify {args.command}: {error}", file=sys.stderr)
+        return 1 if args.command == "verify" else 4
