@@ -1,0 +1,98 @@
+"""The comparison that the host and the device share."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from qualify.device import junit, saved_cases
+from qualify.device.compare import measure
+from qualify.device.decisions import Agreement
+from qualify.device.rules import Expectation, Rule
+
+LOGITS = arrays(np.float32, (3, 4), elements=st.floats(-100, 100, width=32))
+
+
+def compare(wanted, got, decision="argmax", valid=True):
+    rule = Rule(decision, atol=1e-3, rtol=1e-3, typical=1.0, cosine=0.999)
+    expectation = Expectation({"y": np.array(wanted)}, {"y": np.array(valid)})
+    return measure(expectation, {"y": np.array(got)}, {"y": rule})
+
+
+@given(LOGITS, st.integers(0, 11), st.sampled_from([np.nan, np.inf, -np.inf, 1e3]))
+def test_one_wrong_value_fails_unless_it_is_padding(wanted, at, wrong):
+    got, valid = wanted.copy(), np.ones(wanted.shape, bool)
+    got.flat[at], valid.flat[at] = wrong, False
+    assert not compare(wanted, wanted).fault
+    assert f"y[{at // 4}, {at % 4}]" in compare(wanted, got).worst.summary
+    assert compare(wanted, got).fault
+    padded = compare(wanted, got, valid=valid)
+    assert not padded.fault and not padded.agreement.flips
+
+
+def test_missing_or_misshapen_output_fails():
+    rules = {"y": Rule("none", 1, 1, 1, 1)}
+    assert measure(Expectation({"y": np.ones((1, 2))}, {}), {}, rules).fault == "shape"
+    assert compare([[1.0, 1.0]] * 2, [[1.0, 1.0]]).fault == "shape"
+
+
+@pytest.mark.parametrize(
+    ("decision", "wanted", "got", "ties", "flips"),
+    [
+        ("argmax", [[1, 1.0001]], [[1.0001, 1]], 1, 0),
+        ("argmax", [[1, 2.0]], [[2, 1.0]], 0, 1),
+        ("threshold", [[1e-5, 1]], [[-1e-5, -1]], 1, 1),
+        ("ranking", [[1.0], [2.0], [2.0001]], [[3.0], [2.0001], [2.0]], 1, 1),
+        ("cosine", [[1, 0.0], [0, 0]], [[0, 1.0], [0, 0]], 0, 1),
+        ("top-terms", [[1e-5, 2, 3]], [[0, 0, 3.0]], 1, 1),
+    ],
+)
+def test_ties_are_counted_apart_from_flips(decision, wanted, got, ties, flips):
+    agreement = compare(wanted, got, decision).agreement
+    assert (agreement.ties, agreement.flips) == (ties, flips)
+
+
+def test_transcripts_ignore_repeats_and_blanks():
+    spoken, same, other = (
+        np.eye(3)[[frames]] for frames in ([1, 1, 0, 2], [1, 0, 2, 2], [1, 0, 1, 2])
+    )
+    assert compare(spoken, same, "ctc").agreement.equal_transcripts == 1
+    assert compare(spoken, other, "ctc").agreement.equal_transcripts == 0
+
+
+@pytest.mark.parametrize(("extra", "fault"), [(1e-5, ""), (0.5, "value")])
+def test_sparse_terms_are_matched_by_id(extra, fault):
+    rules = {"w": Rule("top-terms", 1e-6, 3e-4, 1.0, 1.0, ids="i")}
+    expectation = Expectation({"i": np.array([4, 9]), "w": np.array([1.0, 2.0])}, {})
+    actual = {"i": np.array([9, 700, 4]), "w": np.array([2.0, extra, 1.0])}
+    assert measure(expectation, actual, rules).fault == fault
+
+
+def test_wilson_interval():
+    assert Agreement(total=100, flips=5).interval(100) == pytest.approx((0.8882, 0.9785), abs=1e-4)
+
+
+def test_large_output_is_thinned_for_the_bundle_and_keeps_its_last_position(tmp_path):
+    output = np.random.default_rng(0).random((2, 300, 5000), np.float32)
+    blob = saved_cases.pack({"x": np.ones(2)}, Expectation({"y": output}, {}))
+    (tmp_path / "case.npz").write_bytes(blob)
+    expectation, rules = (
+        saved_cases.unpack(tmp_path / "case.npz")[1],
+        {"y": Rule("argmax", 0, 0, 0, 1)},
+    )
+    assert len(blob) < output.nbytes / 30
+    assert not measure(expectation, {"y": output}, rules).fault
+    output[-1, -1, 0] += 1
+    assert measure(expectation, {"y": output}, rules).fault
+
+
+@given(st.text(st.characters()))
+def test_any_text_stays_text_in_junit(text):
+    xml = junit.render(
+        "m", [junit.Result("c", text, "failure", f"<{text}>")], "rejected", [text], [text]
+    )
+    failure = ElementTree.fromstring(xml).find(".//failure")
+    assert failure.text == failure.get("message") == junit.printable(f"<{text}>")

@@ -1,0 +1,106 @@
+"""The manual's examples run, and it covers what there is."""
+
+import ast
+import json
+import re
+import runpy
+
+import pytest
+import torch
+from project import REPOSITORY, classifier
+
+from qualify.config.models_file import ModelsFile
+from qualify.config.schema import ENTRY, SCHEMA, TARGET, TASKS
+
+DOCS = REPOSITORY / "docs"
+PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_toml_is_valid_and_links_lead_somewhere(page, tmp_path):
+    for text in blocks(page, "toml"):
+        (tmp_path / "models.toml").write_text(text)
+        assert ModelsFile(tmp_path / "models.toml").names
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            assert re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.I | re.M)
+
+
+def test_schema_file_is_current():
+    assert json.loads((DOCS / "models.schema.json").read_text()) == SCHEMA, "run `make schema`"
+
+
+def test_every_key_option_and_task_is_documented():
+    options = re.findall(r'"(--[a-z-]+)"', (REPOSITORY / "qualify/plugin/main.py").read_text())
+    pages = {
+        "configuration": [*ENTRY["properties"], *options],
+        "jetson": TARGET["properties"],
+        "tasks": TASKS,
+    }
+    for page, names in pages.items():
+        assert [name for name in names if f"`{name}" not in (DOCS / f"{page}.md").read_text()] == []
+
+
+def test_imports_run_the_way_that_the_architecture_says():
+    layers = re.findall(r"^\| `(\w+)` \|", (DOCS / "architecture.md").read_text(), re.M)
+    for at, layer in enumerate(layers):
+        for file in [
+            *REPOSITORY.glob(f"qualify/{layer}/*.py"),
+            *REPOSITORY.glob(f"qualify/{layer}.py"),
+        ]:
+            imports = [
+                n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)
+            ]
+            used = {
+                node.module.split(".")[1]
+                for node in imports
+                if (node.module or "").startswith("qualify.")
+            }
+            assert used <= set(layers[: at + 1]), file
+
+
+@pytest.mark.slow
+def test_custom_task_example_and_ways_to_break_it(project):
+    page = DOCS / "custom-tasks.md"
+    (source,), (entry,) = blocks(page, "python"), blocks(page, "toml")
+    net = runpy.run_path(project.write("vibration.py", source))["Net"]()
+    torch.save(net.state_dict(), project.root / "vibration.pt")
+    pooled = "self.conv(signal).relu().mean(-1)"
+    variants = {
+        "frozen": source.replace(pooled, f"{pooled} * (2 if signal.shape[2] > 300 else 1)"),
+        "unloaded": source.replace("model.load_state_dict(", "("),
+        "unsteady": source.replace(pooled, f"torch.nn.functional.dropout({pooled})"),
+        "narrow": source.replace("(5, 400)", "(4, 400)"),
+    }
+    for name, text in variants.items():
+        project.write(f"{name}.py", text)
+    others = [
+        entry.replace(".vibration]", f".{n}]").replace("vibration:", f"{n}:") for n in variants
+    ]
+    project.write("models.toml", "\n".join([entry, *others]))
+    project.pytest()
+    project.assert_qualified("vibration")
+    project.assert_rejected("frozen", "fails from time 301; 300 passes", "frozen.py:14")
+    project.assert_rejected("unloaded", "lacks weights", "head.weight")
+    project.assert_rejected("unsteady", "Two PyTorch runs on one batch differ")
+    assert project.verdict("narrow") == "incomplete"
+    assert "axes is wrong: PyTorch itself cannot run batch 1, time 4" in project.told("narrow")
+
+    project.write("vibration.py", variants["frozen"])  # The cache must notice.
+    assert project.pytest("--model=vibration").returncode == 1
+
+
+@pytest.mark.slow
+def test_regression_examples_on_the_real_checkpoint(project):
+    checkpoint = ModelsFile(REPOSITORY / "models.toml").spec("distilbert-sst2").checkpoint
+    project.models({"distilbert-sst2": classifier(checkpoint, axes={})})
+    examples = [*blocks(DOCS / "regression-cases.md", "python"), *blocks(PAGES[0], "python")]
+    paths = [project.write(f"test_{at}.py", text) for at, text in enumerate(examples)]
+    result = project.pytest(*paths, env={"HF_HUB_OFFLINE": "0"})
+    assert result.returncode == 0 and "4 passed" in result.stdout

@@ -1,0 +1,93 @@
+"""FP16 under simulated rounding, INT8 by decisions, and targets from end to end."""
+
+import catalogue
+import numpy as np
+import onnx
+import pytest
+from exporting import dynamic_int8, load, plain_fp16
+from project import classifier
+
+from qualify.errors import Unjudged
+from qualify.trial import subject
+
+
+@pytest.fixture(scope="module")
+def judged(new_project, checkpoints):
+    project, large, bert = new_project(), checkpoints["large-activations"], checkpoints["bert"]
+    files = project.root / "files"
+    sources = {n: catalogue.text(large, files / f"{n}.onnx", opset_version=n) for n in (16, 18)}
+    int8 = dynamic_int8(catalogue.text(bert, files / "bert.onnx"), files / "int8.onnx")
+    turned = load(bert)
+    turned.classifier.weight.data *= -1
+    wrong_int8 = dynamic_int8(
+        catalogue.text(bert, files / "turned.onnx", model=turned), files / "bad.onnx"
+    )
+    mask_axes = {"batch": [1, 2], "sequence": [2, 64]}
+    project.models(
+        {
+            "plain-16": classifier(large, onnx=plain_fp16(sources[16], files / "half16.onnx")),
+            "plain-18": classifier(large, onnx=plain_fp16(sources[18], files / "half18.onnx")),
+            "ours-5": classifier(large, precision="fp16", target="jetpack-5.1", axes=mask_axes),
+            "ours-6": classifier(large, precision="fp16", target="jetpack-6.2", memory_gb=8),
+            "audio": {
+                "checkpoint": checkpoints["group-norm"],
+                "task": "ctc",
+                "precision": "fp16",
+                "axes": {"time": [105, 4000]},
+            },
+            "mislabelled": classifier(large, onnx=sources[18], precision="fp16", opset=17),
+            "too-new": classifier(large, onnx=sources[18], target="jetpack-5.1"),
+            "int8": classifier(bert, onnx=int8),
+            "int8-wrong": classifier(bert, onnx=wrong_int8),
+            "int8-few": classifier(bert, onnx=int8, samples=project.write("few.txt", "ok\nword\n")),
+        }
+    ).pytest()
+    return project
+
+
+def test_decomposed_norm_in_fp16_is_rejected_at_the_first_harmful_overflow(judged):
+    judged.assert_rejected(
+        "plain-16", "FP16 overflows first at '/model/model/layers.2/attn_norm/Pow'"
+    )
+
+
+def test_fused_norm_in_fp16_qualifies_with_its_headroom(judged):
+    judged.assert_qualified("plain-18")
+    assert 1 < judged.signoff("plain-18")["fp16"]["headroom"] < 100
+    assert "simulated" in judged.caveats("plain-18")
+
+
+@pytest.mark.parametrize("name", ["ours-5", "ours-6", "audio"])
+def test_own_fp16_export_qualifies(judged, name):
+    judged.assert_qualified(name)
+    weights = onnx.load(judged.reports / name / "model/model.onnx").graph.initializer
+    assert (
+        max(weights, key=lambda tensor: np.prod(tensor.dims)).data_type == onnx.TensorProto.FLOAT16
+    )
+    assert not judged.signoff(name)["fp16"]["mask_overflows"]
+
+
+def test_written_precision_and_opset_are_checked(judged):
+    judged.assert_rejected("mislabelled", "The file is fp32", "opset 18, not 17")
+
+
+def test_fused_norm_is_rejected_for_jetpack_5(judged):
+    judged.assert_rejected("too-new", "no LayerNormalization", "Export at opset 16")
+
+
+def test_int8_needs_enough_agreeing_samples(judged):
+    judged.assert_qualified("int8")
+    assert judged.signoff("int8")["int8"]["interval"][0] > 0.9
+    judged.assert_rejected("int8-wrong", "confidence interval", "the least is 95.0%")
+    assert judged.verdict("int8-few") == "incomplete"
+
+
+def test_canary_notices_dropped_rounding(monkeypatch):
+    def widen_only(model):
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+
+    subject.require_live_rounding()
+    monkeypatch.setattr(subject, "simulate_half", widen_only)
+    with pytest.raises(Unjudged, match="hides FP16 overflow"):
+        subject.require_live_rounding()

@@ -1,0 +1,151 @@
+"""Tiny checkpoints with the real architectures, built on the spot."""
+
+import json
+import re
+import runpy
+
+import torch
+import transformers as tf
+from project import REPOSITORY
+
+from qualify.tasks.text import sentences
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+VOCABULARY = 3000
+POSITIONS = 320
+WINDOW = 32
+
+
+def tokenizer(types=True, **options):
+    words = sorted(set(re.findall(r"[a-z0-9]+|[.,!?]", " ".join(sentences()).lower())))
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "ok", "word", *words]
+    tokens += [f"rare{number}" for number in range(VOCABULARY - len(tokens) - 1)]
+    names = ["input_ids", *["token_type_ids"] * types, "attention_mask"]
+    vocab = {token: at for at, token in enumerate(tokens)}
+    result = tf.BertTokenizer(vocab=vocab, model_input_names=names, **options)
+    result.add_tokens(["<sensor>"])
+    return result
+
+
+def _bert(kind, layers=2, **options):
+    config = tf.BertConfig(
+        vocab_size=VOCABULARY,
+        max_position_embeddings=POSITIONS,
+        num_hidden_layers=layers,
+        **SIZES,
+        **options,
+    )
+    return kind(config)
+
+
+def _modernbert():
+    special = {"pad": 0, "cls": 2, "bos": 2, "sep": 3, "eos": 3}
+    config = tf.ModernBertConfig(
+        vocab_size=VOCABULARY,
+        max_position_embeddings=POSITIONS,
+        num_hidden_layers=3,
+        local_attention=WINDOW,
+        classifier_pooling="mean",
+        id2label=dict(enumerate(["red", "green", "blue"])),
+        **{f"{role}_token_id": token for role, token in special.items()},
+        **SIZES,
+    )
+    return tf.ModernBertForSequenceClassification(config)
+
+
+def _large_activations():
+    """Like the real ModernBERT: its residual stream fits FP16, and the squares do not."""
+    model = _modernbert()
+    model.model.layers[1].mlp.Wo.weight.data *= 1e6
+    return model, tokenizer(types=False)
+
+
+def _wav2vec2(folder, norm):
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETAONIHS"]
+    (folder / "vocab.json").write_text(
+        json.dumps({letter: at for at, letter in enumerate(letters)})
+    )
+    config = tf.Wav2Vec2Config(
+        vocab_size=len(letters),
+        num_hidden_layers=2,
+        conv_dim=(16, 16, 16),
+        conv_kernel=(10, 8, 4),
+        conv_stride=(5, 4, 4),
+        num_conv_pos_embeddings=16,
+        num_conv_pos_embedding_groups=2,
+        feat_extract_norm=norm,
+        do_stable_layer_norm=norm == "layer",
+        **SIZES,
+    )
+    extractor = tf.Wav2Vec2FeatureExtractor(return_attention_mask=norm == "layer")
+    return tf.Wav2Vec2ForCTC(config), extractor, tf.Wav2Vec2CTCTokenizer(folder / "vocab.json")
+
+
+def _splade(live_terms):
+    model = _bert(tf.BertForMaskedLM)
+    if live_terms is not None:
+        model.cls.predictions.bias.data.fill_(-50)
+        model.cls.predictions.bias.data[100 : 100 + live_terms] = 3
+    return model, tokenizer()
+
+
+def _sentence(folder):
+    steps = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in steps
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    return _bert(tf.BertModel), tokenizer()
+
+
+def _vit():
+    config = tf.ViTConfig(image_size=32, patch_size=8, num_hidden_layers=1, num_labels=5, **SIZES)
+    processor = tf.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    return tf.ViTForImageClassification(config), processor
+
+
+def _laya(folder):
+    encoder = folder.with_name(f"{folder.name}-encoder")
+    for part in (_modernbert().model, tokenizer(types=False)):
+        part.save_pretrained(encoder)
+    script = runpy.run_path(REPOSITORY / "scripts/make_laya_checkpoint.py")
+    script["make_checkpoint"](folder, str(encoder))
+    return ()
+
+
+_CLASSIFIER = tf.BertForSequenceClassification
+_KINDS = {
+    "modernbert": lambda _: (_modernbert(), tokenizer(types=False)),
+    "large-activations": lambda _: _large_activations(),
+    "bert": lambda _: (_bert(_CLASSIFIER, num_labels=3), tokenizer()),
+    "left": lambda _: (_modernbert(), tokenizer(types=False, padding_side="left")),
+    "reranker": lambda _: (_bert(_CLASSIFIER, num_labels=1), tokenizer()),
+    "tagger": lambda _: (_bert(tf.BertForTokenClassification, num_labels=4), tokenizer()),
+    "masked": lambda _: (_bert(tf.BertForMaskedLM, layers=4), tokenizer()),
+    "splade": lambda _: _splade(None),
+    "splade-0": lambda _: _splade(0),
+    "splade-1": lambda _: _splade(1),
+    "sentence": _sentence,
+    "group-norm": lambda folder: _wav2vec2(folder, "group"),
+    "layer-norm": lambda folder: _wav2vec2(folder, "layer"),
+    "vit": lambda _: _vit(),
+    "laya": _laya,
+}
+
+
+class Checkpoints:
+    """`checkpoints["bert"]` is that checkpoint's folder, built when first asked for."""
+
+    def __init__(self, root, seed=0):
+        self.root, self.seed = root, seed
+
+    def __getitem__(self, kind):
+        folder = self.root / kind
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            torch.manual_seed(self.seed)
+            for part in _KINDS[kind](folder):
+                part.save_pretrained(folder)
+        return folder
