@@ -1,0 +1,92 @@
+name: qualify
+
+on:
+  push:
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/pip
+            ~/.cache/huggingface
+            ~/.cache/qualify
+          key: qualify-${{ hashFiles('models.toml') }}
+          restore-keys: qualify-
+      - name: Install
+        run: |
+          pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+          pip install .
+      - name: Qualify
+        run: pytest -n auto --model modernbert
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          QUALIFY_CACHE_GB: "4"
+      - name: Publish JUnit
+        if: ${{ !cancelled() }}
+        uses: mikepenz/action-junit-report@v5
+        with:
+          report_paths: reports/*/junit.xml
+          annotate_only: true
+      - name: Keep the bundle
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: bundle
+          path: reports/
+
+  # Register the Jetson as a self-hosted runner, with numpy and onnxruntime-gpu installed.
+  # Then set the repository variable JETSON_RUNNER to true. Pull requests never reach it.
+  replay:
+    needs: gate
+    if: vars.JETSON_RUNNER == 'true' && github.event_name == 'push'
+    runs-on: [self-hosted, linux, ARM64]
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          name: bundle
+          path: ${{ runner.temp }}/reports
+      - run: python3 "$RUNNER_TEMP/reports/modernbert/replay.pyz"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: device
+          path: |
+            ${{ runner.temp }}/reports/modernbert/device/signoff.json
+            ${{ runner.temp }}/reports/modernbert/device/junit.xml
+
+  deploy:
+    needs: replay
+    if: github.ref_name == github.event.repository.default_branch
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v4
+        with:
+          name: bundle
+          path: reports
+      - uses: actions/download-artifact@v4
+        with:
+          name: device
+          path: reports/modernbert/device
+      - name: Install what verify needs
+        run: |
+          pip install jinja2 numpy
+          pip install --no-deps .
+      - name: Verify
+        run: qualify verify reports/modernbert --require-device
+      - name: Deploy
+        run: echo "Put the command that ships reports/modernbert/model here."
