@@ -1,4 +1,4 @@
-"""Cache keys: everything that a result depends on, and nothing else."""
+"""Cache keys: everything that a result depends on."""
 
 from functools import cache
 from importlib import metadata
@@ -13,13 +13,8 @@ from qualify.tasks.source_code import local_sources
 _PACKAGE = Path(__file__).parents[1]
 _REFERENCE_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "pillow", "soxr", "laya")
 _EXPORT_LIBRARIES = ("onnx", "onnxscript", "onnx-ir")
-_REFERENCE_CODE = (
-    "tasks",
-    "cases/batches.py",
-    "cases/space.py",
-    "trial/reference.py",
-    "trial/facts.py",
-)
+# Whole packages, so that no module that computes a cached result can be forgotten.
+_REFERENCE_CODE = ("tasks", "cases", "graph", "trial")
 
 
 @cache
@@ -51,10 +46,10 @@ def reference_key(spec: Spec, checkpoint: Checkpoint) -> str:
 
 
 def export_key(reference: str, settings: object) -> str:
-    code = own_code("export/exporters.py", "export/half.py", "graph/editing.py")
+    code = own_code("export/exporters.py", "export/half.py")
     return digest(reference, settings, code, versions(*_EXPORT_LIBRARIES))
 
 
 def about_file(hashes: dict[str, str], *question: object) -> list[object]:
     """The key of something that is read from a graph."""
-    return [*question, hashes, own_code("graph"), versions("onnx", "onnxruntime")]
+    return [*question, hashes, versions("onnx", "onnxruntime")]
