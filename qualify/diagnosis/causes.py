@@ -45,9 +45,12 @@ class Causes:
             actual = self.trial.runner.run(self.run.batch.inputs | changes)
         except RuntimeFault:
             return False
-        return not measure(
-            Expectation(wanted, self.run.expectation.valid), actual, self.trial.rules
-        ).fault
+        return self._close(wanted, actual)
+
+    def _close(self, wanted: Arrays, actual: Arrays) -> bool:
+        """Whether the outputs in `wanted` are met, within their limits."""
+        rules = {name: rule for name, rule in self.trial.rules.items() if name in wanted}
+        return not measure(Expectation(wanted, self.run.expectation.valid), actual, rules).fault
 
     def _candidates(self) -> Iterator[str]:
         run, smallest = self.run, self.smallest
@@ -69,8 +72,8 @@ class Causes:
             if inputs[first].shape == inputs[second].shape and self._file_gives(swapped, expected):
                 yield f"{first} and {second} are swapped. List input_names in forward()'s order."
         types = inputs.get("token_type_ids", np.zeros(0))
-        untyped = types.any() and self._file_gives({"token_type_ids": types * 0}, run.actual)
-        if untyped and not smallest.needs_rows:
+        one_pair = types.any() and not smallest.needs_rows
+        if one_pair and self._file_gives({"token_type_ids": types * 0}, run.actual):
             yield "token_type_ids are ignored. Pass them to the model when exporting."
         if smallest.needs_padding:
             yield from self._padding()
@@ -83,10 +86,13 @@ class Causes:
             yield self._length(smallest.length_edge)
         yield from self._everywhere()
 
+    def _worst_output(self) -> tuple[str, np.ndarray, np.ndarray]:
+        name = self.run.measurement.worst.output
+        return name, self.run.expectation.outputs[name], self.run.actual[name]
+
     def _added_step(self) -> Iterator[str]:
         """Whether the file's output is PyTorch's with one more step applied."""
-        name, expectation = self.run.measurement.worst.output, self.run.expectation
-        wanted, got = expectation.outputs[name], self.run.actual[name]
+        name, wanted, got = self._worst_output()
         if wanted.shape != got.shape or not wanted.size or self.trial.rules[name].ids:
             return
         log_softmax = wanted - np.logaddexp.reduce(wanted, axis=-1, keepdims=True)
@@ -99,9 +105,8 @@ class Causes:
         # Any small change can look like a clamp, but a real one's bounds are round.
         if moved.size < got.size and np.allclose(moved, moved.round(2), rtol=1e-7):
             steps["a clamp"] = np.clip(wanted, got.min(), got.max())
-        rule = {name: self.trial.rules[name]}
         for step, result in steps.items():
-            if not measure(Expectation({name: result}, expectation.valid), {name: got}, rule).fault:
+            if self._close({name: result}, {name: got}):
                 yield f"the graph applies {step} to {name}, which PyTorch's model does not."
 
     def _padding(self) -> Iterator[str]:
@@ -145,12 +150,10 @@ class Causes:
         )
 
     def _everywhere(self) -> Iterator[str]:
-        name = self.run.measurement.worst.output
-        wanted, got = self.run.expectation.outputs[name], self.run.actual[name]
-        if wanted.shape == got.shape and wanted.ndim > 1:
-            ordered = Expectation({name: np.sort(wanted)}, self.run.expectation.valid)
-            if not measure(ordered, {name: np.sort(got)}, {name: self.trial.rules[name]}).fault:
-                yield "the values are right but in another order, so the labels are permuted."
+        name, wanted, got = self._worst_output()
+        sortable = wanted.shape == got.shape and wanted.ndim > 1
+        if sortable and self._close({name: np.sort(wanted)}, {name: np.sort(got)}):
+            yield "the values are right but in another order, so the labels are permuted."
         seeded = missing_weights(self.trial.reference)[0]
         if seeded and self.trial.spec.onnx:
             yield (
@@ -161,7 +164,7 @@ class Causes:
             yield "a branch for the smallest sizes was frozen out when the model was traced."
         if self.location and self.location.output_is:
             yield f"the file returns the output of {self.location.output_is}: the wrong layer."
-        if not self.smallest.boundary[0].startswith("no shape"):
+        if not self.smallest.always_fails:
             yield "it comes and goes with the values, so the graph may clip or rescale them."
         if self.location and self.location.first_wrong:
             if not self.location.has_weights:

@@ -59,7 +59,7 @@ def _explain(trial: Trial, first: Outcome) -> str:
     location = locate(trial, run) if ran and not cause else None
     lines.append(("where", str(location or "")))
     lines.append(("cause", cause or Causes(trial, smallest, run, location).likely()))
-    if smallest.length_edge or smallest.needs_rows or not ran or "fails at" in smallest.boundary[0]:
+    if smallest.needs_shape or not ran:
         lines += [("tracer", text) for text in trial.artifact.origin.get("warnings", [])[:2]]
     if first.shape != outcome.shape:
         lines.append(

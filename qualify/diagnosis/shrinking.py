@@ -19,9 +19,14 @@ class Smallest:
     needs_padding: bool = False
     needs_rows: bool = False
     needs_content: bool = False
+    needs_shape: bool = False  # Another shape passes.
     length_edge: int | None = None  # The first failing length, if the one below passes.
     isolated: bool = False  # A longer length passes again.
     only_smallest: bool = False  # It was first seen at the least size, and a larger one passes.
+
+    @property
+    def always_fails(self) -> bool:
+        return not (self.needs_shape or self.needs_padding or self.needs_content)
 
 
 class Shrinker:
@@ -60,13 +65,14 @@ class Shrinker:
             found.boundary.append("the same shape passes without padding")
         if found.needs_content:
             found.boundary.append(f"it takes {case.content!r} content; natural content passes")
-        if not found.boundary:
+        if found.always_fails:
             nearest = self._nearest_pass(case)
             changed = [a for a in reversed(nearest) if nearest[a] != case.shape[a]]
             here, there = (", ".join(f"{a} {s[a]}" for a in changed) for s in (case.shape, nearest))
             found.boundary.append(
                 f"fails at {here}; {there} passes" if changed else "no shape that was tried passes"
             )
+            found.needs_shape = bool(changed)
             found.only_smallest = any(start.shape[a] == case.shape[a] for a in changed)
         found.outcome = self.trial.outcome(case, "diagnosis")
         return found
@@ -113,6 +119,7 @@ class Shrinker:
 
         failing, passing = _bisect(low, case.shape[axis], fails)
         if passing is not None:
+            found.needs_shape = True
             found.needs_rows |= axis == "batch"
             again = failing < high and fails(failing + 1) is False
             above = f" and {failing + 1} pass" if again else " passes"
