@@ -11,6 +11,7 @@ from qualify.device.rules import describe_shape
 CORNERS = ("few-short", "many-short", "few-long", "many-long")
 LENGTHS = ("shortest", "config", "multiples-of-32", "other-multiples", "spread")
 LEAST_SHAPES = {"smoke": 0, "standard": 50, "deep": 200}
+_CHEAP_ROW = 256  # Up to this many tokens, a second row costs little.
 
 
 def plan(space: Space, depth: str, stress: bool) -> dict[str, list[Case]]:
@@ -120,7 +121,7 @@ def _multiples_of_32(space: Space, depth: str) -> Iterator[Case]:
         length = space.length_of(tokens)
         if length not in space.lengths:
             continue
-        shape = space.shape(2 if tokens in powers[:5] else 1, length)
+        shape = space.shape(2 if tokens in powers and tokens <= _CHEAP_ROW else 1, length)
         if tokens in edges or shape["batch"] > 1:
             yield space.ragged(shape)
         else:  # Live up to the power of two below, whose reference is then reused.

@@ -93,7 +93,8 @@ class ExportJob:
         self.cache.evict()
         self.progress(f"exporting at opset {settings['opset']} in {settings['precision']}")
         started = time.monotonic()
-        origin = self._run_exporter(settings, partial, meanwhile)
+        status = self._run_exporter(settings, partial, meanwhile)
+        origin = self._result(status, partial, meanwhile)
         self.checkpoint.require_unchanged()
         hashes = hash_folder(partial / "model")
         (entry / "model").mkdir(exist_ok=True)
@@ -108,7 +109,7 @@ class ExportJob:
 
     def _run_exporter(
         self, settings: dict[str, Any], partial: Path, meanwhile: Iterator[object]
-    ) -> dict[str, Any]:
+    ) -> int:
         command = [sys.executable, "-P", "-m", "qualify.export.exporters"]
         environment = os.environ | _EXPORTER_ENVIRONMENT
         with (
@@ -132,14 +133,18 @@ class ExportJob:
                         self.progress(f"still exporting after {reported - started:.0f} s")
             finally:
                 child.kill()
+        return child.returncode
+
+    def _result(self, status: int, partial: Path, meanwhile: Iterator[object]) -> dict[str, Any]:
+        """What the exporter says of its file, or why there is none."""
         advice = "Free some space, or point QUALIFY_CACHE at another disk."
         no_room = Unjudged(f"The export does not fit in {self.cache.root}", [advice], blocking=True)
-        if child.returncode and not shutil.disk_usage(partial).free:
+        if status and not shutil.disk_usage(partial).free:
             raise no_room
-        if child.returncode:
+        if status:
             last = (partial / "log").read_text(errors="replace").strip().split("\n")[-1][-300:]
             advice = "If the system killed it, free some memory or disk and run again."
-            title = f"The exporter died with status {child.returncode}"
+            title = f"The exporter died with status {status}"
             raise Unjudged(title, filter(None, [last, advice]), blocking=True)
         result = json.loads((partial / "result.json").read_bytes())
         if "error" in result:
