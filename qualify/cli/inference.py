@@ -77,10 +77,8 @@ def _task(folder: Path, name: str, config: dict[str, Any]) -> Guess:
     is_encoder = "max_position_embeddings" in config and not config.get("is_encoder_decoder")
     if head and architecture.isidentifier() and (head != "hidden-state" or is_encoder):
         return Guess(head, f"the checkpoint is a {architecture}")
-    what = (
-        f"a {architecture}" if architecture else "without a config.json that names its architecture"
-    )
+    what = f"is a {architecture}" if architecture else "names no architecture in a config.json"
     raise ConfigError(
-        f"no built-in task fits {name}, which is {what}. Choose with --task: "
+        f"no built-in task fits {name}, which {what}. Choose with --task: "
         f"{', '.join(TASKS)}, or your own module:Class."
     )
