@@ -104,6 +104,7 @@ class Controller:
             with self._lock:
                 ledger = self._ledger(self._models[report.nodeid])
                 ledger.note_test(report.nodeid, *_read(report, notes), report.duration)
+                ledger.tests[report.nodeid].told_before |= notes.get("repeat", False)
         yield
         if "title" in notes:  # After --junitxml has taken the whole text as its message.
             report.longrepr = explanation = _Explanation(printable(str(report.longrepr)))

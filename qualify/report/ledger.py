@@ -18,6 +18,7 @@ class TestRecord:
     message: str = ""
     seconds: float = 0.0
     torn_down: bool = False
+    told_before: bool = False  # An earlier test gave the same cause.
 
 
 class Ledger:

@@ -20,11 +20,10 @@ def verdict_of(ledger: Ledger, expected: list[str], gaps: list[str]) -> tuple[st
     """Only a real pass of every expected test, on one set of files, qualifies."""
 
     def tests_that(outcome: str) -> list[str]:
-        return [
-            f"{_short(test)}: {record.message.partition(chr(10))[0]}"
-            for test, record in ledger.tests.items()
-            if record.outcome == outcome
-        ]
+        """Those that first gave a cause, or else all: the list is empty only if there are none."""
+        found = {test: record for test, record in ledger.tests.items() if record.outcome == outcome}
+        first = [test for test, record in found.items() if not record.told_before] or found
+        return [f"{_short(test)}: {found[test].message.partition(chr(10))[0]}" for test in first]
 
     if failures := tests_that("failure") or tests_that("repeat"):
         return "rejected", failures

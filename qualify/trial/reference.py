@@ -37,10 +37,32 @@ class Reference:
     @step
     def facts(self) -> Facts:
         def compute() -> dict[str, Any]:
+            task = self.loaded[0]
             with quiet():
-                return asdict(learn(self.loaded[0], self.forward))
+                try:
+                    return asdict(learn(task, self.forward))
+                except Unjudged as refusal:
+                    if refusal.cause != "axes":
+                        raise
+                    raise self._first_refusal(refusal) from None
 
         return Facts.from_data(self.memo.data("facts", compute))
+
+    def _first_refusal(self, refusal: Unjudged) -> Unjudged:
+        """PyTorch refused the first batch. `axes` is to blame only if another shape runs."""
+        task = self.loaded[0]
+        space = Space(task.axes, task._traits)
+        for length in (space.lengths[0], space.length_of(32), space.length_of(224)):
+            shape = space.shape(1, length)
+            with contextlib.suppress(Unjudged):
+                self.forward(build_batch(task, space.full(shape)).inputs)
+                facts = [*refusal.facts, f"It does run {describe_shape(shape)}."]
+                return Unjudged(refusal.title, facts, cause="axes", blocking=True)
+        title = (
+            f"{self.spec.where('task')}: PyTorch ran no shape that was tried as {self.spec.task}"
+        )
+        advice = "Check that the task fits the checkpoint, or write your own (module:Class)."
+        return Unjudged(title, [refusal.facts[0], advice], cause="axes", blocking=True)
 
     @step
     def space(self) -> Space:

@@ -77,6 +77,8 @@ def test_custom_task_example_and_ways_to_break_it(project):
         "unloaded": source.replace("model.load_state_dict(", "("),
         "unsteady": source.replace(pooled, f"torch.nn.functional.dropout({pooled})"),
         "narrow": source.replace("(5, 400)", "(4, 400)"),
+        "one_row": source.replace(pooled, f"{pooled}.reshape(1, self.conv.out_channels)"),
+        "unfit": source.replace("self.conv(signal)", "self.conv(signal[:, :1])"),
     }
     for name, text in variants.items():
         project.write(f"{name}.py", text)
@@ -91,6 +93,12 @@ def test_custom_task_example_and_ways_to_break_it(project):
     project.assert_rejected("unsteady", "Two PyTorch runs on one batch differ")
     assert project.verdict("narrow") == "incomplete"
     assert "axes is wrong: PyTorch itself cannot run batch 1, time 4" in project.told("narrow")
+    assert "axes is wrong: PyTorch itself cannot run batch 3" in project.told("one_row")
+    assert "It does run batch 1, time 5." in project.told("one_row")
+    assert project.verdict("unfit") == "incomplete" and "axes" not in project.told("unfit")
+    assert len(project.signoff("narrow")["reasons"]) == 1
+    (reason,) = project.signoff("unfit")["reasons"]
+    assert "unfit.task: PyTorch ran no shape" in reason
 
     project.write("vibration.py", variants["frozen"])  # The cache must notice.
     assert project.pytest("--model=vibration").returncode == 1
