@@ -10,7 +10,7 @@ class HiddenState(TextTask):
     outputs = {"hidden_states": Output(TOKENS, "cosine")}
 
     def load(self) -> Any:
-        model = self._load_model("AutoModel")
+        model = self._load_encoder()
         self._read_tokenizer(model, types=True)
         self._layer, depth = self.options.get("layer", -1), self._config.num_hidden_layers
         if not -depth - 1 <= self._layer <= depth:

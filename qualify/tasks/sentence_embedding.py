@@ -28,7 +28,7 @@ class SentenceEmbedding(TextTask):
     def load(self) -> Any:
         import torch
 
-        encoder = self._load_model("AutoModel")
+        encoder = self._load_encoder()
         self._read_tokenizer(encoder)
         settings = _read(self.checkpoint / "sentence_bert_config.json", {})
         self._lowers = settings.get("do_lower_case", False)

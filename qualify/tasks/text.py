@@ -15,6 +15,7 @@ from qualify.tasks.tokenizer_check import tokenizer_differences
 
 TOKENS = ("batch", "sequence")
 _DEFAULT_LENGTH = 512
+_T5_FAMILY = ("t5", "mt5", "umt5")
 
 
 def sentences() -> list[str]:
@@ -23,6 +24,11 @@ def sentences() -> list[str]:
 
 class TextTask(PretrainedTask):
     _tokenizer: Any
+
+    def _load_encoder(self) -> Any:
+        # For these, AutoModel adds a decoder, which embedding checkpoints do not have.
+        is_t5 = self._pretrained("AutoConfig").model_type in _T5_FAMILY
+        return self._load_model("AutoModelForTextEncoding" if is_t5 else "AutoModel")
 
     def _read_tokenizer(self, model: Any, folder: Path | None = None, types: bool = False) -> None:
         """Set the inputs, axes and traits. `types` asks for token types if the model has them."""

@@ -89,7 +89,14 @@ def _splade(live_terms):
     return model, tokenizer()
 
 
-def _sentence(folder):
+def _t5_encoder():
+    config = tf.T5Config(
+        vocab_size=VOCABULARY, d_model=32, d_kv=16, d_ff=64, num_layers=2, num_heads=2
+    )
+    return tf.T5EncoderModel(config)
+
+
+def _sentence(folder, encoder):
     steps = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")]
     modules = [
         {"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in steps
@@ -97,7 +104,7 @@ def _sentence(folder):
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
-    return _bert(tf.BertModel), tokenizer()
+    return encoder, tokenizer()
 
 
 def _vit():
@@ -127,7 +134,8 @@ _KINDS = {
     "splade": lambda _: _splade(None),
     "splade-0": lambda _: _splade(0),
     "splade-1": lambda _: _splade(1),
-    "sentence": _sentence,
+    "sentence": lambda folder: _sentence(folder, _bert(tf.BertModel)),
+    "sentence-t5": lambda folder: _sentence(folder, _t5_encoder()),
     "group-norm": lambda folder: _wav2vec2(folder, "group"),
     "layer-norm": lambda folder: _wav2vec2(folder, "layer"),
     "vit": lambda _: _vit(),
