@@ -9,6 +9,7 @@ import numpy as np
 
 from qualify.cases.case import Case
 from qualify.diagnosis.mismatch import Mismatch
+from qualify.errors import Unjudged
 from qualify.trial.agreement import require_agreement
 from qualify.trial.predictions import predictions
 from qualify.trial.trial import Outcome, Run, Trial
@@ -88,8 +89,18 @@ class Export:
         case = inputs if isinstance(inputs, Case) else Case(inputs=_listed(inputs))
         outcome = self._trial.outcome(case, self._trial.group_of(case))
         if outcome.measurement.fault == "crash":
+            self._require_room_for(len(case.inputs))
             raise Mismatch(self._trial, outcome)
         return Comparison(self._trial, outcome)
+
+    def _require_room_for(self, rows: int) -> None:
+        most, key = (
+            self._trial.reference.facts.axes["batch"][1],
+            self._trial.spec.where("axes.batch"),
+        )
+        if rows > most:
+            advice = "The file need not run that. Compare fewer rows at a time, or widen the range."
+            raise Unjudged(f"The test gives {rows} rows, but {key} ends at {most}", [advice])
 
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         """The file's decision for each raw input."""

@@ -53,6 +53,9 @@ class Space:
     def buildable(self, shape: Shape) -> bool:
         return shape.get(self.length_axis or "", 1) >= self._needed(shape.get("markers", 0))
 
+    def holds(self, shape: Shape) -> bool:
+        return all(self.clamp(axis, size) == size for axis, size in shape.items())
+
     def clamp(self, axis: str, size: int) -> int:
         return min(max(size, self.axes[axis][0]), self.axes[axis][1])
 

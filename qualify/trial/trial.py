@@ -18,7 +18,7 @@ from qualify.cases.space import TOKEN_BUDGET, Shape
 from qualify.config.samples import Sample, Samples, read_samples
 from qualify.config.spec import Spec
 from qualify.device.compare import Measurement, measure
-from qualify.device.rules import Arrays, Expectation, Rule
+from qualify.device.rules import Arrays, Expectation, Rule, describe_shape
 from qualify.device.runtime import CPU, Runner, RuntimeFault
 from qualify.errors import Failure, Unjudged, suggest
 from qualify.export import keys
@@ -308,7 +308,10 @@ class Trial:
             self.context.send(
                 "run", {"id": name, "group": group, "shape": batch.shape} | asdict(measurement)
             )
-            if not measurement.fault:
+            if not self.reference.space.holds(batch.shape):  # TensorRT's profile would refuse it.
+                shape = describe_shape(batch.shape)
+                self.context.send("caveat", f"A case outside `axes` is not replayed: {shape}.")
+            elif not measurement.fault:
                 self.bundled.offer(name, group, batch, run.expectation)
         return self.outcomes[slot]
 

@@ -18,6 +18,7 @@ HEALTHY = {
     "tagger": {"task": "token-classification", "axes": TEXT},
     "masked": {"task": "hidden-state", "options": {"layer": -3}, "axes": TEXT},
     "sentence": {"task": "sentence-embedding", "axes": TEXT},
+    "sentence-t5": {"task": "sentence-embedding", "axes": TEXT},
     "splade": {"task": "splade", "axes": TEXT},
     "splade-0": SPARSE,
     "splade-1": SPARSE,
@@ -31,6 +32,10 @@ CASES = """
     @pytest.mark.model("reranker", "masked")
     def test_pairs_have_token_types(export):
         assert export.compare([("ok", "word word")]).inputs["token_type_ids"].sum() == 3
+
+    @pytest.mark.model("reranker", "single-row")
+    def test_more_rows_than_the_axes_allow(export):
+        export.compare(["ok", "word", "a", "b", "c"]).assert_parity()
 
     @pytest.mark.model("sentence")
     def test_unit_length(export):
@@ -124,6 +129,7 @@ def judged(new_project, checkpoints):
     )
     entries["unmapped"] = entries["reranker"] | {"onnx": path}
     entries["mapped"] = entries["unmapped"] | {"names": renamed}
+    entries["single-row"] = entries["reranker"] | {"axes": TEXT | {"batch": [1, 1]}}
     project.models(entries).write("test_cases.py", CASES)
     project.pytest()
     return project
@@ -141,6 +147,20 @@ def test_broken(judged, name):
 
 def test_sparse_file_that_declares_a_batch_is_tried_at_two(judged):
     judged.assert_rejected("row-0", "fails from batch 2; 1 passes")
+
+
+def test_too_many_rows_are_not_blamed_on_the_file(judged):
+    assert judged.verdict("single-row") == "incomplete"
+    assert "gives 5 rows, but models.toml: models.single-row.axes.batch" in judged.told(
+        "single-row"
+    )
+
+
+def test_replay_holds_no_case_outside_the_axes(judged):
+    assert "batch 5" in judged.caveats("reranker")
+    for path in (judged.root / "reports/reranker/cases").iterdir():
+        with np.load(path) as arrays:
+            assert all(len(array) <= 4 for array in arrays.values() if array.ndim == 2)
 
 
 def test_unknown_names_point_to_the_key(judged):
