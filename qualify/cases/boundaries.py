@@ -160,7 +160,7 @@ def _covering(divisors: Iterable[int], allowed: range, cheap: int) -> list[int]:
 
 def _padding(space: Space) -> Iterator[Case]:
     long = space.shape(2, space.length_of(200))
-    length = long.get(space.length_axis or "", 1)
+    length = space.length_in(long)
     if long["batch"] > 1:
         yield space.case(long, [1] * (long["batch"] - 1) + [length])
     else:
@@ -181,7 +181,7 @@ def _content(space: Space, stress: bool) -> Iterator[Case]:
 
 def token_cases(space: Space, tokens: list[int]) -> Iterator[Case]:
     """Rows that hold these tokens, few enough at a time that one wrong token shows."""
-    frame = space.traits.base_length + space.traits.length_per_marker * 5 + 4
+    frame = space.traits.length_for(5) + 4
     count = max(1, min(32, space.lengths[-1] - frame))
     for start in range(0, len(tokens), count):
         some = tokens[start : start + count]

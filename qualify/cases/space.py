@@ -34,24 +34,25 @@ class Space:
         if self.length_axis is None:
             return range(1, 2)
         low, high = self.axes[self.length_axis]
-        return range(max(low, self._needed(self.axes.get("markers", (0, 0))[0])), high + 1)
+        fewest = self.axes.get("markers", (0, 0))[0]
+        return range(max(low, self.traits.length_for(fewest)), high + 1)
 
-    def _needed(self, markers: int) -> int:
-        return self.traits.base_length + self.traits.length_per_marker * markers
+    def length_in(self, shape: Shape) -> int:
+        return shape.get(self.length_axis or "", 1)
 
     def length_of(self, tokens: int) -> int:
         """The least length that the model turns into this many tokens or frames."""
         return self.traits.floor + (tokens - 1) * self.traits.stride
 
     def tokens(self, shape: Shape) -> int:
-        return shape["batch"] * max(1, shape.get(self.length_axis or "", 1) // self.traits.stride)
+        return shape["batch"] * max(1, self.length_in(shape) // self.traits.stride)
 
     def shortest_row(self, axis: str) -> int:
         low = self.axes[axis][0]
         return min(low, self.traits.shortest.get(axis, low))
 
     def buildable(self, shape: Shape) -> bool:
-        return shape.get(self.length_axis or "", 1) >= self._needed(shape.get("markers", 0))
+        return self.length_in(shape) >= self.traits.length_for(shape.get("markers", 0))
 
     def holds(self, shape: Shape) -> bool:
         return all(self.clamp(axis, size) == size for axis, size in shape.items())
@@ -63,7 +64,7 @@ class Space:
         """The nearest shape that can be built. Axes that are not given vary with the length."""
         shape = {"batch": self.clamp("batch", batch)}
         if self.length_axis:
-            length = max(length, self._needed(others.get("markers", 0)), self.lengths[0])
+            length = max(length, self.traits.length_for(others.get("markers", 0)), self.lengths[0])
             shape[self.length_axis] = length = min(length, self.lengths[-1])
         for axis in self.other_axes:
             shape[axis] = self.clamp(axis, others.get(axis, self.axes[axis][0] + length % 5))
@@ -80,7 +81,7 @@ class Space:
         """Rows of these lengths, as near as can be built, and of mixed sizes on other axes."""
         if self.length_axis is None:
             return Case(shape, content=content, seed=seed)
-        least = max(self.shortest_row(self.length_axis), self._needed(1))
+        least = max(self.shortest_row(self.length_axis), self.traits.length_for(1))
         lengths = [min(max(length, least), shape[self.length_axis]) for length in lengths]
         rows = {self.length_axis: lengths}
         for axis in self.other_axes:
@@ -96,7 +97,7 @@ class Space:
 
     def ragged(self, shape: Shape, content: str = "natural") -> Case:
         """One full row, then a very short one, then a mix."""
-        length = shape.get(self.length_axis or "", 1)
+        length = self.length_in(shape)
         shorter = [size for size in map(self.length_of, _SHORT_ROWS) if size < length] or [length]
         return self.case(shape, [length, *islice(cycle(shorter), shape["batch"] - 1)], content)
 
@@ -106,7 +107,7 @@ class Space:
 
     def nearest(self, corner: Shape) -> Shape:
         others = {axis: corner[axis] for axis in self.other_axes}
-        return self.shape(corner["batch"], corner.get(self.length_axis or "", 1), **others)
+        return self.shape(corner["batch"], self.length_in(corner), **others)
 
     def over_budget(self, shape: Shape) -> bool:
         """Whether the shape is too costly, although no axis's maximum is skipped for that."""

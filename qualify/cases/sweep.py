@@ -46,7 +46,7 @@ def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
         others = {axis: between(*space.axes[axis], skew=2) for axis in space.other_axes}
         shape = space.shape(between(*space.axes["batch"]), length, **others)
         shape = space.within(shape, _TOKENS[depth])
-        length = shape.get(space.length_axis or "", 1)
+        length = space.length_in(shape)
         padding = [between(0, length - 1) for _ in range(min(shape["batch"], 16))]
         lengths = [length - padding[row % 16] for row in range(shape["batch"])]
         # The longest row is usually full, as after a tokenizer's own padding.

@@ -106,7 +106,7 @@ def _settle_axes(spec: Spec, task: Task) -> Ranges:
         if low < traits.floor:
             fix = f"Write [{traits.floor}, {max(high, traits.floor)}]."
             raise wrong(axis, f"PyTorch itself needs at least {traits.floor}, not {low}. {fix}")
-        needed = traits.base_length + traits.length_per_marker * axes.get("markers", (0, 0))[0]
+        needed = traits.length_for(axes.get("markers", (0, 0))[0])
         if high < needed:
             raise wrong(axis, f"the fewest markers need {needed} tokens. Raise the maximum.")
     return axes

@@ -21,7 +21,7 @@ class Traits:
     positions: int | None = None  # The greatest.
     window: int | None = None
     stride: int = 1  # Units of length in one token.
-    base_length: int = 0  # A row needs base_length + length_per_marker * markers.
+    base_length: int = 0
     length_per_marker: int = 0
 
     # Content.
@@ -35,6 +35,10 @@ class Traits:
     least_scale: float = 0.0
     blank: int = 0
     word_delimiter: str = "|"
+
+    def length_for(self, markers: int) -> int:
+        """The least length of a row that holds this many markers."""
+        return self.base_length + self.length_per_marker * markers
 
 
 @dataclass
