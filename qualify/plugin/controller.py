@@ -103,8 +103,8 @@ class Controller:
         if report.nodeid in self._models and self._runs_tests:
             with self._lock:
                 ledger = self._ledger(self._models[report.nodeid])
-                ledger.note_test(report.nodeid, *_read(report, notes), report.duration)
-                ledger.tests[report.nodeid].told_before |= notes.get("repeat", False)
+                repeat = notes.get("repeat", False)
+                ledger.note_test(report.nodeid, *_read(report, notes), report.duration, repeat)
         yield
         if "title" in notes:  # After --junitxml has taken the whole text as its message.
             report.longrepr = explanation = _Explanation(printable(str(report.longrepr)))
@@ -166,6 +166,4 @@ def _read(report: pytest.TestReport, notes: dict[str, Any]) -> tuple[str, str]:
     text = str(report.longrepr)
     if "title" not in notes and (crash := getattr(report.longrepr, "reprcrash", None)):
         text = f"{crash.message}\n\n{text}"
-    if not notes.get("rejects", report.when == "call"):
-        return "error", text
-    return ("repeat" if notes.get("repeat") else "failure"), text
+    return ("failure" if notes.get("rejects", report.when == "call") else "error"), text

@@ -9,7 +9,11 @@ from qualify.config.spec import Spec
 from qualify.device.files import stays_inside, write_atomic, write_json
 
 # A test's outcome only ever moves up this list.
-_SEVERITY = ("unfinished", "passed", "skipped", "error", "repeat", "failure")
+_SEVERITY = ("unfinished", "passed", "skipped", "error", "failure")
+
+
+def _rank(outcome: str, told_before: bool) -> tuple[int, bool]:
+    return _SEVERITY.index(outcome), not told_before
 
 
 @dataclass
@@ -35,12 +39,15 @@ class Ledger:
         self.sources: dict[str, Path] = {}
         self.problems: list[str] = []
 
-    def note_test(self, test: str, outcome: str, message: str, seconds: float) -> None:
+    def note_test(
+        self, test: str, outcome: str, message: str, seconds: float, told_before: bool
+    ) -> None:
         record = self.tests.setdefault(test, TestRecord())
         record.seconds += seconds
         record.torn_down |= outcome == "teardown"
-        if outcome in _SEVERITY and _SEVERITY.index(outcome) > _SEVERITY.index(record.outcome):
-            record.outcome, record.message = outcome, message
+        so_far = _rank(record.outcome, record.told_before)
+        if outcome in _SEVERITY and _rank(outcome, told_before) > so_far:
+            record.outcome, record.message, record.told_before = outcome, message, told_before
 
     def receive(self, kind: str, data: Any, blob: bytes) -> None:
         try:

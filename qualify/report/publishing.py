@@ -17,7 +17,6 @@ from qualify.report.ledger import Ledger
 from qualify.report.signoff import build, verdict_of
 
 _CLAIMS = ("signoff.json", "junit.xml", "report.html", "device/signoff.json", "device/junit.xml")
-_JUNIT_OUTCOMES = {"repeat": "failure", "unfinished": "error"}
 
 
 def _lock(ledger: Ledger) -> FileLock:
@@ -76,7 +75,7 @@ def _write_claims(ledger: Ledger, signoff: dict[str, Any]) -> None:
     for test, record in ledger.tests.items():
         path, bracket, parameters = test.partition("[")
         *scopes, name = path.replace(".py::", "::").split("::")
-        outcome = _JUNIT_OUTCOMES.get(record.outcome, record.outcome)
+        outcome = "error" if record.outcome == "unfinished" else record.outcome
         message = record.message or "the test did not finish"
         classname = ".".join(scopes).replace("/", ".")
         results.append(

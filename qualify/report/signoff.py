@@ -9,7 +9,7 @@ from qualify.device.compare import Deviation, Measurement
 from qualify.device.decisions import Agreement
 from qualify.device.files import FORMAT
 from qualify.device.providers import trtexec_command
-from qualify.report.ledger import Ledger
+from qualify.report.ledger import Ledger, TestRecord
 
 
 def _short(test: str) -> str:
@@ -25,7 +25,7 @@ def verdict_of(ledger: Ledger, expected: list[str], gaps: list[str]) -> tuple[st
         first = [test for test, record in found.items() if not record.told_before] or found
         return [f"{_short(test)}: {found[test].message.partition(chr(10))[0]}" for test in first]
 
-    if failures := tests_that("failure") or tests_that("repeat"):
+    if failures := tests_that("failure"):
         return "rejected", failures
     reasons = [*gaps, *dict.fromkeys(ledger.problems), *tests_that("error")[:3]]
     if not tests_that("error"):
@@ -86,10 +86,14 @@ def build(ledger: Ledger, verdict: str, reasons: list[str]) -> dict[str, Any]:
         "shapes": [shapes[key] for key in sorted(shapes)],
         "runs": runs,
         "tests": [
-            {"id": test, "outcome": record.outcome, "message": record.message}
+            {"id": test, "outcome": _stored_outcome(record), "message": record.message}
             for test, record in ledger.tests.items()
         ],
     }
+
+
+def _stored_outcome(record: TestRecord) -> str:
+    return "repeat" if record.outcome == "failure" and record.told_before else record.outcome
 
 
 def _summarised(run: dict[str, Any]) -> dict[str, Any]:
