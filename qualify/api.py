@@ -94,11 +94,9 @@ class Export:
         return Comparison(self._trial, outcome)
 
     def _require_room_for(self, rows: int) -> None:
-        most, key = (
-            self._trial.reference.facts.axes["batch"][1],
-            self._trial.spec.where("axes.batch"),
-        )
+        most = self._trial.reference.facts.axes["batch"][1]
         if rows > most:
+            key = self._trial.spec.where("axes.batch")
             advice = "The file need not run that. Compare fewer rows at a time, or widen the range."
             raise Unjudged(f"The test gives {rows} rows, but {key} ends at {most}", [advice])
 

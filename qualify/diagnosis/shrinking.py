@@ -160,8 +160,7 @@ class Shrinker:
             steps = range(2, 4 if axis == "batch" or not crashes else 33)
             shapes += [dict(case.shape) | {axis: case.shape[axis] + step} for step in steps]
         for shape in shapes:
-            inside = all(self.space.clamp(axis, size) == size for axis, size in shape.items())
-            if not inside:
+            if not self.space.holds(shape):
                 continue
             if not self.space.buildable(shape):  # More markers need a longer row.
                 shape = self.space.nearest(shape)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from qualify.graph.editing import HALF_MAX, constant_of, element_types, replace_nodes, subgraphs
+from qualify.graph.editing import HALF_MAX, constant_of, element_types, reads, replace_nodes
 
 MASK_VALUE = -1e4  # Zero after softmax, with room to add scores and a second mask.
 _SMALLEST_HALF = 6e-8
@@ -50,12 +50,7 @@ def to_half(model: onnx.ModelProto) -> None:
             _make_mask_safe(node.attribute[0].t)
     for at, node in enumerate(graph.node):
         if at not in halved:
-            widen(
-                [
-                    *node.input,
-                    *(n for g in subgraphs(node) for inner in g.node for n in inner.input),
-                ]
-            )
+            widen(reads(node))
         else:
             for place, name in enumerate(node.input):
                 if name not in floats:

@@ -85,7 +85,7 @@ def record_headroom(trial: Trial, cases: list[Case]) -> None:
         return
     top = max(found, key=lambda peak: peak.value)
     masked = sum(peak.masked_overflow for peak in found)
-    headroom = HALF_MAX / max(top.value, 1e-6)
+    headroom, harm = HALF_MAX / max(top.value, 1e-6), first_harm(found)
     trial.record(
         fp16={
             "headroom": headroom,
@@ -93,11 +93,11 @@ def record_headroom(trial: Trial, cases: list[Case]) -> None:
             "node": top.node,
             "layers": _by_layer(found),
             "mask_overflows": masked,
-            "first_harm": first_harm(found),
+            "first_harm": harm,
             "cases": len(cases),
         }
     )
-    if harm := first_harm(found):
+    if harm:
         trial.caveat(harm[0].upper() + harm[1:])
     elif headroom < _TIGHT:
         trial.caveat(

@@ -310,7 +310,7 @@ class Trial:
             )
             if not self.reference.space.holds(batch.shape):  # TensorRT's profile would refuse it.
                 shape = describe_shape(batch.shape)
-                self.context.send("caveat", f"A case outside `axes` is not replayed: {shape}.")
+                self.caveat(f"A case outside `axes` is not replayed: {shape}.")
             elif not measurement.fault:
                 self.bundled.offer(name, group, batch, run.expectation)
         return self.outcomes[slot]
