@@ -8,41 +8,45 @@ from typing import Any
 import numpy as np
 
 from qualify.bench import inspections
-from qualify.bench.bench import Bench, Sides
-from qualify.bench.survey import Survey, assert_case_agrees, assert_right_together
+from qualify.bench.predictions import predictions
+from qualify.bench.recorder import Recorder
+from qualify.bench.sample_results import SampleResults, assert_case_agrees, assert_right_together
+from qualify.bench.trial import Trial
 from qualify.cases.case import Case
 from qualify.diagnosis.mismatch import Mismatch
 from qualify.errors import MISMATCH, Unjudged, assert_none
+from qualify.evidence import Caveat
 
 
 class Comparison:
     """One batch, run through PyTorch and through the ONNX file."""
 
-    def __init__(self, bench: Bench, case: Case) -> None:
-        self._bench, self._case, self._result = bench, case, bench.result(case)
+    def __init__(self, recorder: Recorder, case: Case) -> None:
+        self._recorder, self._bench, self._case = recorder, recorder.bench, case
+        self._result = recorder.result(case)
 
     @cached_property
-    def _sides(self) -> Sides:
-        return self._bench.sides(self._case)
+    def _trial(self) -> Trial:
+        return self._bench.outcome(self._case).whole
 
     @property
     def inputs(self) -> dict[str, np.ndarray]:
-        return self._sides.batch.inputs
+        return self._trial.batch.inputs
 
     @property
     def expected(self) -> dict[str, np.ndarray]:
         """PyTorch's outputs. Only positions in `valid` mean anything."""
-        return self._sides.expectation.outputs
+        return self._trial.expectation.outputs
 
     @property
     def actual(self) -> dict[str, np.ndarray]:
         """The file's outputs."""
-        return self._sides.actual
+        return self._trial.actual
 
     @property
     def valid(self) -> dict[str, np.ndarray]:
         """For each output, True at the positions that are not padding."""
-        masks = self._sides.expectation.valid
+        masks = self._trial.expectation.valid
         return {name: np.broadcast_to(masks[name], a.shape) for name, a in self.expected.items()}
 
     @property
@@ -53,23 +57,26 @@ class Comparison:
     def assert_parity(self) -> None:
         """Every output is finite and within the tolerance, at every valid position."""
         if self._result.fault:
-            raise Mismatch(self._bench, self._case)
+            raise Mismatch(self._recorder, self._case)
 
     def assert_agreement(self) -> None:
         """The decisions are PyTorch's, apart from ties. Where there are none, the values count."""
         if not (self._result.worst.measured and self._result.agreement.total):
             self.assert_parity()
-        assert_case_agrees(self._bench, self._result)
+        assert_case_agrees(self._bench.rules, self._result)
 
     def assert_repeats(self) -> None:
         """A second run gives the same outputs."""
-        changes = inspections.run_to_run_changes(self._bench, self._case)
+        changes = inspections.run_to_run_changes(self._bench, self._trial)
         assert_none("The file is not deterministic", changes)
 
     def assert_declared_shapes(self) -> None:
         """The outputs have the shapes that the file declares."""
-        claims = inspections.false_declarations(self._bench, self._case)
-        assert_none("The file declares a false shape", claims)
+        claims = dict(inspections.false_declarations(self._bench, self._trial))
+        self._recorder.send(Caveat(text) for text, harmless in claims.items() if harmless)
+        assert_none(
+            "The file declares a false shape", (text for text in claims if not claims[text])
+        )
 
     def _assert_measured(self) -> None:
         if not self._result.worst.measured:
@@ -79,9 +86,10 @@ class Comparison:
 class Export:
     """One entry of models.toml, exported."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._name, self._path = bench, bench.entry.name, bench.candidate.path
-        self._survey: Survey | None = None
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._bench = recorder, recorder.bench
+        self._name, self._path = self._bench.entry.name, self._bench.candidate.path
+        self._samples: SampleResults | None = None
 
     def __repr__(self) -> str:
         return f"<Export {self.name}>"
@@ -98,10 +106,10 @@ class Export:
     def compare(self, inputs: Case | Sequence[Any]) -> Comparison:
         """Run a `Case`, or a list of raw inputs as one batch. A crash fails the test."""
         case = inputs if isinstance(inputs, Case) else Case(inputs=_listed(inputs))
-        if self._bench.result(case).fault == "crash":
+        if self._recorder.result(case).fault == "crash":
             self._require_room_for(len(case.inputs))
-            raise Mismatch(self._bench, case)
-        return Comparison(self._bench, case)
+            raise Mismatch(self._recorder, case)
+        return Comparison(self._recorder, case)
 
     def _require_room_for(self, rows: int) -> None:
         most = self._bench.reference.space.batch.high
@@ -119,29 +127,31 @@ class Export:
             result._assert_measured()
             if result._result.inside:  # It rejects the file anyway, so it is explained here.
                 result.assert_parity()
-            columns = self._bench.decisions(result._sides, result.actual)
+            rules, labels = self._bench.rules, self._bench.reference.facts.labels
+            count = len(result._trial.batch.rows)
+            columns = predictions(rules, labels, result.actual, result.valid, count)
             for row in list(zip(*columns.values()))[: len(chunk)]:
                 decisions.append(row[0] if len(row) == 1 else dict(zip(columns, row)))
         return decisions
 
     def fails(self, case: Case) -> bool:
         """Whether the case crashes or lacks parity."""
-        return bool(self._bench.result(case).fault)
+        return bool(self._recorder.result(case).fault)
 
     def leave_to_device(self, case: Case) -> None:
         """Put a case in the replay without running the file on it here."""
-        self._bench.leave_to_device(case)
+        self._recorder.leave_to_device(case)
 
-    def compare_samples(self) -> Survey:
+    def compare_samples(self) -> SampleResults:
         """Run all the samples, and record their counts and accuracy."""
         for case in self._bench.plan.group("samples"):
             self.compare(case)._assert_measured()
-        self._survey = self._survey or Survey(self._bench)
-        return self._survey
+        self._samples = self._samples or SampleResults(self._recorder)
+        return self._samples
 
     def assert_right_on_the_whole(self) -> None:
         """Over every case so far, each output follows its input, at the right size."""
-        assert_right_together(self._bench, list(self._bench.results.values()))
+        assert_right_together(self._recorder.criteria, list(self._recorder.results.values()))
 
     def assert_parity_unoptimised(self, cases: list[Case]) -> None:
         """These cases pass with onnxruntime's optimiser off, too."""
@@ -152,7 +162,7 @@ class Export:
         """The error does not jump at an attention window's edge. False if that cannot show."""
         bench, axes = self._bench, self._bench.reference.space.axes
         windows = {name: axis.window for name, axis in axes.items() if axis.window}
-        if applies := bool(windows) and bench.candidate.policy.exact:
+        if applies := bool(windows) and bench.trials[-1].question.form.policy.exact:
             steps = inspections.window_steps(bench, windows)
             assert_none("The error jumps at the attention window", steps, cause=MISMATCH)
         return applies
@@ -161,13 +171,14 @@ class Export:
         """Record how near FP16 comes to overflowing. False for a file that has none."""
         if not self._bench.candidate.policy.half:
             return False
-        from qualify.bench.headroom import record_headroom
+        from qualify.bench.headroom import headroom_of
 
         groups = ("samples", "ragged", "content", "padding", "few-long")
         cases = [case for group in groups for case in self._bench.plan.group(group)[:8]]
         for case in cases:
             self.compare(case)
-        record_headroom(self._bench, cases)
+        batches = list(map(self._bench.reference.runs.batch, cases))
+        self._recorder.send(headroom_of(self._bench.trials[0].question, batches))
         return True
 
 

@@ -33,10 +33,6 @@ class Failure(AssertionError):
         self.blocking = blocking  # Nothing that needs the same step can run.
         super().__init__("\n  ".join([title, *self.facts]))
 
-    def explain(self) -> str:
-        """The full account. A subclass may run more cases to give it."""
-        return str(self)
-
 
 class Unjudged(Failure):
     """The entry or the machine is at fault, so nothing is known about the file."""

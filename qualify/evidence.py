@@ -1,12 +1,16 @@
 """Private. Everything that a run can learn about a model: a closed set of frozen records."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from qualify.graph.outline import Finding, Footprint
 from qualify.portable.arrays import Shape
 from qualify.portable.judge.policy import Policy
+from qualify.portable.judge.pooled import shortfalls
 from qualify.portable.judge.result import Result
+from qualify.portable.judge.rule import Rule
+from qualify.portable.judge.verdict import Shortfall
 from qualify.portable.replay.plan import ReplayPlan, SavedCase
 from qualify.regimes.partition import Regimes
 
@@ -88,12 +92,37 @@ class FileUnderTest:
 
 
 @dataclass(frozen=True)
-class Terms:
+class Criteria:
     """What the file is held to, on the host and on the device."""
 
     axes: dict[str, tuple[int, int]]
     runner: str
     plan: ReplayPlan
+    unrounded: dict[str, Rule] = field(default_factory=dict)  # Without the file's Q/DQ pairs.
+
+    def shortfalls(self, results: Sequence[Result]) -> Iterator[Shortfall]:
+        """Of these results together. For INT8, each blames the graph or its rounding."""
+        exact = {name: rule for name, rule in self.unrounded.items() if not rule.policy.quantised}
+        bare = [replace(result, deviations=result.unrounded) for result in results if exact]
+        faults = [found for found in shortfalls(bare, exact, 0) if found.requirement.rejects]
+        notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
+        if not faults:
+            faults = list(shortfalls(results, self.plan.rules, self.plan.samples))
+            right = self.unrounded and not any(result.graph_is_wrong for result in results)
+            blame = "The graph is right without its Q/DQ pairs, so its rounding is too coarse."
+            advice = "Spare the sensitive layers, calibrate on more inputs like these, or use FP16."
+            quantised = any(rule.policy.quantised for rule in self.plan.rules.values())
+            notes = [blame, advice] if right else [advice] * (quantised and not self.unrounded)
+        for found in faults:
+            yield found._replace(facts=[*found.facts, *notes * found.requirement.rejects])
+
+
+@dataclass(frozen=True)
+class OneWayBranch:
+    """A branch on values in the user's own code, which no generated input turned."""
+
+    place: str
+    taken: str
 
 
 @dataclass(frozen=True)
@@ -162,7 +191,7 @@ class Headroom:
 
 
 @dataclass(frozen=True)
-class Gains:
+class WorkShares:
     """Each precision's share of the multiply-adds at one shape, in all and in each layer."""
 
     shape: Shape
@@ -187,7 +216,7 @@ class Overlay:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class ShownRow:
     """One row of a case, as the page shows it."""
 
     case: str
@@ -209,19 +238,20 @@ Record = (
     | AgainstBaseline
     | Answers
     | Caveat
-    | Exhibit
+    | ShownRow
     | FileUnderTest
     | Footprint
-    | Gains
+    | WorkShares
     | Gap
     | Headroom
+    | OneWayBranch
     | Regimes
     | Result
     | SampleCount
     | SavedCase
     | Source
     | TargetCheck
-    | Terms
+    | Criteria
     | TestOutcome
     | Untrained
 )
@@ -240,12 +270,8 @@ class Evidence:
 
     @property
     def results(self) -> list[Result]:
-        """One for each case. A case that only a diagnosis asked for keeps that group."""
-        found: dict[str, Result] = {}
-        for result in self.all(Result):
-            if result.id not in found or found[result.id].group == "diagnosis":
-                found[result.id] = result
-        return list(found.values())
+        """One for each case."""
+        return list({result.id: result for result in self.all(Result)}.values())
 
     @property
     def tests(self) -> list[TestOutcome]:

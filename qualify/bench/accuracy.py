@@ -1,7 +1,7 @@
 """What each side decides for each sample, and how often that is its label."""
 
-from qualify.bench.bench import Bench
-from qualify.bench.exhibits import caption
+from qualify.bench.recorder import Recorder
+from qualify.bench.shown_rows import caption
 from qualify.cases.case import Case, case_id
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import Accuracy, Answer, Answers, Caveat
@@ -15,7 +15,8 @@ def is_right(decision: str, label: str | None) -> bool:
 
 
 class Marking:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        bench = recorder.bench
         self._bench, facts = bench, bench.reference.facts
         name, rule = next(iter(bench.rules.items()))
         self._spells, self._labels = rule.decider.spells_text, facts.labels
@@ -33,26 +34,28 @@ class Marking:
                 self._is_number(sample.label or ""),
             )
             for case, samples in bench.plan.sample_batches
-            for sample, ours, theirs in zip(samples, *bench.answers[case_id(case)])
+            for sample, ours, theirs in zip(samples, *recorder.answers[case_id(case)])
             if ours is not None and theirs is not None
         ]
-        bench.run.send(Answers(answers))
+        bench.reference.run.send(Answers(answers))
         self._labelled = [answer for answer in answers if answer.label is not None]
         self._given = any(sample.label is not None for sample in bench.reference.samples.used)
         self._strangers = (
             sorted({str(a.label) for a in self._labelled} - {*self._labels}) if self._known else []
         )
         if self._given and not single:
-            bench.run.caveat("The samples' labels were not used: this task picks no single class.")
+            bench.reference.run.caveat(
+                "The samples' labels were not used: this task picks no single class."
+            )
         if self._strangers:
             listed = ", ".join(self._strangers[:5])
-            bench.run.caveat(f"Labels that the model lacks count as wrong: {listed}.")
+            bench.reference.run.caveat(f"Labels that the model lacks count as wrong: {listed}.")
         self._bare = len(answers) - len(self._labelled)
         if self._labelled and self._bare:
             text = f"Only {len(self._labelled)} of {len(answers)} samples have a label."
-            bench.run.send(Caveat(text, urgent=True))
+            bench.reference.run.send(Caveat(text, urgent=True))
         if self._labelled:
-            bench.run.send(self._accuracy())
+            bench.reference.run.send(self._accuracy())
 
     def _is_number(self, label: str) -> bool:
         number = label.removesuffix(".0")  # As a spreadsheet may write it.

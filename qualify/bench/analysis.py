@@ -11,11 +11,11 @@ from qualify.candidate.candidate import Candidate
 from qualify.cases.space import Space
 from qualify.portable.arrays import Arrays, Shape
 from qualify.reference.facts import probe_batch
-from qualify.reference.loading import quiet
+from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
+from qualify.regimes.expressions import Grid, Number
 from qualify.regimes.partition import Regimes, partition
 from qualify.regimes.reading import Condition, Reading
-from qualify.regimes.terms import Grid, Number
 from qualify.regimes.torch_side import read_model
 
 
@@ -30,7 +30,7 @@ def _grid(space: Space) -> tuple[Grid, np.ndarray]:
 
 def torch_side(reference: Reference) -> Reading:
     def compute() -> tuple[Any, Arrays]:
-        (task, model), found = reference.loaded, Reading("PyTorch")
+        task, model, found = reference.model.task, reference.model.module, Reading("PyTorch")
         grid, allowed = _grid(reference.space)
         if allowed.sum() > 1:
             with quiet():
@@ -48,6 +48,20 @@ def regimes(reference: Reference, candidate: Candidate) -> Regimes:
     code = own_code("regimes", "bench/analysis.py")
     key = about_file(candidate.artifact.hashes, "regimes", binding, code)
     return reference.memo.value(key, Regimes, lambda: _joined(reference, candidate))
+
+
+def conditions_between(
+    reference: Reference, candidate: Candidate, shapes: tuple[Shape, Shape]
+) -> list[Condition]:
+    """Those of either side that hold at only one of the two shapes."""
+    grid, _ = _grid(reference.space)
+    if not all(shape[axis] in sizes for shape in shapes for axis, sizes in grid.sizes.items()):
+        return []
+    first, second = (tuple(n.index(s[a]) for a, n in grid.sizes.items()) for s in shapes)
+    sides = (torch_side(reference), _graph_side(candidate, grid.axes, grid.axes))
+    every = (pair for side in sides for pair in side.conditions.items())
+    truths = ((condition, np.broadcast_to(holds, grid.dims)) for condition, holds in every)
+    return [condition for condition, holds in truths if holds[first] != holds[second]]
 
 
 def _joined(reference: Reference, candidate: Candidate) -> Regimes:

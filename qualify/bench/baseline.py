@@ -6,6 +6,7 @@ from typing import Any
 
 from qualify.bench.accuracy import is_right
 from qualify.bench.bench import Bench
+from qualify.bench.recorder import Recorder
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import AgainstBaseline, Answer
 from qualify.portable.files import ANSWERS, BundleError, read_answers, read_signoff, well_formed
@@ -24,7 +25,10 @@ def chance_of(lost: int, won: int) -> float:
     return min(1.0, sum(math.exp(way - count * math.log(2)) for way in ways))
 
 
-def assert_keeps(bench: Bench, rows: list[Answer], bundle: Path, margin: float | None) -> None:
+def assert_keeps(
+    recorder: Recorder, rows: list[Answer], bundle: Path, margin: float | None
+) -> None:
+    bench = recorder.bench
     try:
         with well_formed(bundle):
             old = read_signoff(bundle)
@@ -37,9 +41,13 @@ def assert_keeps(bench: Bench, rows: list[Answer], bundle: Path, margin: float |
     count, before, now = len(marks), sum(was for _, was, _ in marks), sum(it for *_, it in marks)
     lost = [row for row, was, it in marks if was and not it]
     chance, shares = chance_of(len(lost), len(lost) + now - before), (before / count, now / count)
-    bench.run.send(AgainstBaseline(bundle.name, old["model"], old["date"], count, *shares, chance))
+    bench.reference.run.send(
+        AgainstBaseline(bundle.name, old["model"], old["date"], count, *shares, chance)
+    )
     if count < len(rows):
-        bench.run.caveat(f"The baseline shares only {count} of the {len(rows)} labelled samples.")
+        bench.reference.run.caveat(
+            f"The baseline shares only {count} of the {len(rows)} labelled samples."
+        )
     by_chance = f"An equally good model would fall so far with a chance of {chance:.2g}."
     shown = lost[:5] if ANSWERS in old["files"] else []
     assert_that(
@@ -56,7 +64,9 @@ def _marks(
     """Whether each sample was right, and is. Both go by today's labels."""
     answers, right = read_answers(bundle, old), {row: is_right(row.onnx, row.label) for row in rows}
     if answers is None and _same_source(old, bench, len(rows)):
-        bench.run.caveat("The baseline does not record its samples, so only totals were compared.")
+        bench.reference.run.caveat(
+            "The baseline does not record its samples, so only totals were compared."
+        )
         # The same ones are taken to be right as far as can be, which excuses least.
         before = round(old["accuracy"]["onnx"] * len(rows))
         ordered = sorted(rows, key=lambda row: not right[row])

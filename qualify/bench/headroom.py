@@ -1,15 +1,14 @@
 """How close a simulated FP16 graph comes to overflowing, and where."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from qualify.bench.bench import Bench
-from qualify.candidate.copies import as_judged
-from qualify.cases.case import Case
+from qualify.bench.question import Question
+from qualify.cases.batches import Batch
 from qualify.evidence import Caveat, Headroom, LayerPeak
 from qualify.graph.layers import layer_names
-from qualify.graph.sessions import open_copy
 from qualify.graph.taps import tap_extremes
 from qualify.portable.arrays import HALF_MAX
 from qualify.portable.judge.policy import Policy
@@ -30,18 +29,17 @@ class Peak:
         return self.value >= _OVERFLOW
 
 
-def peaks(bench: Bench, cases: list[Case]) -> list[Peak]:
-    """Each rounded tensor's largest magnitude over the cases, in graph order."""
-    model, rounded = as_judged(bench.candidate.path, bench.candidate.policy)
+def peaks(question: Question, batches: list[Batch]) -> list[Peak]:
+    """Each rounded tensor's largest magnitude over the batches, in graph order."""
+    model, rounded = question.form.graph()
     if not rounded:
         return []
     names = tap_extremes(model, [tensor.unrounded for tensor in rounded])
-    runner, binding = open_copy(model, bench.run.threads), bench.candidate.signature.binding
+    runner, binding = question.form.open_copy(model), question.binding
     del model
-    batches = map(bench.reference.batch, cases)
     fetched = (runner.run(binding.feed(batch.inputs | batch.implied)) for batch in batches)
     runs = [[outputs[name] for name in names] for outputs in fetched]
-    results = np.array(runs, np.float64).reshape(len(cases), len(rounded), 3)
+    results = np.array(runs, np.float64).reshape(len(batches), len(rounded), 3)
     found = []
     for tensor, (highs, lows, sums) in zip(rounded, results.transpose(1, 2, 0)):
         # What is infinite before it is rounded, such as log(0), is no overflow.
@@ -85,29 +83,25 @@ def _by_layer(found: list[Peak]) -> list[LayerPeak]:
     return sorted(layers.values(), key=lambda layer: layer.layer == "other")
 
 
-def record_headroom(bench: Bench, cases: list[Case]) -> None:
-    found = peaks(bench, cases)
+def headroom_of(question: Question, batches: list[Batch]) -> Iterator[Headroom | Caveat]:
+    found = peaks(question, batches)
     simulated = (
         "FP16 was simulated on a CPU, by rounding each tensor. TensorRT's kernels differ, and may "
         "also keep their sums in FP16."
     )
-    bench.run.send(Caveat(simulated, standing=True))
+    yield Caveat(simulated, standing=True)
     if not found:
         return
     top = max(found, key=lambda peak: peak.value)
     masked = sum(peak.masked_overflow for peak in found)
-    headroom, harm = HALF_MAX / max(top.value, 1e-6), first_harm(found, bench.candidate.policy)
-    bench.run.send(
-        Headroom(headroom, top.value, top.node, _by_layer(found), masked, harm, len(cases))
-    )
+    headroom, harm = HALF_MAX / max(top.value, 1e-6), first_harm(found, question.form.policy)
+    yield Headroom(headroom, top.value, top.node, _by_layer(found), masked, harm, len(batches))
     if harm:
-        bench.run.caveat(harm[0].upper() + harm[1:])
+        yield Caveat(harm[0].upper() + harm[1:])
     elif headroom < _TIGHT:
-        bench.run.caveat(
-            f"FP16 headroom is only {headroom:.2f}x: "
-            f"'{top.node}' reaches {top.value:,.0f} of {HALF_MAX:,.0f}."
-        )
+        reach = f"'{top.node}' reaches {top.value:,.0f} of {HALF_MAX:,.0f}"
+        yield Caveat(f"FP16 headroom is only {headroom:.2f}x: {reach}.")
     if masked:
-        bench.run.caveat(
+        yield Caveat(
             f"{masked} tensors overflow to -inf where a mask is added, which softmax ignores."
         )

@@ -6,27 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from qualify.bench.bench import Bench
-from qualify.cases.batches import Batch
+from qualify.bench.trial import Trial
 from qualify.cases.case import Case
 from qualify.portable.arrays import Arrays, describe_shape
 from qualify.portable.judge.compare import compare
+from qualify.portable.judge.constants import FP32_RTOL, FP32_STEP, WINDOW_STEP
+from qualify.portable.judge.limit import limit_for
 from qualify.portable.judge.policy import FP32
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Expectation, Rule
 
-_STEP = 20  # Rounding error grows slowly with size; a wrong mask makes it jump.
-_LEAST_STEP_RATIO = 0.01
 
-
-def false_declarations(bench: Bench, case: Case) -> Iterator[str]:
-    sides = bench.sides(case)
-    arrays = sides.batch.inputs | sides.batch.implied | sides.actual
-    dims = {name: array.shape for name, array in arrays.items()}
+def false_declarations(bench: Bench, trial: Trial) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is harmless."""
+    arrays = trial.batch.inputs | trial.batch.implied | trial.actual
+    dims, where = {n: a.shape for n, a in arrays.items()}, describe_shape(trial.batch.shape)
     for text, harmless in bench.candidate.signature.false_shapes(dims):
-        if harmless:
-            bench.run.caveat(text)
-        else:
-            yield f"at {describe_shape(sides.batch.shape)}: {text}"
+        yield text if harmless else f"at {where}: {text}", harmless
 
 
 def window_steps(bench: Bench, windows: dict[str, int]) -> Iterator[str]:
@@ -35,15 +31,16 @@ def window_steps(bench: Bench, windows: dict[str, int]) -> Iterator[str]:
     In a small or lightly trained model, one position more or less can move the output that little.
     """
     results = [bench.result(case) for case in bench.plan.cases("shortest", "config")]
+    results = [replace(r, deviations=r.unrounded or r.deviations, unrounded=[]) for r in results]
     results = [result for result in results if not bench.entry.sets_limit(result.worst.output)]
     for axis, edge in ((name, size // part) for name, size in windows.items() for part in (2, 1)):
         below = [result.worst for result in results if result.shape[axis] <= edge]
         above = [result for result in results if result.shape[axis] >= edge + 2]
-        if len(below) < 3 or len(above) < 2:
+        if len(below) <= 2 or len(above) < 2:
             continue
         calm = max(below, key=lambda deviation: deviation.ratio)
         usual = sorted(above, key=lambda result: result.worst.ratio)[(len(above) - 1) // 2]
-        if usual.worst.ratio > max(_STEP * calm.ratio, _LEAST_STEP_RATIO):
+        if usual.worst.ratio > WINDOW_STEP * max(calm.ratio, FP32_STEP / FP32_RTOL):
             yield f"up to {axis} {edge} the error is at most {calm.error:.3g}"
             yield f"at {axis} {usual.shape[axis]}, {usual.worst.summary}"
             yield f"the window is {windows[axis]}: check that it is applied, and its edge"
@@ -51,29 +48,27 @@ def window_steps(bench: Bench, windows: dict[str, int]) -> Iterator[str]:
 
 
 def unoptimised_mismatches(bench: Bench, cases: list[Case]) -> Iterator[str]:
-    runner = bench.candidate.open(optimise=False)
-    for sides in (bench.measure(case, runner) for case in cases):
-        if sides.result.fault:
-            yield f"at {describe_shape(sides.batch.shape)}: {sides.result.worst.summary}"
+    runner = bench.candidate.form.open(optimise=False)
+    for trial in (bench.trials[0].run(case, runner=runner) for case in cases):
+        if trial.result.fault:
+            yield f"at {describe_shape(trial.batch.shape)}: {trial.result.worst.summary}"
 
 
-def run_to_run_changes(bench: Bench, case: Case) -> Iterator[str]:
-    # One session on one input has no reason to differ, so even FP16 and INT8 get FP32's limits.
-    rules = _strict(bench)
-    first = bench.sides(case)
+def run_to_run_changes(bench: Bench, first: Trial) -> Iterator[str]:
     if first.actual and first.result.worst.measured:
-        again = bench.outputs(first.batch)
-        change = compare(Expectation(first.actual, first.expectation.valid), again, rules)
+        once, again = (first.question.outputs(first.batch) for _ in range(2))
+        change = compare(Expectation(once, first.expectation.valid), again, _strict(bench))
         if change.fault:
             shape = describe_shape(first.batch.shape)
             yield f"at {shape}: two runs of {change.worst.output} differ by {change.error:.3g}"
 
 
-def moves_with_batch_mates(bench: Bench, batch: Batch) -> float:
+def moves_with_batch_mates(bench: Bench, trial: Trial) -> float:
     """How far the first row's outputs move when the other rows become copies of it.
 
     It is 0 if they stay within FP32's limits, or if PyTorch's move too.
     """
+    batch, runs = trial.batch, bench.reference.runs
     facts, arrays = bench.reference.facts, (batch.inputs, batch.implied)
     copies = ({name: a[:1].repeat(len(a), 0) for name, a in part.items()} for part in arrays)
     twins = replace(batch, inputs=next(copies), implied=next(copies))
@@ -90,14 +85,15 @@ def moves_with_batch_mates(bench: Bench, batch: Batch) -> float:
         first, second = ({name: side[name][:1] for name in rules} for side in (before, after))
         return compare(Expectation(first, valid), second, rules)
 
-    change = moved(bench.outputs(batch), bench.outputs(twins))
-    truth = (bench.reference.expect(side, False).outputs for side in (batch, twins))
+    change = moved(*map(trial.question.outputs, (batch, twins)))
+    truth = (runs.expect(side, whole=True).outputs for side in (batch, twins))
     return change.error if change.fault and not moved(*truth).fault else 0.0
 
 
 def _strict(bench: Bench) -> dict[str, Rule]:
-    fp32 = bench.entry.amend(FP32)
+    """One session has no reason to differ from itself, so even FP16 and INT8 get FP32's limits."""
+    fp32 = replace(bench.entry.amend(FP32), agreement=0)
     return {
-        name: replace(rule, atol=fp32.atol, rtol=fp32.rtol, values_judged=True, flips_allowed=True)
+        name: replace(rule, limit=limit_for(fp32, rule.sizes.typical))
         for name, rule in bench.rules.items()
     }

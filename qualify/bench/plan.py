@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Callable, Generator
 
-from qualify.bench import analysis
+from qualify.bench import analysis, branch_search
 from qualify.candidate.candidate import Candidate
 from qualify.cases import boundaries, sweep
 from qualify.cases.case import Case, case_id
 from qualify.cases.space import TOKEN_BUDGET
 from qualify.config.samples import Sample
 from qualify.errors import Failure, suggest
+from qualify.evidence import OneWayBranch
 from qualify.reference.reference import Reference
 from qualify.regimes.choosing import regime_cases
 from qualify.regimes.partition import Regimes
@@ -44,14 +45,40 @@ class Plan:
     def group(self, name: str) -> list[Case]:
         if name == "small":
             return [self.group("ragged")[0], self.group("few-short")[0]]
+        if name == "branches":
+            return self._named(name, self._branches.cases)
         groups = self._given if name in self._given else self._planned
         if name not in groups:
-            known = [*self._given, *groups, "small"]
+            known = [*self._given, *groups, "small", "branches"]
             raise ValueError(f"no group {name!r}. {suggest(name, known)}")
         return self._named(name, groups[name])
 
     def group_of(self, case: Case) -> str:
         return self._groups.get(case_id(case), "regressions")
+
+    def is_sample(self, case: Case) -> bool:
+        return bool(len(case.inputs)) and case_id(case) in self._sample_ids
+
+    def ways_of(self, case: Case) -> dict[str, str]:
+        """How a case of the user's goes at the branches that no generated one turned."""
+        generated = case.shape and self.group_of(case) != "regressions"
+        places = [] if generated else [way.place for way in self._branches.one_way]
+        runs = self._reference.runs
+        ways = runs.ways(runs.batch(case)) if places else None
+        return {way.place: way.taken for way in ways or () if way.place in places}
+
+    @step
+    def _sample_ids(self) -> set[str]:
+        return set(map(case_id, self.group("samples")))
+
+    @step
+    def _branches(self) -> branch_search.Found:
+        if self._run.depth == "smoke":
+            return branch_search.Found()
+        found = branch_search.search(self._reference)
+        for way in found.one_way:
+            self._run.send(OneWayBranch(way.place, way.taken))
+        return found
 
     def _named(self, group: str, cases: list[Case]) -> list[Case]:
         for case in cases:
@@ -93,7 +120,7 @@ class Plan:
         """The first sample alone, then the rest in batches of like length."""
         rows = self._reference.space.rows_of_samples(TOKEN_BUDGET)
         used = list(self._reference.samples.used[: 9 if self._run.depth == "smoke" else None])
-        # A quantised file earns its pass on these batches, so they keep their heavy padding.
+        # A quantised file is judged on these batches, so they keep their heavy padding.
         rest = used[1:] if self._policy.quantised else sorted(used[1:], key=_size)
         groups = [used[:1], *(rest[at : at + rows] for at in range(0, len(rest), rows))]
         return [(Case(inputs=[item.value for item in group]), group) for group in groups if group]
@@ -101,19 +128,19 @@ class Plan:
     def references(self) -> Generator[object]:
         """Compute what the tests will ask of PyTorch, a case at a time, leaving a core free."""
         reference, run = self._reference, self._run
-        reference.threads = max(1, run.threads - 1)
+        reference.model.threads = max(1, run.threads - 1)
         try:
             yield reference.facts
             yield self._planned
+            yield self._branches
             drawn = sweep.drawn(reference.space, run.depth, run.seed)
             groups = (*self._planned.values(), *self._given.values(), drawn)
             for case in (case for group in groups for case in group):
                 with contextlib.suppress(Failure):  # The test that needs the case reports it.
-                    batch = reference.batch(case)
-                    reference.expect(batch, reference.by_rows(batch))
+                    reference.runs.expect(reference.runs.batch(case))
                 yield case
         finally:
-            reference.threads = run.threads
+            reference.model.threads = run.threads
 
 
 def _size(sample: Sample) -> int:

@@ -19,16 +19,13 @@ def predictions(
     parts = {read for decision in joint.values() for read in decision.reads} - joint.keys()
     turned, masks = as_decided(outputs, outputs, valid, rules)
     for name, rule in rules.items():
-        values, mask, labels = (
-            turned[name],
-            masks[name],
-            [] if columns else names,
-        )
+        values, mask = np.atleast_1d(turned[name], masks[name])
+        labels = [] if columns else names
         if name in joint:
             columns[name] = joint[name].predict_rows(turned, masks, rows, labels)
         elif name not in parts:
-            if rule.ids:
-                values = np.bincount(outputs[rule.ids], values, len(labels))[None]
+            if rule.decider.index_outputs:
+                (values,) = rule.decider.dense_values(name, [outputs])
                 mask = np.ones(values.shape, bool)
             columns[name] = [
                 rule.decider.predict(row, labels) for row in map(unpadded, values, mask)

@@ -69,11 +69,11 @@ def export_settings(entry: Entry) -> ExportSettings:
 
 class ExportJob:
     def __init__(self, reference: Reference) -> None:
-        self.entry, self.checkpoint = reference.entry, reference.checkpoint
+        self.entry, self.checkpoint = reference.entry, reference.model.checkpoint
         run, self.settings = reference.run, export_settings(reference.entry)
         self.cache, self.fresh, self.progress = run.cache, run.fresh, run.progress
         self.reference = reference
-        self.key = export_key(reference.key, repr(self.settings))
+        self.key = export_key(reference.model.key, repr(self.settings))
 
     def run(self, meanwhile: Iterator[object]) -> Artifact:
         """The cached export, made first if need be. `meanwhile` is advanced while that takes."""
@@ -148,13 +148,15 @@ class ExportJob:
         result = json.loads((partial / "result.json").read_bytes())
         if "error" in result:
             # A checkpoint that does not load, or refuses the example, has a better message.
-            self.reference.expect(self.reference.batch(self.reference.space.traced), False)
+            facts, runs = self.reference.facts, self.reference.runs
+            runs.expect(runs.batch(facts.space.traced), whole=True)
             if "No space left" in result["error"] or "File too large" in result["error"]:
                 raise no_room
             raise_if_the_machines_fault(result["error"])
             advice = f"Try another `exporter` or `opset` in {self.entry.file.name}."
+            advice = f"The likely cause: {facts.about_state}" if facts.state else advice
             raise Failure("The export failed", [result["error"], advice], blocking=True)
-        self.reference.usage.add(set(result.pop("used")) - self.checkpoint.files)
+        self.reference.model.usage.add(set(result.pop("used")) - self.checkpoint.files)
         return Origin(**result)
 
 

@@ -9,20 +9,18 @@ from qualify.candidate import processor
 from qualify.candidate.artifact import ExportJob, export_settings
 from qualify.candidate.converted import converted
 from qualify.candidate.findings import Findings
-from qualify.candidate.gains import gains
+from qualify.candidate.form import Form
 from qualify.candidate.signature import Signature
 from qualify.candidate.supplied import gather, supplied_digest
+from qualify.candidate.work_shares import work_shares
 from qualify.errors import (
     Failure,
     Unjudged,
     assert_none,
-    raise_if_the_machines_fault,
     suggest,
 )
 from qualify.evidence import FileUnderTest, TargetCheck
-from qualify.portable.judge.policy import FP32, Arithmetic, Policy, policy_for
-from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
-from qualify.portable.runners.runner import Runner, RuntimeFault
+from qualify.portable.judge.policy import FP32, Arithmetic
 from qualify.reference.reference import Reference
 from qualify.run import step
 
@@ -45,7 +43,10 @@ class Candidate:
             self.findings = Findings(made.path, made.hashes["model.onnx"], reference)
             self.graph = self.findings.outline()
         self.path = self.artifact.path
-        self.policy = policy_for(self._arithmetic.values(), entry.engine)
+        self.form = self._form(self.graph.arithmetic)
+        self.policy = self.form.policy
+        pairs = self.graph.unrounded if self.policy.quantised else None
+        self.unrounded = self._form(pairs, unrounded=True) if pairs else None
         run.send(
             FileUnderTest(
                 self.artifact.hashes,
@@ -60,16 +61,12 @@ class Candidate:
             )
         )
 
-    @property
-    def _arithmetic(self) -> dict[str, Arithmetic]:
-        """Of the outputs that the task names. Any others earn nothing."""
+    def _form(self, arithmetic: dict[str, Arithmetic], unrounded: bool = False) -> Form:
+        """Only the outputs that the task names have a say in its precision."""
         with contextlib.suppress(Failure):  # The test that needs the signature reports it.
             if bound := self.signature.binding.outputs:
-                return {ours: self.graph.arithmetic[theirs] for ours, theirs in bound.items()}
-        return self.graph.arithmetic
-
-    def policy_of(self, output: str) -> Policy:
-        return policy_for([self._arithmetic[output]], self._entry.engine)
+                arithmetic = {ours: arithmetic[theirs] for ours, theirs in bound.items()}
+        return Form(self.path, arithmetic, self._entry.engine, self._run.threads, unrounded)
 
     @property
     def precision(self) -> str:
@@ -118,7 +115,15 @@ class Candidate:
                 yield f"If the file is meant to be so, write {entry.line_with(key, changes)}"
 
     def assert_loads(self) -> None:
-        _ = self.runner
+        self.assert_data_whole()
+        try:
+            _ = self.form.runner
+        except Failure as failure:
+            if "BFLOAT16" in self.graph.dtypes and "implementation" in str(failure):
+                title = "The file computes in bfloat16, which onnxruntime cannot run on a CPU"
+                facts = [*failure.facts, "Export it in float32 or float16."]
+                raise Unjudged(title, facts, blocking=True) from None
+            raise
 
     def checker_problems(self) -> list[str]:
         self.assert_data_whole()
@@ -176,33 +181,10 @@ class Candidate:
         shape = self._reference.space.usual
         work = self.findings.multiply_adds(self.signature.dims_at(shape))
         files = (self.artifact.sources.get(name) for name in ("model.onnx", *self.graph.data_ends))
-        found = gains(work, shape, sum(file.stat().st_size for file in files if file))
+        found = work_shares(work, shape, sum(file.stat().st_size for file in files if file))
         self._run.send(found)
         if unknown := [item.node for item in work if not item.count]:
             text = f"The shares of multiply-adds leave out {len(unknown)} nodes of unknown size"
             self._run.caveat(f"{text}, first '{unknown[0]}'.")
         if (full := found.shares.get(FP32.precision, 0)) > 0.5:
             self._run.caveat(f"{full:.0%} of this file's multiply-adds are still in FP32.")
-
-    def open(self, optimise: bool = True) -> Runner:
-        """A session on the saved bytes."""
-        self.assert_data_whole()
-        try:
-            return OnnxRuntimeRunner(self.path, session_options(self._run.threads, optimise))
-        except RuntimeFault as fault:
-            raise_if_the_machines_fault(str(fault))
-            if "BFLOAT16" in self.graph.dtypes and "implementation" in str(fault):
-                title = "The file computes in bfloat16, which onnxruntime cannot run on a CPU"
-                facts = [str(fault), "Export it in float32 or float16."]
-                raise Unjudged(title, facts, blocking=True) from None
-            raise Failure("onnxruntime cannot load the file", [str(fault)], blocking=True) from None
-
-    @step
-    def runner(self) -> Runner:
-        """What is judged: the file itself or, for FP16, its simulation."""
-        if not self.policy.half:
-            return self.open()
-        from qualify.candidate.copies import SimulatedHalf
-
-        self.open()
-        return SimulatedHalf(self.path, self.policy, self._run.threads)

@@ -19,7 +19,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
     keys = (entry.precision, entry.keep_fp32, entry.tolerance.written(), repr(entry.profile))
     inputs = [given.source, *map(case_id, calibration_cases(reference))]
     code = own_code("conversion", "graph", "portable/judge")
-    slot = run.cache.use("export", digest(reference.key, full.hashes, keys, inputs, code))
+    slot = run.cache.use("export", digest(reference.model.key, full.hashes, keys, inputs, code))
     if not run.fresh and (found := cached(slot)):
         return found
     from qualify.conversion.convert import convert

@@ -19,7 +19,7 @@ from qualify.errors import Failure, brief
 from qualify.evidence import Origin
 from qualify.graph import editing
 from qualify.reference.checkpoint import Checkpoint
-from qualify.reference.loading import load
+from qualify.reference.loading import in_order, load
 from qualify.task import Task
 
 
@@ -42,7 +42,7 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
     path = folder / "model.onnx"
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
-        module = _positional(task, model)
+        module = _positional(entry, task, model)
         if exporter == "dynamo":
             shapes = (tuple(dynamic.values()),) if ranged else None
             program = torch.onnx.export(
@@ -75,7 +75,7 @@ def _fold_parametrizations(model: Any) -> None:
             parametrize.remove_parametrizations(module, name)
 
 
-def _positional(task: Task, model: Any) -> Any:
+def _positional(entry: Entry, task: Task, model: Any) -> Any:
     import torch
 
     class Exported(torch.nn.Module):
@@ -84,7 +84,8 @@ def _positional(task: Task, model: Any) -> Any:
             self.model = model
 
         def forward(self, *tensors: Any) -> Any:
-            return task.forward_for_export(self.model, dict(zip(task.inputs, tensors)))
+            results = task.forward_for_export(self.model, dict(zip(task.inputs, tensors)))
+            return in_order(entry, task, results)
 
     return Exported().eval()
 

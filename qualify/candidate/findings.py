@@ -55,8 +55,7 @@ class Findings:
             from qualify.graph import editing, embeddings
 
             def table() -> tuple[Any, Arrays]:
-                task, model = reference.loaded
-                weights: Any = task.token_table_of(model)
+                weights: Any = reference.model.task.token_table_of(reference.model.module)
                 return weights.shape[1], {"rows": embeddings.fingerprint(weights.detach().numpy())}
 
             width, arrays = self._memo.arrays(about_file("embedding fingerprint"), table)

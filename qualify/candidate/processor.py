@@ -8,7 +8,7 @@ from pathlib import Path
 from qualify.candidate.artifact import Artifact
 from qualify.errors import brief, raise_if_the_machines_fault
 from qualify.portable.files import changed_files, hash_folder, write_atomic
-from qualify.reference.loading import quiet
+from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
 
 
@@ -19,7 +19,7 @@ def saved_processor(reference: Reference) -> Path:
     def save() -> dict[str, str]:
         folder.mkdir(exist_ok=True)
         with quiet(), tempfile.TemporaryDirectory() as scratch:
-            reference.loaded[0].save_processor(Path(scratch))
+            reference.model.task.save_processor(Path(scratch))
             hashes = hash_folder(Path(scratch))
             for name in hashes:
                 write_atomic(folder / name, Path(scratch, name).read_bytes())
@@ -34,7 +34,7 @@ def review(reference: Reference, artifact: Artifact) -> tuple[list[str], list[st
     """How it differs from the checkpoint's, and what a caller must add to it."""
 
     def compare() -> tuple[list[str], list[str]]:
-        task, folder = reference.loaded[0], artifact.processor
+        task, folder = reference.model.task, artifact.processor
         try:
             with quiet():
                 return task.processor_differences(folder), task.processor_caveats(folder)

@@ -1,5 +1,6 @@
 """Turns a case into padded arrays, and back into rows."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,8 @@ from qualify.cases.space import Space
 from qualify.errors import Unjudged, brief
 from qualify.portable.arrays import Arrays, Shape
 from qualify.task import Axes, Row, Task
+
+_CHANGED = re.compile(r"(.+) ([*+]) (\S+)")  # Natural content with one input changed: "x * 10".
 
 
 @dataclass
@@ -85,7 +88,9 @@ def _generated(task: Task, case: Case) -> list[Row]:
     if set(case.shape) != set(task.axes):
         raise Unjudged(f"{case} must give these axes: {', '.join(task.axes)}")
     known = [*task.row_contents, *task.stress_contents]
-    if case.content not in known and not case.content.startswith("tokens:"):
+    changed = _CHANGED.fullmatch(case.content)
+    content = "natural" if changed and changed[1] in task.inputs else case.content
+    if content not in known and not content.startswith("tokens:"):
         raise Unjudged(f"{case} must have one of these contents: {', '.join(known)}")
     rows = []
     seen: Counter[str] = Counter()
@@ -99,10 +104,11 @@ def _generated(task: Task, case: Case) -> list[Row]:
         key = digest(sizes, case.seed)
         seen[key] += 1
         try:
-            row = task.generate(
-                sizes, case.content, np.random.default_rng([int(key, 16), seen[key]])
-            )
+            row = task.generate(sizes, content, np.random.default_rng([int(key, 16), seen[key]]))
             row = {name: np.asarray(row[name]) for name in task.inputs}
+            if changed and content != case.content:
+                values, by = row[changed[1]], float(changed[3])
+                row[changed[1]] = values * by if changed[2] == "*" else values + by
             if _sizes(task, row) != sizes:
                 raise ValueError(f"it made a row of {_sizes(task, row)}")
         except Exception as error:

@@ -14,7 +14,8 @@ from qualify.cache.digest import digest
 from qualify.cases.storage import from_data, to_data
 from qualify.errors import ConfigError
 from qualify.portable.arrays import Arrays
-from qualify.portable.files import FORMAT
+
+FORMAT = 1  # Of saved cases.
 
 
 @dataclass(frozen=True, repr=False)

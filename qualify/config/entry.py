@@ -66,4 +66,6 @@ class Entry(EntryKeys):
         return bool(self._limits(output).keys() & {"atol", "rtol"})
 
     def amend(self, policy: Policy, output: str = "") -> Policy:
-        return replace(policy, **self._limits(output))  # type: ignore[arg-type]
+        """The policy with what `tolerance` writes."""
+        own = replace(policy, written=True, gain=None) if self.sets_limit(output) else policy
+        return replace(own, **self._limits(output))  # type: ignore[arg-type]

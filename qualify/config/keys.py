@@ -98,6 +98,8 @@ class EntryKeys(Table):
     baseline: Text | None = _key("An earlier bundle, whose accuracy the file must keep.")
     max_accuracy_drop: Share | None = _key("How far it may fall below that. Absent: by chance.")
     untrained: list[str] = _key("Patterns of weights that the checkpoint may lack.", [])
+    unused: list[str] = _key("Patterns of trained weights that the model may leave out.", [])
+    waived_branches: list[str] = _key('Branches on values, as "file.py:12", that never turn.', [])
     target: Text | None = _key("A JetPack profile.")
     memory_gb: float | None = _key("The Jetson module's memory.", gt=0)
     budget: Budget = _key("Limits that the replay enforces on the device.", Budget())

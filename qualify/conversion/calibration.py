@@ -51,7 +51,7 @@ class Calibration:
         self.rules, self.space = rules, reference.space
         self.lessons: list[Lesson] = []
         for case in calibration_cases(reference):
-            batch = reference.batch(case)
+            batch = reference.runs.batch(case)
             # The exporter drops an input that has no effect.
             batch = replace(batch, inputs={n: a for n, a in batch.inputs.items() if n in taken})
             with contextlib.suppress(RuntimeFault):  # The suite explains a crash.
@@ -72,17 +72,17 @@ class Calibration:
             except RuntimeFault as fault:
                 yield Result.of_crash(str(fault))
                 continue
-            group = "generated" if lesson.case.shape else "samples"
+            sample = not lesson.case.shape
             result = compare(lesson.expectation, actual, self.rules)
-            if result.worst.measured and group == "samples":
+            if result.worst.measured and sample:
                 result = self._with_wider_errors(result, lesson.expectation, actual)
-            yield replace(result, shape=lesson.batch.shape, group=group)
+            yield replace(result, shape=lesson.batch.shape, sample=sample)
 
     def _with_wider_errors(self, result: Result, expected: Expectation, actual: Arrays) -> Result:
         """A few samples can agree by luck, so flips are counted at twice the error, either way."""
-        if any(r.ids or getattr(r.decider, "needs_calls", False) for r in self.rules.values()):
+        if any(r.decider.index_outputs or r.decider.needs_calls for r in self.rules.values()):
             return result  # The entries of such a list do not keep their places.
-        rated = {name: rule for name, rule in self.rules.items() if rule.flips_allowed}
+        rated = {name: rule for name, rule in self.rules.items() if rule.limit.flips_allowed}
         floats = {name: a for name, a in expected.outputs.items() if a.dtype.kind == "f"}
         errors = {name: np.nan_to_num(actual[name] - floats[name]) for name in floats}
         wider = (actual | {n: floats[n] + by * errors[n] for n in floats} for by in (2, -2))

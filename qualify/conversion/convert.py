@@ -15,7 +15,7 @@ from qualify.graph import editing
 from qualify.graph.footprint import multiply_adds
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
 from qualify.reference.reference import Reference
-from qualify.reference.rules import default_rules
+from qualify.reference.rules import rules_for
 
 
 def convert(source: Path, target: Path, reference: Reference) -> list[Spared]:
@@ -35,12 +35,12 @@ def convert(source: Path, target: Path, reference: Reference) -> list[Spared]:
     taken = {value.name for value in model.graph.inputs}
     del model
     full = OnnxRuntimeRunner(source, session_options(run.threads))
-    calibration = Calibration(
-        reference, default_rules(reference, lambda _: entry.policy), full, taken
-    )
+    outputs = reference.facts.outputs
+    rules = rules_for(outputs, entry, dict.fromkeys(outputs, entry.policy))
+    calibration = Calibration(reference, rules, full, taken)
     del full
     if entry.policy.quantised:
-        reasons = to_int8(source, target, kept, work, calibration, run, entry)
+        reasons = to_int8(source, target, kept, work, calibration, run)
     else:
         reasons = to_fp16(source, target, kept, work, calibration, run)
     return [*spared, *(Spared(*item) for item in reasons.items())]

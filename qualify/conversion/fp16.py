@@ -8,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qualify.conversion.calibration import Calibration
+from qualify.conversion.mixed_graph import MixedGraph
 from qualify.conversion.search import Part, search
-from qualify.conversion.switchboard import Switchboard
 from qualify.graph import editing, half
 from qualify.graph.sessions import open_copy
 from qualify.graph.simulation import EXACT, mask_tensors
 from qualify.graph.taps import tap_extremes
 from qualify.portable.arrays import HALF_MAX
-from qualify.portable.judge.pooled import objections
+from qualify.portable.judge.pooled import shortfalls
 from qualify.portable.judge.result import Result
 from qualify.run import Run
 
@@ -43,9 +43,11 @@ def to_fp16(
             if result.fault or result.worst.ratio > _SHARE_OF_LIMIT:
                 return False
             seen.append(result)
-        return not any(objections(seen, calibration.rules, 1.0))
+        return not any(
+            short.requirement.rejects for short in shortfalls(seen, calibration.rules, 0)
+        )
 
-    lossy = search(parts, _switchboard(model, parts), calibration, passes, run)
+    lossy = search(parts, _mixed_graph(model, parts), calibration, passes, run)
     del model, parts
     model = editing.load(source)
     half.to_half(model, {*kept, *spared, *(name for part in lossy for name in members[part])})
@@ -102,21 +104,21 @@ def _rounded(value: ir.Value, name: str) -> ir.Value:
     return editing.derive(narrow, name, "Cast", to=int(editing.FULL))
 
 
-def _switchboard(model: ir.Model, parts: list[Part]) -> Switchboard:
+def _mixed_graph(model: ir.Model, parts: list[Part]) -> MixedGraph:
     floats = {name for name, kind in editing.element_types(model).items() if kind == editing.FULL}
-    board = Switchboard(model, len(parts))
+    mixed = MixedGraph(model, len(parts))
     for at, part in enumerate(parts):
         for node in part.nodes:
             for place, value in enumerate(node.inputs):
                 enters = value and value.name in floats and value.producer() not in part.nodes
                 if enters and editing.constant(value) is None:
-                    board.lower_input(at, node, place, _rounded)
+                    mixed.lower_input(at, node, place, _rounded)
             for value in node.outputs if node.op_type not in EXACT else ():
                 if value.name in floats:
-                    board.lower_output(at, value, _rounded)
+                    mixed.lower_output(at, value, _rounded)
         if part.multiply_adds and (weight := editing.weight_of(part.nodes[0])) is not None:
-            board.lower_weight(at, part.nodes[0], partial(_round_weight, weight), weight)
-    return board
+            mixed.lower_weight(at, part.nodes[0], partial(_round_weight, weight), weight)
+    return mixed
 
 
 def _round_weight(weight: np.ndarray) -> np.ndarray:

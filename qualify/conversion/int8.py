@@ -1,8 +1,8 @@
 """Static INT8 in the Q/DQ form that TensorRT takes. The rest stays FP32."""
 
+import math
 import tempfile
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,24 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from qualify.config.entry import Entry
 from qualify.conversion import ranges
 from qualify.conversion.calibration import Calibration
+from qualify.conversion.mixed_graph import MixedGraph
 from qualify.conversion.ranges import Range
 from qualify.conversion.search import Part, search
-from qualify.conversion.switchboard import Switchboard
 from qualify.graph import editing
 from qualify.portable.judge.agreement import Agreement
-from qualify.portable.judge.pooled import objections
+from qualify.portable.judge.pooled import shortfalls
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.sums import Sums
-from qualify.reference.loading import quiet
+from qualify.reference.quiet import quiet
 from qualify.run import Run
 
 _OPERATORS = ["MatMul", "Gemm", "Conv"]
 # The suite's inputs are others, so the search keeps well inside each mark.
 _MOST_ERROR = {"cosine": 0.2}
 _MOST_OTHER_ERROR = 0.1
+_SHARE_OF_CAP = 0.9
 
 
 def to_int8(
@@ -38,7 +38,6 @@ def to_int8(
     work: dict[str, int],
     calibration: Calibration,
     run: Run,
-    entry: Entry,
 ) -> dict[str, str]:
     """Returns the layers that it spared, each with the reason."""
     model = editing.load(source)
@@ -48,24 +47,19 @@ def to_int8(
         if _takes_int8(node) and (name := editing.name_of(node)) not in kept
     ]
     found = ranges.measure(source, names, calibration, run.threads)
-    nodes = _isolate(model, found, rounded=False)
+    nodes = _isolate(model, found)
     parts = [Part(name, [node], work.get(name, 0)) for name, node in nodes.items()]
-    board = Switchboard(model, len(parts))
+    mixed = MixedGraph(model, len(parts))
     for at, (name, node) in enumerate(nodes.items()):
         weight = editing.weight_of(node)
         assert weight is not None
-        board.lower_input(at, node, 0, partial(_on_grid, model.graph, found[name].top))
-        board.lower_weight(
-            at, node, partial(ranges.weight_on_grid, node, weight, found[name]), weight
-        )
-    least = entry.amend(entry.policy).agreement
-    spared = search(parts, board, calibration, partial(_passes, calibration, least), run)
-    del model, nodes, parts, board
+        mixed.lower_input(at, node, 0, partial(_on_grid, model.graph, found[name].top))
+        mixed.lower_weight(at, node, partial(ranges.weight_on_grid, node, weight), weight)
+    spared = search(parts, mixed, calibration, partial(_passes, calibration), run)
+    del model, nodes, parts, mixed
     run.progress(f"quantising {len(found) - len(spared)} of {len(found)} layers")
     chosen = {name: value for name, value in found.items() if name not in spared}
-    _quantise(
-        source, target, chosen, calibration, bool(entry.profile and entry.profile.before("8.6"))
-    )
+    _quantise(source, target, chosen, calibration)
     return spared
 
 
@@ -76,24 +70,22 @@ def _takes_int8(node: ir.Node) -> bool:
     return node.op_type == "Conv" or (weight.ndim == 2 and not node.attributes.get_int("transA", 0))
 
 
-def _passes(calibration: Calibration, least: float, results: Iterable[Result]) -> bool:
+def _passes(calibration: Calibration, results: Iterable[Result]) -> bool:
     seen = list(results)
-    if not all(result.worst.measured for result in seen):
+    if any(result.fault or result.worst.ratio > _SHARE_OF_CAP for result in seen):
         return False
-    real = [result for result in seen if result.group == "samples"]
-    rules = {n: replace(r, gain=r.gain and r.gain / 2) for n, r in calibration.rules.items()}
-    for name, rule in rules.items():
-        own = [d for result in real for d in result.deviations if d.output == name]
-        sums = [deviation.sums for deviation in own if deviation.sums]
-        if (
-            sums
-            and Sums(sums).error
-            > _MOST_ERROR.get(rule.decision, _MOST_OTHER_ERROR) * Sums(sums).size
-        ):
+    for name, rule in calibration.rules.items():
+        own = [d for r in seen if r.sample for d in r.deviations if d.output == name]
+        if parts := [deviation.sums for deviation in own if deviation.sums]:
+            sums, gain = Sums(parts), rule.policy.gain or math.inf
+            most = (
+                _MOST_ERROR.get(rule.decision, _MOST_OTHER_ERROR) if rule.policy.rtol else math.inf
+            )
+            if sums.error > most * sums.size or 2 * abs(sums.gain - 1) > gain:
+                return False
+        if Agreement.over(d.agreement for d in own).is_below(rule.policy.agreement):
             return False
-        if Agreement.over(d.agreement for d in own).is_below(least):
-            return False
-    return not any(objections(seen, rules, least))
+    return not any(short.requirement.rejects for short in shortfalls(seen, calibration.rules, 0))
 
 
 def _constant(graph: ir.Graph, name: str, values: np.ndarray) -> ir.Value:
@@ -109,7 +101,7 @@ def _on_grid(graph: ir.Graph, top: float, value: ir.Value, name: str) -> ir.Valu
     return editing.derive(narrow, name, "DequantizeLinear", step, zero)
 
 
-def _isolate(model: ir.Model, found: dict[str, Range], rounded: bool) -> dict[str, ir.Node]:
+def _isolate(model: ir.Model, found: dict[str, Range]) -> dict[str, ir.Node]:
     """Give each layer its own smoothed input and weight, so that no other reader is quantised."""
     nodes = {name: node for node in model.graph if (name := editing.name_of(node)) in found}
     for name, node in nodes.items():
@@ -122,8 +114,6 @@ def _isolate(model: ir.Model, found: dict[str, Range], rounded: bool) -> dict[st
             inverse = _constant(model.graph, f"{name}/smoothing", 1 / factors)
             own = editing.derive(source, f"{name}/input", "Mul", inverse)
             weight = weight * np.expand_dims(factors, 1 - ranges.input_axis(node))
-        if rounded:
-            weight = ranges.weight_on_grid(node, weight, found[name])
         node.name = name
         node.replace_input_with(0, own)
         node.replace_input_with(
@@ -138,12 +128,11 @@ def _quantise(
     target: Path,
     chosen: dict[str, Range],
     calibration: Calibration,
-    float_weights: bool,
 ) -> None:
     from onnxruntime import quantization
 
     model, external = editing.load(source), editing.has_external_data(source)
-    if not _isolate(model, chosen, rounded=True):  # The suite then says that the file is not INT8.
+    if not _isolate(model, chosen):  # The suite then says that the file is not INT8.
         return editing.save(model, target, external)
     tops = {f"{name}/input": np.float32(max(found.top, 1e-12)) for name, found in chosen.items()}
     smallest = min(
@@ -170,7 +159,7 @@ def _quantise(
             extra_options={
                 "ActivationSymmetric": True,
                 "QuantizeBias": False,
-                "AddQDQPairToWeight": float_weights,
+                "AddQDQPairToWeight": True,  # So that the graph can be judged without rounding.
                 "OpTypesToExcludeOutputQuantization": _OPERATORS,
                 "TensorQuantOverrides": {
                     name: [{"rmin": -top, "rmax": top}] for name, top in tops.items()

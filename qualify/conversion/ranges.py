@@ -1,4 +1,4 @@
-"""For each layer that may be quantised: how to smooth its input, and how to round its weight."""
+"""For each layer that may be quantised: the range of its input, and how to smooth that."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,15 +21,12 @@ class Range:
 
     top: float
     smoothing: np.ndarray | None
-    mean: np.ndarray
-    variance: np.ndarray
 
 
 @dataclass
 class _Seen:
     peaks: np.ndarray
     rows: list[np.ndarray] = field(default_factory=list)
-    moments: list[np.ndarray] = field(default_factory=list)
 
 
 def input_axis(node: ir.Node) -> int:
@@ -47,29 +44,10 @@ def _to_grid(values: np.ndarray, top: np.ndarray | float) -> np.ndarray:
     return np.rint(values / step).clip(-127, 127) * step
 
 
-def weight_on_grid(node: ir.Node, weight: np.ndarray, found: Range) -> np.ndarray:
-    """With a step for each output channel.
-
-    Inputs have a mean, so plain rounding shifts every output. Here each weight's rounding makes up
-    for the shift so far, as in GPTQ with the inputs' covariance taken as diagonal.
-    """
-    view = _by_input(node, weight)
-    steps = np.maximum(np.abs(view).reshape(-1, view.shape[-1]).max(axis=0), 1e-12) / 127
-    units = np.ascontiguousarray(view / steps).reshape(-1, len(steps))
-    if len(found.mean) == len(view):  # A grouped convolution has no such sum.
-        mean, variance = (
-            np.repeat(a, len(units) // len(view)) for a in (found.mean, found.variance)
-        )
-        pull = mean / (variance + 0.01 * variance.mean() + 1e-20)
-        shares, shift = pull / (1 + np.cumsum((pull * mean)[::-1])[::-1]), np.zeros_like(steps)
-        for row, average, share in zip(units, mean, shares):
-            # The largest weight stays where it is, because it sets the step.
-            moved = np.rint(row + shift * share * (np.abs(row) < 126))
-            shift += (row - moved) * average
-            row[:] = moved
-    result = np.empty_like(weight)
-    _by_input(node, result)[...] = (np.rint(units).clip(-127, 127) * steps).reshape(view.shape)
-    return result
+def weight_on_grid(node: ir.Node, weight: np.ndarray) -> np.ndarray:
+    """With a step for each output channel."""
+    others = tuple(axis for axis in range(weight.ndim) if axis != 1 - input_axis(node))
+    return _to_grid(weight, np.abs(weight).max(others, keepdims=True))
 
 
 def measure(
@@ -93,25 +71,21 @@ def measure(
             so_far = seen.setdefault(node, _Seen(peaks))
             so_far.peaks = np.maximum(so_far.peaks, peaks)
             if values.size and values.ndim > 1 and lesson.case.content == "natural":
-                places = tuple(rng.integers(size, size=256) for size in values.shape[:-1])
-                rows = np.nan_to_num(values[places])
-                so_far.rows.append(rows[:_KEPT_ROWS].copy())
-                so_far.moments.append(np.stack([rows.mean(axis=0), np.square(rows).mean(axis=0)]))
+                places = tuple(rng.integers(size, size=_KEPT_ROWS) for size in values.shape[:-1])
+                so_far.rows.append(np.nan_to_num(values[places]))
     return {editing.name_of(node): _best(node, found) for node, found in seen.items() if found.rows}
 
 
 def _best(node: ir.Node, seen: _Seen) -> Range:
-    rows, (mean, square) = np.concatenate(seen.rows), np.mean(seen.moments, axis=0)
-    weight = editing.weight_of(node)
+    rows, weight = np.concatenate(seen.rows), editing.weight_of(node)
     assert weight is not None
 
     def smoothed(factors: np.ndarray | None) -> Range:
         by = 1 if factors is None else factors
-        top = _ROOM * float((seen.peaks / by).max())
-        return Range(top, factors, mean / by, np.maximum(square - mean**2, 0) / by**2)
+        return Range(_ROOM * float((seen.peaks / by).max()), factors)
 
     view = _by_input(node, weight)
-    if len(view) != len(mean):
+    if len(view) != len(seen.peaks):
         return smoothed(None)
     sizes = np.abs(view).reshape(len(view), -1).max(axis=1)
     matrix = view.reshape(len(view), -1)[:, :: max(1, view[0].size // 256)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qualify.conversion.calibration import Calibration
-from qualify.conversion.switchboard import Switchboard
+from qualify.conversion.mixed_graph import MixedGraph
 from qualify.graph.sessions import open_copy
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.sums import Sums
@@ -28,13 +28,13 @@ class Part:
 
 def search(
     parts: Sequence[Part],
-    board: Switchboard,
+    mixed: MixedGraph,
     calibration: Calibration,
     passes: Callable[[Iterable[Result]], bool],
     run: Run,
 ) -> dict[str, str]:
     """The parts to spare, each with the reason. One part always stays low."""
-    runner, everything = open_copy(board.model, run.threads), set(range(len(parts)))
+    runner, everything = open_copy(mixed.model, run.threads), set(range(len(parts)))
     started = told = time.monotonic()
 
     def tell(text: str) -> None:
@@ -48,7 +48,7 @@ def search(
 
     def passes_without(spared: list[int]) -> bool:
         return passes(
-            calibration.results(runner, calibration.natural, board.feed(everything - {*spared}))
+            calibration.results(runner, calibration.natural, mixed.feed(everything - {*spared}))
         )
 
     if len(parts) < 2 or not calibration.natural or passes_without([]):
@@ -56,7 +56,7 @@ def search(
     # The lesson that shows most error for its cost.
     seen = zip(
         calibration.natural,
-        calibration.results(runner, calibration.natural, board.feed(everything)),
+        calibration.results(runner, calibration.natural, mixed.feed(everything)),
     )
     cost = calibration.space.tokens
     probe = max(
@@ -66,7 +66,7 @@ def search(
     for first in (first for first in range(0, len(parts), size) if in_time()):
         tell(f"measured {first} of {len(parts)} parts")
         group = everything & {*range(first, first + size)}
-        (result,) = calibration.results(runner, [probe], board.feed(group))
+        (result,) = calibration.results(runner, [probe], mixed.feed(group))
         harms |= dict.fromkeys(group, _error(result))
 
     # Squared errors add up, and a part costs at least its casts.

@@ -1,6 +1,5 @@
 """Names the likely cause of a mismatch, where an experiment points to one."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
@@ -8,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench.bench import Bench, Sides
+from qualify.bench.analysis import conditions_between
+from qualify.bench.bench import Bench
 from qualify.bench.headroom import first_harm, peaks
 from qualify.bench.inspections import moves_with_batch_mates
+from qualify.bench.trial import Trial
 from qualify.cases.case import Case
 from qualify.diagnosis.activations import guesses
 from qualify.diagnosis.modules import Location
@@ -21,79 +22,74 @@ from qualify.portable.judge.rule import Expectation
 from qualify.portable.runners.runner import Runner, RuntimeFault
 from qualify.reference.facts import same
 
-# What a crash means, provided that another shape runs.
-_CRASHES = (
-    (r"TopK", "TopK asks for more than there are: the branch for few elements was not traced."),
-    (r"out of data bounds", "a lookup table is shorter than the model's, or an index was frozen."),
-    (r"Reshape|broadcast|Expand", "a size was frozen when it was traced, or a table is cut short."),
-)
-
 
 class Causes:
-    def __init__(
-        self, bench: Bench, smallest: Smallest, sides: Sides, location: Location | None
-    ) -> None:
-        self.bench, self.smallest, self.sides, self.location = bench, smallest, sides, location
-        self.space = bench.reference.space
+    def __init__(self, bench: Bench, smallest: Smallest, trial: Trial) -> None:
+        self.bench, self.smallest, self.trial = bench, smallest, trial
+        self.facts, self.runs = bench.reference.facts, bench.reference.runs
+        self.rules, self.outputs = trial.question.rules, trial.question.outputs
 
-    def likely(self) -> str:
-        worst = self.sides.result.worst
-        if worst.fault == "crash":
-            return self._crash(worst.summary)
-        return "" if worst.fault == "shape" else next(self._candidates(), "")
+    def of_precision(self, seen: Case) -> str:
+        """Rounding is to blame if the file is right without it."""
+        trial, form = self.trial, self.trial.question.form
+        if trial.result.fault in ("crash", "shape"):
+            return ""
+        if self.bench.result(self.smallest.case).unrounded and not form.unrounded:
+            return (
+                "the file is right with its Q/DQ pairs taken out. Calibrate on inputs like this "
+                "one, spare the sensitive layers, or use FP16."
+            )
+        if not form.policy.half:
+            return ""
+        harm = first_harm(peaks(trial.question, [self.runs.batch(seen), trial.batch]), form.policy)
+        proven = trial.result.fault == "non-finite" or not harm
+        # A CPU computes FP16 in FP32.
+        return (
+            harm if proven or self._file_gives({}, trial.expectation.outputs, form.open()) else ""
+        )
 
-    def _crash(self, message: str) -> str:
-        if "invalid dimensions" in message and any(self.bench.candidate.signature.frozen_axes()):
+    def likely(self, location: Location | None) -> str:
+        worst, signature = self.trial.result.worst, self.bench.candidate.signature
+        if "invalid dimensions" in worst.summary and any(signature.frozen_axes()):
             return "an axis is fixed in the file. Export with it declared dynamic."
-        signs = _CRASHES if self.smallest.needs_shape else ()
-        return next((why for sign, why in signs if re.search(sign, message)), "")
+        if self.facts.state:
+            return self.facts.about_state
+        ran = worst.fault not in ("crash", "shape")
+        return next(self._candidates(location or Location()) if ran else self._sizes(), "")
 
     def _file_gives(self, changes: Arrays, wanted: Arrays, runner: Runner | None = None) -> bool:
         """Whether the file gives these outputs when some inputs are changed."""
-        batch = self.sides.batch
+        batch = self.trial.batch
         try:
-            actual = self.bench.outputs(replace(batch, inputs=batch.inputs | changes), runner)
+            actual = self.outputs(replace(batch, inputs=batch.inputs | changes), runner)
         except RuntimeFault:
             return False
         return self._close(wanted, actual)
 
-    def half_precision(self, seen: Case) -> str:
-        """An overflow is to blame if the file is right where a CPU computes it in FP32."""
-        candidate, sides = self.bench.candidate, self.sides
-        if not candidate.policy.half or sides.result.fault in ("crash", "shape"):
-            return ""
-        harm = first_harm(peaks(self.bench, [seen, self.smallest.case]), candidate.policy)
-        proven = sides.result.fault == "non-finite" or not harm
-        return (
-            harm
-            if proven or self._file_gives({}, sides.expectation.outputs, candidate.open())
-            else ""
-        )
-
     def _close(self, wanted: Arrays, actual: Arrays) -> bool:
         """Whether the outputs in `wanted` are met, within their limits."""
-        rules = {name: rule for name, rule in self.bench.rules.items() if name in wanted}
-        return not compare(Expectation(wanted, self.sides.expectation.valid), actual, rules).fault
+        rules = {name: rule for name, rule in self.rules.items() if name in wanted}
+        return not compare(Expectation(wanted, self.trial.expectation.valid), actual, rules).fault
 
     def _explains(self, name: str, wanted: np.ndarray, got: np.ndarray) -> bool:
         """A loose limit is easily met, so most of the error must be gone too."""
-        guess = Expectation({name: wanted.astype(np.float32)}, self.sides.expectation.valid)
-        left = compare(guess, {name: got}, {name: self.bench.rules[name]})
-        return not left.fault and left.error < 0.2 * self.sides.result.worst.error
+        guess = Expectation({name: wanted.astype(np.float32)}, self.trial.expectation.valid)
+        left = compare(guess, {name: got}, {name: self.rules[name]})
+        return not left.fault and left.error < 0.2 * self.trial.result.worst.error
 
-    def _candidates(self) -> Iterator[str]:
-        sides, smallest = self.sides, self.smallest
-        inputs, expected = sides.batch.inputs, sides.expectation.outputs
+    def _candidates(self, where: Location) -> Iterator[str]:
+        trial, smallest = self.trial, self.smallest
+        inputs, expected = trial.batch.inputs, trial.expectation.outputs
         if any(
-            np.isnan(np.where(sides.expectation.valid[n], a, 0)).any() for n, a in expected.items()
+            np.isnan(np.where(trial.expectation.valid[n], a, 0)).any() for n, a in expected.items()
         ):
             yield "PyTorch itself returns NaN for this input, so mend the model first."
         graph = self.bench.candidate.graph
-        if sides.result.fault == "non-finite":
+        if trial.result.fault == "non-finite":
             if smallest.needs_padding and graph.infinite_masks:
                 yield "padding leaves a softmax with nothing to attend to. Use a finite mask value."
             return
-        if not self._file_gives({}, sides.actual):
+        if not self._file_gives({}, trial.actual):
             yield "; ".join(["the result changes between runs", *graph.training_nodes[:1]]) + "."
         for first, second in combinations(inputs, 2):
             swapped = {first: inputs[second], second: inputs[first]}
@@ -101,29 +97,28 @@ class Causes:
                 yield f"{first} and {second} are swapped. List input_names in forward()'s order."
         types = inputs.get("token_type_ids", np.zeros(0))
         one_pair = types.any() and not smallest.needs_rows
-        if one_pair and self._file_gives({"token_type_ids": types * 0}, sides.actual):
+        if one_pair and self._file_gives({"token_type_ids": types * 0}, trial.actual):
             yield "token_type_ids are ignored. Pass them to the model when exporting."
-        yield from self._rounded_integers()
+        yield from self._branches()
         yield from self._other_inputs()
         if smallest.needs_padding:
             yield from self._padding()
-        if smallest.needs_rows and moves_with_batch_mates(self.bench, sides.batch):
+        if smallest.needs_rows and moves_with_batch_mates(self.bench, trial):
             yield "rows affect each other: something reduces or normalises across the batch."
         yield from self._added_step()
         if smallest.needs_content:
             yield from self._content()
-        if smallest.edge and smallest.sudden:
-            yield self._length(*smallest.edge)
-        yield from self._everywhere()
+        yield from self._sizes()
+        yield from self._everywhere(where)
 
     def _worst_output(self) -> tuple[str, np.ndarray, np.ndarray]:
-        name = self.sides.result.worst.output
-        return name, self.sides.expectation.outputs[name], self.sides.actual[name]
+        name = self.trial.result.worst.output
+        return name, self.trial.expectation.outputs[name], self.trial.actual[name]
 
     def _added_step(self) -> Iterator[str]:
         """Whether the file's output is PyTorch's with one more step applied."""
         name, wanted, got = self._worst_output()
-        if wanted.shape != got.shape or not wanted.size or self.bench.rules[name].ids:
+        if wanted.shape != got.shape or not wanted.size or self.rules[name].decider.index_outputs:
             return
         if changes := self._activation(got):
             step, temperature = changes["activation"], changes.get("temperature", 1)
@@ -140,14 +135,14 @@ class Causes:
 
     @property
     def _activates(self) -> bool:
-        return {"activation", "temperature"} <= set(self.bench.reference.facts.options)
+        return {"activation", "temperature"} <= set(self.facts.options)
 
     def _activation(self, got: np.ndarray) -> dict[str, Any]:
         """The options under which PyTorch would give this for the worst output, if any."""
         name, wanted, _ = self._worst_output()
         written = self.bench.entry.options if self._activates else {}
         now = written.get("activation", "none"), written.get("temperature", 1.0)
-        axis, valid = self.bench.rules[name].class_axis or -1, self.sides.expectation.valid[name]
+        axis, valid = self.rules[name].class_axis or -1, self.trial.expectation.valid[name]
         for step, temperature, result in guesses(wanted, got, valid, axis, *now):
             if (step, temperature) != now and self._explains(name, result, got):
                 changes = {"activation": step, "temperature": temperature}
@@ -157,38 +152,29 @@ class Causes:
         return {}
 
     def _other_inputs(self) -> Iterator[str]:
-        batch, (name, wanted, got) = self.sides.batch, self._worst_output()
-        for options, inputs in self.bench.reference.loaded[0].inputs_under_options(batch.inputs):
-            actual = self.bench.outputs(replace(batch, inputs=batch.inputs | inputs))
-            if wanted.shape != got.shape or self._close(self.sides.actual, actual):
+        batch, (name, wanted, got) = self.trial.batch, self._worst_output()
+        for options, inputs in self.bench.reference.model.task.inputs_under_options(batch.inputs):
+            actual = self.outputs(replace(batch, inputs=batch.inputs | inputs))
+            if wanted.shape != got.shape or self._close(self.trial.actual, actual):
                 continue
-            right = self._close(self.sides.expectation.outputs, actual)
+            right = self._close(self.trial.expectation.outputs, actual)
             more = {} if right or not self._activates else self._activation(actual[name])
             if right or more:
                 line = self.bench.entry.line_with("options", options | more)
                 yield f"the file takes its input in another form. If it is meant to, write {line}"
 
-    def _rounded_integers(self) -> Iterator[str]:
-        name, wanted, got = self._worst_output()
-        coarse = wanted.dtype.kind != "f" and not self.bench.candidate.policy.exact
-        if coarse and wanted.shape == got.shape and (wanted != got).mean() < 0.05:
-            yield (
-                f"{name} holds integers, which must be exact, and few of them differ. Rounding "
-                "moves an argmax at a near tie: return the scores, so that ties can be told."
-            )
-
     def _padding(self) -> Iterator[str]:
-        batch = self.sides.batch
+        batch = self.trial.batch
         name, array = next(iter(batch.inputs.items()))
-        axes = self.bench.reference.facts.inputs[name].axes
+        axes = self.facts.inputs[name].axes
         live = batch.valid(axes, array.shape)
         other = np.where(live, array, array.max()).astype(array.dtype)
         masks = {key: np.ones_like(mask) for key, mask in batch.inputs.items() if "mask" in key}
-        if masks and self._file_gives(masks, self.sides.actual):
+        if masks and self._file_gives(masks, self.trial.actual):
             yield "the attention mask is ignored. Export with a padded example, and pass the mask."
-        facts = self.bench.reference.facts
-        hidden = facts.has_mask or facts.rows_independent  # Otherwise PyTorch sees padding too.
-        if hidden and not self._file_gives({name: other}, self.sides.actual):
+        # Otherwise PyTorch sees padding too.
+        hidden = self.facts.has_mask or self.facts.rows_independent
+        if hidden and not self._file_gives({name: other}, self.trial.actual):
             yield "padding leaks into the result: pooling counts it, or a layer lacks the mask."
         if axes[1:] and axes[1] in batch.padded_left:
             shifts = [row[axes[1]] for row in batch.rows]
@@ -197,41 +183,65 @@ class Causes:
                 for key, rows in batch.inputs.items()
                 if rows.shape[:2] == array.shape[:2]
             }
-            if self._file_gives(on_the_right, self.sides.expectation.outputs):
+            if self._file_gives(on_the_right, self.trial.expectation.outputs):
                 yield "the graph assumes padding on the right, and this tokenizer pads on the left."
 
     def _content(self) -> Iterator[str]:
-        name, values = next(iter(self.sides.batch.inputs.items()))
+        name, values = next(iter(self.trial.batch.inputs.items()))
         stale = self.bench.candidate.stale_tokens()
         if stale and np.isin(values, stale).any():
             yield "some tokens' embeddings differ from the checkpoint's. Export it again."
         top = 0.9 * np.abs(values).max()
         if values.dtype.kind == "f" and top:
             clipped = replace(
-                self.sides.batch, inputs=self.sides.batch.inputs | {name: values.clip(-top, top)}
+                self.trial.batch, inputs=self.trial.batch.inputs | {name: values.clip(-top, top)}
             )
-            if same(self.bench.outputs(clipped), self.sides.actual):
+            if same(self.outputs(clipped), self.trial.actual):
                 yield f"the graph clips {name}: cutting its peaks changes nothing."
 
-    def _length(self, axis: str, edge: int) -> str:
-        window = self.space.axes[axis].window
-        if self.smallest.isolated:
-            return "a branch on the length was frozen, so lengths of this kind take the wrong one."
-        if window and window // 2 <= edge <= window + 2:
-            return f"the attention window of {window} is lost, or its edge is off by one."
-        return (
-            "a branch on the length was frozen when it was traced, "
-            "or a position table is cut short."
-        )
+    def _branches(self) -> Iterator[str]:
+        """Whether PyTorch's code goes another way on this input than on one that passes."""
+        natural = replace(self.smallest.case, content="natural")
+        usual = natural if natural != self.smallest.case else self.facts.space.traced
+        ways = self.runs.ways(self.trial.batch) or []
+        if ways and not self.bench.result(usual).fault:
+            passing = self.runs.ways(self.runs.batch(usual)) or ways
+            for way in (way for way in ways if way not in passing):
+                yield (
+                    f"{way.place} branches on values, and this input goes another way than one "
+                    "that passes. Tracing froze the branch: write it with torch.where."
+                )
 
-    def _everywhere(self) -> Iterator[str]:
+    def _sizes(self) -> Iterator[str]:
+        """Whether either side changes its path between the failing shape and the passing one."""
+        shape, smallest = self.trial.batch.shape, self.smallest
+        if smallest.edge and smallest.sudden and self.trial.result.worst.measured:
+            window = self.facts.space.axes[smallest.edge[0]].window or 0
+            if window and any(0 <= smallest.edge[1] - size <= 3 for size in (window // 2, window)):
+                yield f"it starts at the edge of the attention window of {window}: check that edge."
+        if not smallest.passes or (smallest.edge and not smallest.sudden):
+            return
+        bench, shapes = self.bench, (shape, shape | smallest.passes)
+        found = conditions_between(bench.reference, bench.candidate, shapes)
+        ours, theirs = (
+            [c for c in found if (c.side == "PyTorch") == side] for side in (True, False)
+        )
+        for test in ours:
+            yield (
+                f"PyTorch tests {test.text} at {test.where}, which turns between the two shapes. "
+                "Such a branch is frozen when it is traced."
+            )
+        for test in theirs:
+            yield (
+                f"the graph depends on {test.text} at {test.where}, and PyTorch's code tests no "
+                "such thing: a size, or the end of a table, is frozen into the file."
+            )
+
+    def _everywhere(self, where: Location) -> Iterator[str]:
         name, wanted, got = self._worst_output()
         sortable = wanted.shape == got.shape and wanted.ndim > 1
         if sortable and self._explains(name, np.sort(wanted), np.sort(got)):
             yield "the values are right but in another order, so the labels are permuted."
-        if self.smallest.only_smallest:
-            yield "a branch for the smallest sizes was frozen out when the model was traced."
-        where = self.location or Location()
         if where.output_is:
             yield f"the file returns the output of {where.output_is}: the wrong layer."
         if where.first_wrong and not where.has_weights:

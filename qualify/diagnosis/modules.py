@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench.bench import Bench, Sides
-from qualify.candidate.copies import as_judged
-from qualify.graph import editing
-from qualify.graph.sessions import open_copy
+from qualify.bench.trial import Trial
 from qualify.graph.stored_weights import holds
 from qualify.graph.taps import sampled, tap_samples
+from qualify.reference.reference import Reference
 
 
 @dataclass
@@ -26,8 +24,8 @@ class _Output:
 
     def matches(self, values: np.ndarray, rtol: float) -> bool:
         wanted, got = self.values[self.valid], values[self.valid]
-        slack = rtol * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted, dtype=float))))
-        return bool((np.abs(got - wanted) <= slack).all())
+        near = rtol * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted, dtype=float))))
+        return bool((np.abs(got - wanted) <= near).all())
 
 
 @dataclass
@@ -48,35 +46,36 @@ class Location:
         return f"after the last module, {self.last_right}, which still matches"
 
 
-def locate(bench: Bench, sides: Sides) -> Location | None:
-    outputs = _module_outputs(bench, sides)
+def locate(reference: Reference, trial: Trial) -> Location | None:
+    outputs = _module_outputs(reference, trial)
     if not outputs:
         return None
-    candidate, batch = bench.candidate, sides.batch
-    model, _ = as_judged(candidate.path, candidate.policy)
+    form, batch = trial.question.form, trial.batch
+    model, _ = form.graph()
     names = tap_samples(model)
-    feed = candidate.signature.binding.feed(batch.inputs | batch.implied)
-    fetched = list(map(open_copy(model, bench.run.threads).run(feed).__getitem__, names))
+    feed = trial.question.binding.feed(batch.inputs | batch.implied)
+    fetched = list(map(form.open_copy(model).run(feed).__getitem__, names))
     tensors: dict[int, list[np.ndarray]] = {}
     for size, values in zip(fetched[::2], fetched[1::2]):
         tensors.setdefault(int(size[0]), []).append(values)
-    rtol = 1e-4 if candidate.policy.exact else 0.1
+    rtol = 1e-4 if form.policy.exact else 0.1
     held = [
         any(out.matches(values, rtol) for values in tensors.get(out.size, ())) for out in outputs
     ]
     wrong = _first_wrong(outputs, held)
     right = [out.module for out, matched in zip(outputs[:wrong], held) if matched]
-    returned = next(iter(sides.actual.values()))
+    returned = next(iter(trial.actual.values()))
     twin = [o for o in outputs if o.size == returned.size and o.matches(sampled(returned), rtol)]
     location = Location(None, right[-1] if right else None, twin[-1].module if twin else None)
     if wrong < len(outputs):
         location.first_wrong = outputs[wrong].module
-        module = bench.reference.loaded[1].get_submodule(location.first_wrong)
+        module = reference.model.module.get_submodule(location.first_wrong)
         location.has_weights = bool(module.state_dict())
-        if not candidate.policy.quantised and not any(module.children()):
-            others = map(bench.reference.loaded[1].get_submodule, reversed(right))
+        # A quantiser may have moved a factor from a layer's input into its weights.
+        if not (form.policy.quantised or form.unrounded or any(module.children())):
+            others = map(reference.model.module.get_submodule, reversed(right))
             like = next((other for other in others if type(other) is type(module)), None)
-            location.weights_found = _weights_found(editing.load(candidate.path), module, like)
+            location.weights_found = _weights_found(form.graph(simulated=False)[0], module, like)
     return location
 
 
@@ -100,24 +99,29 @@ def _weights_found(model: Any, module: Any, like: Any) -> bool | None:
 
 def _first_wrong(outputs: list[_Output], held: list[bool]) -> int:
     """A module that was fused away matches nothing, but then one that it feeds does."""
-    feeds_a_match = set()
-    pending = [out.origin for out, matched in zip(outputs, held) if matched]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in feeds_a_match:
-            feeds_a_match.add(node)
-            pending += [source for source, _ in node.next_functions]
+    feeds_a_match = _sources([out.origin for out, matched in zip(outputs, held) if matched])
     for at, out in enumerate(outputs):
         if not (any(held[at:]) if out.origin is None else out.origin in feeds_a_match):
             return at
     return len(outputs)
 
 
-def _module_outputs(bench: Bench, sides: Sides) -> list[_Output]:
-    """A sample of each module's output, in the order that they finish."""
+def _sources(pending: list[Any]) -> set[Any]:
+    """These nodes of the autograd graph, and all that they were computed from."""
+    found = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return found
+
+
+def _module_outputs(reference: Reference, trial: Trial) -> list[_Output]:
+    """A sample of the output of each module that the result needs, in the order of the pass."""
     import torch
 
-    batch, model = sides.batch, bench.reference.loaded[1]
+    batch, model = trial.batch, reference.model.module
     outputs: list[_Output] = []
 
     def hook(name: str) -> Any:
@@ -126,7 +130,7 @@ def _module_outputs(bench: Bench, sides: Sides) -> list[_Output]:
             if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
                 return
             array, valid = result.detach().numpy(), np.array(True)
-            for axis in bench.reference.space.row_axes:
+            for axis in reference.space.row_axes:
                 if array.shape[:2] == (batch.shape["batch"], batch.shape[axis]):
                     valid = valid & batch.valid(("batch", axis), array.shape)
             values, valid = sampled(array).copy(), sampled(np.broadcast_to(valid, array.shape))
@@ -142,8 +146,11 @@ def _module_outputs(bench: Bench, sides: Sides) -> list[_Output]:
     try:
         # Only the graph's links are wanted, so nothing is saved for a backward pass.
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda saved: saved):
-            bench.reference.forward(sides.batch.inputs, with_graph=True)
+            results = reference.model.tensors(
+                batch.inputs, lambda _, run: torch.enable_grad()(run)()
+            )
     finally:
         for handle in handles:
             handle.remove()
-    return outputs
+    used = _sources([tensor.grad_fn for tensor in results])
+    return [out for out in outputs if out.origin in used or not (used and out.origin)]

@@ -1,7 +1,7 @@
 """Finds the smallest failing case and the nearest passing one, in a bounded number of runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from qualify.bench.bench import Bench
 from qualify.cases.case import Case
@@ -22,8 +22,7 @@ class Smallest:
     needs_shape: bool = False  # Another shape passes.
     edge: tuple[str, int] | None = None  # A row's first failing size, if the one below passes.
     sudden: bool = False  # The error jumps there, and has not just grown past its limit.
-    isolated: bool = False  # A larger size passes again.
-    only_smallest: bool = False  # It was first seen at the least size, and a larger one passes.
+    passes: Shape = field(default_factory=dict)  # The sizes that differ in the nearest that passes.
 
     @property
     def always_fails(self) -> bool:
@@ -41,7 +40,7 @@ class Shrinker:
         if self.runs > MOST_RUNS:
             return None
         try:
-            return bool(self.bench.result(case, "diagnosis").fault)
+            return bool(self.bench.result(case).fault)
         except Unjudged:
             return None
 
@@ -73,14 +72,13 @@ class Shrinker:
             found.boundary.append(
                 f"fails at {here}; {there} passes" if changed else "no shape that was tried passes"
             )
-            found.needs_shape, seen = bool(changed), self.bench.result(start, "diagnosis").shape
-            found.only_smallest = any(seen[a] == case.shape[a] for a in changed)
+            found.needs_shape, found.passes = bool(changed), {a: nearest[a] for a in changed}
         found.case = case
         return found
 
     def _generated_twin(self, start: Case) -> Case | None:
         """A generated case of the same sizes that fails too, since that can be resized."""
-        batch = self.bench.reference.batch(start)
+        batch = self.bench.reference.runs.batch(start)
         rows = {axis: [row[axis] for row in batch.rows] for axis in batch.shape if axis != "batch"}
         twins = [
             Case(batch.shape, rows, c) for c in ("natural", "pair") if c in self.space.contents
@@ -120,7 +118,7 @@ class Shrinker:
         at, passing = _bisect(0, sizes.index(case.shape[axis]), fails)
         failing = sizes[at]
         if passing is not None:
-            found.needs_shape = True
+            found.needs_shape, found.passes = True, {axis: sizes[passing]}
             again = failing < allowed[-1] and fails(at + 1) is False
             above = f" and {sizes[at + 1]} pass" if again else " passes"
             found.boundary.append(
@@ -129,11 +127,14 @@ class Shrinker:
             if axis == "batch":
                 found.needs_rows = True
             else:
-                found.edge, found.isolated = (axis, failing), again
+                found.edge = axis, failing
                 near = (self._resized(case, axis, size) for size in (sizes[passing], failing))
-                below, above_edge = (self.bench.result(c, "diagnosis").worst for c in near)
+                sides = [self.bench.result(side) for side in near]
+                if sides[1].graph_is_wrong:
+                    sides = [replace(side, deviations=side.unrounded) for side in sides]
+                below, above_edge = (side.worst for side in sides)
                 # In low precision an error near the limit comes and goes with the values.
-                floor = 0 if self.bench.candidate.policy.exact else 1
+                floor = 0 if self.bench.trials[-1].question.form.policy.exact else 1
                 jumps = above_edge.ratio > _JUMP * max(below.ratio, floor)
                 found.sudden = jumps or not above_edge.measured
         return self._resized(case, axis, failing)
@@ -165,7 +166,7 @@ class Shrinker:
         shapes.append(dict(case.shape) | frozen)
         passed = [result.shape for result in self.bench.results.values() if not result.fault]
         shapes += sorted(passed, key=self.space.tokens)[:2]
-        crashes = self.bench.result(case, "diagnosis").fault == "crash"
+        crashes = self.bench.result(case).fault == "crash"
         for axis in reversed(self.space.axes):  # A crash is cheap, so more are tried.
             steps = range(2, 4 if axis == "batch" or not crashes else 33)
             shapes += [above(axis, step) for step in steps]

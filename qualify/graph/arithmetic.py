@@ -6,13 +6,14 @@ import onnx_ir as ir
 
 from qualify.graph import editing
 from qualify.graph.simulation import EXACT, size_arithmetic
+from qualify.portable.judge.constants import LEAST_VALUES
 from qualify.portable.judge.policy import Arithmetic
 
 _QUANTISING = re.compile(r"uantize|Integer|^Q(Linear|Attention|Gemm|Ordered|MoE)|NBits|Bnb4|Q4$")
 # How many FP16 roundings one of these is worth. bfloat16 has three bits fewer.
 _ROUNDINGS = {editing.HALF: 1, ir.DataType.BFLOAT16: 64}
 _HOLDS_EXACTLY = (editing.HALF, ir.DataType.BOOL)
-_LEAST_WEIGHT = 17  # Smaller constants are axes, factors and the like.
+_LEAST_WEIGHT = LEAST_VALUES + 1  # Smaller constants are axes, factors and the like.
 
 
 def is_quantising(node: ir.Node) -> bool:

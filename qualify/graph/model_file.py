@@ -14,6 +14,8 @@ from qualify.graph import editing
 from qualify.graph.arithmetic import arithmetic, full_nodes
 from qualify.graph.outline import Declared, Outline
 from qualify.graph.qdq import QDQ
+from qualify.graph.taps import pickers
+from qualify.graph.unrounding import remove_pairs
 
 _RANDOM = re.compile(r"Random|Bernoulli|Multinomial")
 
@@ -46,15 +48,19 @@ class ModelFile:
         graph, self.types = self.model.graph, editing.element_types(self.model)
         inputs = [value for value in graph.inputs if not value.is_initializer()]
         read = editing.feeding(graph.outputs)
+        has_qdq = any(node.op_type in QDQ for node in graph.all_nodes())
+        pairs = has_qdq and remove_pairs(bare := self.model.clone())
         self.outline = Outline(
             inputs={str(value.name): _declared(value) for value in inputs},
             outputs={str(value.name): _declared(value) for value in graph.outputs},
             opset=graph.opset_imports.get("") or graph.opset_imports.get("ai.onnx", 0),
             ir_version=self.model.ir_version,
             arithmetic=arithmetic(self.model, self.types),
+            unrounded=arithmetic(bare, editing.element_types(bare)) if pairs else {},
+            picks=bool(pickers(self.model, self.types)),
             dtypes=sorted({kind.name for kind in self.types.values()}),
             full_nodes=full_nodes(self.model, self.types),
-            has_qdq=any(node.op_type in QDQ for node in graph.all_nodes()),
+            has_qdq=has_qdq,
             infinite_masks=any(map(_is_minus_infinity, editing.tensors(self.model))),
             data_ends=data_ends,
             training_nodes=list(_training_nodes(graph)),

@@ -21,6 +21,8 @@ class Outline:
     opset: int
     ir_version: int
     arithmetic: dict[str, Arithmetic]  # By output.
+    unrounded: dict[str, Arithmetic]  # The same without its Q/DQ pairs. Empty if it has none.
+    picks: bool  # It picks among floats, as TopK and ArgMax do.
     dtypes: list[str]
     full_nodes: list[str]
     has_qdq: bool

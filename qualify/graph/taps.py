@@ -23,6 +23,20 @@ def tap_extremes(model: ir.Model, values: list[ir.Value]) -> list[str]:
     ]
 
 
+def pickers(model: ir.Model, kinds: dict[str | None, ir.DataType]) -> list[ir.Node]:
+    """The nodes that pick among floats."""
+    nodes = (node for node in model.graph if node.op_type in ("TopK", "ArgMax", "ArgMin"))
+    taken = ((node, kinds.get(node.inputs[0].name, FULL)) for node in nodes if node.inputs[0])
+    return [node for node, kind in taken if kind.is_floating_point()]
+
+
+def tap_picks(model: ir.Model) -> list[str]:
+    """Outputs for the indices that those nodes pick."""
+    picked = (node.outputs[-1] for node in pickers(model, element_types(model)))
+    copies = (derive(value, f"{value.name}/picked", "Identity") for value in picked)
+    return [_expose(model, value, ir.DataType.INT64) for value in copies]
+
+
 def sampled(values: np.ndarray) -> np.ndarray:
     """The elements that `tap_samples` would keep."""
     return values.reshape(-1)[:: values.size // SAMPLED_VALUES * 2 + 1]

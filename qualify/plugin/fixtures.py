@@ -65,5 +65,7 @@ def qualify_plan(qualify_reference: Reference, qualify_file: Candidate) -> Plan:
 def export(qualify_reference: Reference, qualify_file: Candidate, qualify_plan: Plan) -> Export:
     """The ONNX export of one selected entry of models.toml, on the bench beside PyTorch."""
     from qualify.bench.bench import Bench
+    from qualify.bench.recorder import Recorder
 
-    return qualify.Export(Bench(qualify_reference, qualify_file, qualify_plan))
+    bench = Bench(qualify_reference, qualify_file, qualify_plan)
+    return qualify.Export(Recorder(bench, qualify_reference.run))

@@ -8,20 +8,20 @@ from typing import Any
 import pytest
 
 from qualify.config.entry import Entry
-from qualify.diagnosis.way_out import way_out
-from qualify.errors import Failure, NotApplicable, as_failure, out_of_memory
+from qualify.diagnosis.conversion_advice import conversion_advice
+from qualify.errors import Failure, NotApplicable, as_failure, brief, out_of_memory
 from qualify.evidence import FileUnderTest
 from qualify.plugin.collection import SUITE, model_of
 from qualify.plugin.resources import usable_cores
 from qualify.plugin.settings import Settings
 from qualify.plugin.transport import Link, is_remote
-from qualify.run import Run
+from qualify.run import FailureFile, Run
 
 
 class Running:
     def __init__(self, config: pytest.Config, settings: Settings, link: Link) -> None:
         self._config, self._settings, self._link = config, settings, link
-        self._ways_out: dict[str, str] = {}
+        self._advice: dict[str, str] = {}
         self._told: dict[tuple[str, str], str] = {}
 
     def _threads(self) -> int:
@@ -37,7 +37,7 @@ class Running:
     def run(self, name: str) -> Run:
         def send(message: Any, blob: bytes = b"") -> None:
             if isinstance(message, FileUnderTest):
-                self._ways_out[name] = way_out(self.entry(name), message.policy)
+                self._advice[name] = conversion_advice(self.entry(name), message.policy)
             self._link(name, message, blob)
 
         settings = self._settings
@@ -59,8 +59,8 @@ class Running:
         model, raised = model_of(item), call.excinfo
         if model and raised and out_of_memory(raised.value):
             # Drawing a traceback needs memory, and this one is not shown.
-            brief = pytest.fail.Exception("", pytrace=False).with_traceback(raised.tb)
-            call.excinfo = pytest.ExceptionInfo.from_exception(brief)
+            bare = pytest.fail.Exception("", pytrace=False).with_traceback(raised.tb)
+            call.excinfo = pytest.ExceptionInfo.from_exception(bare)
         report = yield
         call.excinfo = raised
         if not (model and report.failed and call.excinfo):
@@ -90,9 +90,9 @@ class Running:
             report.outcome = "skipped"
             report.longrepr = (str(item.path), 0, f"not run, because {name} failed")
         else:
-            report.longrepr = f"{error}\n  See {name} for more." if repeat else error.explain()
+            report.longrepr = f"{error}\n  See {name} for more." if repeat else _explained(error)
             if error.rejects and not repeat:
-                report.longrepr += self._ways_out.get(model, "")
+                report.longrepr += self._advice.get(model, "")
             vars(report)["qualify"] = {
                 "rejects": error.rejects,
                 "repeat": repeat,
@@ -105,3 +105,24 @@ class Running:
         self._settings.cache.release()
         if is_remote(self._config):
             self._settings.cache.evict()
+
+
+def _explained(failure: Failure) -> str:
+    """A mismatch is diagnosed, and its smallest case is saved."""
+    from qualify.diagnosis.mismatch import Mismatch
+
+    if not isinstance(failure, Mismatch):
+        return str(failure)
+    recorder, run = failure.recorder, failure.recorder.bench.reference.run
+    run.progress("a case failed; looking for the smallest one and its cause")
+    try:
+        from qualify.diagnosis.diagnosis import diagnose  # It needs onnx, unlike a healthy run.
+
+        found = diagnose(recorder.bench, failure.case, run.rerun)
+        for name, blob in found.files.items():
+            run.send(FailureFile(name), blob)
+        trial = recorder.bench.outcome(found.smallest).whole
+        recorder.bundle(found.smallest, "failures", trial.batch, trial.expectation)
+    except Exception as error:  # The failure stands, whatever becomes of its diagnosis.
+        return f"{failure}\n  (it could not be diagnosed: {brief(error)})"
+    return found.text

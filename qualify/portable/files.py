@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path, PurePosixPath
 from typing import Any, Iterator
 
-FORMAT = 1
+FORMAT = 2  # Of sign-offs. upgrade.py reads the earlier ones.
 ANSWERS = "answers.json"
 
 
@@ -75,7 +75,7 @@ def read_signoff(folder: Path) -> Any:
     for key, kind in fields.items():
         if not isinstance(signoff, dict) or not isinstance(signoff.get(key), kind):
             raise BundleError(f"{path} has no valid {key!r}. Copy the folder again.")
-        if signoff["format"] != FORMAT:
+        if not 0 < signoff["format"] <= FORMAT:
             raise BundleError(f"{path} has format {signoff['format']}. Upgrade qualify to read it.")
     return signoff
 

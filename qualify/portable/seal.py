@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from .files import hash_of, sha256
+from .judge.verdict import decide, of_test
 from .junit import printable
 
 
@@ -38,14 +39,16 @@ def disagreements(folder: Path, signoff: Any) -> list[str]:
 
 
 def _verdict(suite: ElementTree.Element) -> str:
+    """From the tests' outcomes, and the last case, which holds what no single test shows."""
     *tests, last = suite.findall("testcase") or [suite]
-    outcomes = {part.tag for test in tests for part in test if part.get("type") != "not-applicable"}
-    if "failure" in outcomes:
-        return "rejected"
+    outcomes = [part.tag for test in tests for part in test if part.get("type") != "not-applicable"]
     if last.get("name") == "signoff" and last.find("failure") is not None:
         said = last.findtext("failure", "").partition("\n")[0]
-        return "rejected" if said.endswith("rejected") else "incomplete"
-    return "incomplete" if outcomes & {"error", "skipped"} or not tests else "qualified"
+        outcomes.append("failure" if said.endswith("rejected") else "error")
+    unmet = {"failure", "error", "skipped"}.intersection(
+        outcomes if tests else [*outcomes, "error"]
+    )
+    return decide(of_test(outcome, outcome) for outcome in unmet).name
 
 
 def _changed_without_a_seal(suite: ElementTree.Element, signoff: Any) -> list[str]:

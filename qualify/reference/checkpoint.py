@@ -13,7 +13,7 @@ from qualify.errors import Unjudged
 from qualify.portable.files import is_lfs_pointer
 from qualify.reference import training
 from qualify.reference.hub import WEIGHTS, Progress, Request, Unavailable, fetch, files_in, matches
-from qualify.reference.loading import quiet
+from qualify.reference.quiet import quiet
 from qualify.run import Run
 
 _HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"

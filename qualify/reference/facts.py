@@ -1,6 +1,7 @@
 """What is learnt from the PyTorch model once, and cached."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,14 +13,18 @@ from qualify.cases.space import TOKEN_BUDGET, Space
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Arrays, Shape
 from qualify.portable.judge.compare import compare
+from qualify.portable.judge.constants import FP32_RTOL, STANDARD_ERRORS
 from qualify.portable.judge.decision import unpadded
 from qualify.portable.judge.joint import JointDecision
+from qualify.portable.judge.limit import limit_for
+from qualify.portable.judge.policy import FP32
 from qualify.portable.judge.rule import Expectation, Rule
-from qualify.portable.judge.scale import learn_usual
+from qualify.portable.judge.scale import Sizes, learn_sizes
 from qualify.reference.decisions import StoredDecision, store
+from qualify.reference.state import changed_by
 from qualify.task import Axes, Output, Task
 
-Forward = Callable[[Arrays], Arrays]
+Forward = Callable[..., Arrays]
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,7 @@ class Tensor:
     dims: tuple[int, ...]
     dtype: str
     decision: StoredDecision = field(default_factory=StoredDecision)
-    typical: float = 0.0
-    usual: list[list[float]] = field(default_factory=list)
+    sizes: Sizes = field(default_factory=lambda: Sizes(0))
     inert: bool = False  # An input that the outputs do not depend on.
     implied: str = ""  # For an input that only a file may take: how to make it.
     class_axis: int | None = None
@@ -52,11 +56,20 @@ class Facts:
     has_tokens: bool
     repeat_error: float  # Between two runs on one batch.
     options: list[str]  # Those that the task takes.
+    state: str  # What the model remembers from one call to the next, if that changes its outputs.
+    rounds: bool  # It was trained with quantisation, and PyTorch rounds as the file does.
     rows_independent: bool = False
 
     @property
     def has_mask(self) -> bool:
         return any("mask" in name and not tensor.implied for name, tensor in self.inputs.items())
+
+    @property
+    def about_state(self) -> str:
+        return (
+            f"the model keeps state in {self.state}: a second call on the same input gives other "
+            "outputs. A file has no memory, so pass that state in and out as tensors."
+        )
 
     def input_dims(self, shape: Shape) -> dict[str, list[int]]:
         return {name: tensor.dims_at(shape) for name, tensor in self.inputs.items()}
@@ -110,9 +123,24 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
         has_tokens=task.token_table_of(model) is not None,
         repeat_error=0.0 if same(results, again) else _difference(results, again),
         options=list(task.option_types or ()),
+        state=_state(model, batch, results, forward) if same(results, again) else "",
+        rounds=any(re.search("FakeQuant|Quantizer$", type(m).__name__) for m in model.modules()),
     )
     independent = task.rows_ignore_padding and _rows_agree(facts, batch, results, forward)
     return replace(facts, rows_independent=independent)
+
+
+def _state(model: Any, batch: Batch, first: Arrays, forward: Forward) -> str:
+    changed: list[str] = []
+
+    def twice(given: object, once: Callable[[], Any]) -> Any:
+        changed.extend(changed_by(model, once))
+        return once()
+
+    with contextlib.suppress(Unjudged):
+        if same(first, forward(batch.inputs, twice)):
+            return ""
+    return ", ".join(changed[:3]) or "an attribute"
 
 
 def _argmax_caveats(name: str, output: Output, widths: set[Any], tensor: Tensor) -> list[str]:
@@ -130,18 +158,12 @@ def _argmax_caveats(name: str, output: Output, widths: set[Any], tensor: Tensor)
 
 def _check_decisions(task: Task, tensors: dict[str, Tensor], results: Arrays) -> None:
     """A decision that does not fit PyTorch's own outputs is the task's mistake."""
+    common = FP32, limit_for(FP32, 1)
     rules = {
-        name: Rule(
-            t.decision.name,
-            0,
-            0,
-            1,
-            1,
-            settings=t.decision.settings,
-            source=t.decision.source,
-            class_axis=t.class_axis,
+        n: Rule(
+            t.decision.name, t.sizes, *common, t.decision.settings, t.decision.source, t.class_axis
         )
-        for name, t in tensors.items()
+        for n, t in tensors.items()
     }
     problems = [
         f"{name}: class_axis is {t.class_axis}, and it has shape {list(t.dims)}"
@@ -172,14 +194,10 @@ def _output(output: Output, probes: list[tuple[Batch, np.ndarray]]) -> Tensor:
         for batch, values in probes
         if values.ndim == len(tensor.axes)
     ]
-    rows = (np.atleast_1d(row) for run in runs for row in map(unpadded, *run))
-    fixed = [axis is None for axis in tensor.axes]
+    rows = (np.atleast_1d(row) for run in runs for row in map(unpadded, *np.atleast_1d(*run)))
     least = max(output.least_scale, getattr(output.decision, "least_scale", 0))
-    typical, usual = learn_usual([np.where(valid, values, 0) for values, valid in runs], fixed)
-    usual = [[max(size, least) for size in sizes] for sizes in usual]
-    return replace(
-        tensor, decision=store(output.decision, rows), typical=max(typical, least), usual=usual
-    )
+    sizes = learn_sizes(runs, [axis is None for axis in tensor.axes], least)
+    return replace(tensor, decision=store(output.decision, rows), sizes=sizes)
 
 
 def _described(array: np.ndarray, axes: Axes, **rest: Any) -> Tensor:
@@ -210,7 +228,8 @@ def _rows_agree(facts: Facts, batch: Batch, together: Arrays, forward: Forward) 
         if together[name].shape != alone[name].shape:
             return False
         valid = batch.valid(tensor.axes, together[name].shape)
-        close = np.isclose(together[name], alone[name], rtol=0, atol=1e-4 * tensor.typical)
+        near = FP32_RTOL / STANDARD_ERRORS * tensor.sizes.typical
+        close = np.isclose(together[name], alone[name], rtol=0, atol=near)
         if not (close | ~valid).all():
             return False
     return True

@@ -2,13 +2,11 @@
 
 import contextlib
 import importlib
-import logging
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qualify.cache.usage import watching
 from qualify.cases.space import Space
@@ -24,23 +22,9 @@ from qualify.errors import (
     suggest,
 )
 from qualify.portable.judge.decision import Decision, short_names
+from qualify.reference.checkpoint import Checkpoint
+from qualify.reference.quiet import quiet
 from qualify.task import Axis, Task
-
-if TYPE_CHECKING:
-    from qualify.reference.checkpoint import Checkpoint
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Hide the libraries' warnings. What they warn of, the checks report."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
 
 
 def task_class(entry: Entry) -> type[Task]:
@@ -65,7 +49,7 @@ def task_class(entry: Entry) -> type[Task]:
     return found
 
 
-def load(entry: Entry, checkpoint: "Checkpoint", seed: int = 0) -> tuple[Task, Any]:
+def load(entry: Entry, checkpoint: Checkpoint, seed: int = 0) -> tuple[Task, Any]:
     """The task with its axes settled, and its model. Missing weights come from `seed`."""
     import torch
 
@@ -85,6 +69,19 @@ def load(entry: Entry, checkpoint: "Checkpoint", seed: int = 0) -> tuple[Task, A
     _check_declarations(entry, task)
     _settle_axes(entry, task)
     return task, model
+
+
+def in_order(entry: Entry, task: Task, results: Any) -> tuple[Any, ...]:
+    """What `forward` returned, as a tensor for each of the task's outputs."""
+    import torch
+
+    if isinstance(results, Mapping):
+        results = [results.get(name) for name in task.outputs]
+    results = results if isinstance(results, list | tuple) else [results]
+    if len(results) != len(task.outputs) or not all(map(torch.is_tensor, results)):
+        wanted = f"a tensor for each of {list(task.outputs)}, in that order or by name"
+        raise Unjudged(f"{entry.task}: forward() must return {wanted}", blocking=True)
+    return tuple(results)
 
 
 @contextlib.contextmanager
@@ -170,7 +167,7 @@ def _settle_axes(entry: Entry, task: Task) -> None:
             task.signoff_caveats = [*task.signoff_caveats, note]
         written["batch"] = [1, 1]
     task.axes = {name: _ranged(own.get(name), written.get(name)) for name in used}
-    for name, axis in zip(used, map(Axis.of, task.axes.values())):
+    for name, axis in task.axes.items():
         low, high = axis.low, axis.high
         start, step = (default := Axis.of(own.get(name, axis))).low, default.step
         if (low - start) % step or axis.step % step or (name in written and (high - start) % step):
@@ -186,14 +183,8 @@ def _settle_axes(entry: Entry, task: Task) -> None:
             raise wrong(name, f"the fewest {axis.needs[0]} need {needed}. Raise the maximum.")
 
 
-def _ranged(own: Any, written: Any) -> Any:
-    """The task's axis with the written range, and step if there is one. A pair stays a pair."""
-    if not written:
-        return Axis.of(own) if isinstance(own, Mapping) else own
-    given = Axis.of(written)
-    if given.step == 1 and not isinstance(own, Axis | Mapping):
-        return given.low, given.high
-    base = Axis.of(own or given)
-    return replace(
-        base, low=given.low, high=given.high, step=given.step if given.step > 1 else base.step
-    )
+def _ranged(own: Any, written: Any) -> Axis:
+    """The task's axis with the written range, and step if there is one."""
+    base, given = Axis.of(own or written), Axis.of(written or own)
+    step = given.step if given.step > 1 else base.step
+    return replace(base, low=given.low, high=given.high, step=step)

@@ -4,12 +4,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from qualify.portable.arrays import Arrays
-
-_FLOAT32_STEP = 2.0**-23
+from qualify.portable.judge.constants import FP32_STEP
 
 
-def jittered(model: Any, forward: Callable[[], Arrays], step: float) -> Arrays:
+def jittered(model: Any, forward: Callable[[], Any], step: float) -> Any:
     """The outputs when each module's result is moved by about this share of itself."""
     import torch
 
@@ -22,7 +20,7 @@ def jittered(model: Any, forward: Callable[[], Arrays], step: float) -> Arrays:
 
     def long_sum(module: Any, inputs: Any) -> Any:
         # A mean over n positions is off by about half the root of n steps.
-        share = _FLOAT32_STEP / step / 2  # The sum is in float32 whatever the file's precision.
+        share = FP32_STEP / step / 2  # The sum is in float32 whatever the file's precision.
         return tuple(jitter(value, value[0, 0].numel() ** 0.5 * share) for value in inputs)
 
     leaves = [part for part in model.modules() if not any(part.children())]

@@ -1,46 +1,54 @@
-"""Each output's rule, before the samples have their say."""
+"""Each output's rule. It comes from PyTorch, the entry and the precision, never from a run."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
-from statistics import median
 
+import numpy as np
+
+from qualify.config.entry import Entry
+from qualify.portable.judge.compare import aligned
+from qualify.portable.judge.constants import MARGIN, MOST_POSITIONS
+from qualify.portable.judge.limit import limit_for
 from qualify.portable.judge.policy import Policy
-from qualify.portable.judge.rule import Rule
-from qualify.reference.reference import Reference
-
-_LEAST_FEATURES = 32
+from qualify.portable.judge.rule import Expectation, Rule
+from qualify.reference.facts import Tensor
 
 
-def default_rules(reference: Reference, policy_of: Callable[[str], Policy]) -> dict[str, Rule]:
-    entry, rules = reference.entry, {}
-    for name, tensor in reference.facts.outputs.items():
-        policy, decision = entry.amend(policy_of(name), name), tensor.decision
+def rules_for(
+    outputs: dict[str, Tensor], entry: Entry, policies: dict[str, Policy], unrounded: bool = False
+) -> dict[str, Rule]:
+    rules = {}
+    for name, tensor in outputs.items():
+        # A rate that the entry allows its rounding is no excuse for the graph.
+        spared = unrounded and not (entry.sets_limit(name) or policies[name].quantised)
+        policy = policies[name] if spared else entry.amend(policies[name], name)
         if "float" not in tensor.dtype and name not in (entry.tolerance.model_extra or ()):
-            policy = replace(policy, atol=0, rtol=0, gain=None)
-        # Format 1 keeps these two beside the limits.
-        own = {} if decision.source else decision.settings
-        rules[name] = Rule(
-            decision.name,
-            policy.atol,
-            policy.rtol,
-            tensor.typical,
-            policy.cosine,
-            ids=own.get("ids", ""),
-            blank=own.get("blank", 0),
-            settings=decision.settings,
-            source=decision.source,
-            usual=list(map(_evened, tensor.usual)) if policy.quantised else tensor.usual,
-            half=policy.half,
-            flips_allowed=policy.agreement < 1,
-            gain=None if entry.sets_limit(name) else policy.gain,
-            resolution=policy.resolution,
-            class_axis=tensor.class_axis,
-        )
-    term_ids = {rule.ids for rule in rules.values()}
-    return {name: rule for name, rule in rules.items() if name not in term_ids}
+            policy = replace(policy, atol=0, rtol=0, gain=None, written=False)
+        rules[name] = rule_for(tensor, policy)
+    indices = {name for rule in rules.values() for name in rule.decider.index_outputs}
+    return {name: rule for name, rule in rules.items() if name not in indices}
 
 
-def _evened(usual: list[float]) -> list[float]:
-    """Quantisation's noise reaches a nearly dead feature as it does any other."""
-    middle = median(usual) if len(usual) >= _LEAST_FEATURES else 0
-    return [max(size, middle) for size in usual]
+def rule_for(tensor: Tensor, policy: Policy) -> Rule:
+    stored, limit = tensor.decision, limit_for(policy, tensor.sizes.typical)
+    rule = Rule(
+        stored.name, tensor.sizes, policy, limit, stored.settings, stored.source, tensor.class_axis
+    )
+    if not policy.quantised:
+        return rule
+    if "float" not in tensor.dtype and stored.name in ("none", "argmax"):
+        return replace(rule, decision="labels", class_axis=None)
+    return replace(rule, sizes=tensor.sizes.evened(rule.decider.shares_a_unit))
+
+
+def with_constant(name: str, rule: Rule, samples: Iterable[Expectation]) -> Rule:
+    """Adds the answer that a file must beat: the median vector of PyTorch's outputs."""
+    middles, most = [], MARGIN * MOST_POSITIONS  # For a wider output, zeros serve.
+    for expectation in samples:
+        wanted, _, valid = aligned(name, rule, expectation, expectation.outputs)
+        if valid.any() and np.isfinite(wanted).all():
+            vectors = rule.classes_last(wanted)[rule.classes_last(valid).any(axis=-1)]
+            middles.append(np.median(vectors[:, : most + 1], axis=0))
+    widths = {len(middle) for middle in middles}
+    fits = len(widths) == 1 and max(widths) <= most
+    return replace(rule, constant=np.median(middles, axis=0).tolist() if fits else [0.0])

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -34,3 +34,19 @@ def _has_state(owner: object) -> bool:
 
 def _is_plain_tensor(value: object) -> bool:
     return type(value).__name__ == "Tensor"
+
+
+def changed_by(model: Any, forward: Callable[[], object]) -> list[str]:
+    """The buffers and other tensors of the model that a pass changes."""
+
+    def held() -> dict[str, Any]:
+        return {
+            f"{path}.{name}".lstrip("."): tensor.detach().clone()
+            for path, part in model.named_modules()
+            for name, tensor in (*part.named_buffers(recurse=False), *vars(part).items())
+            if _is_plain_tensor(tensor)
+        }
+
+    before = held()
+    forward()
+    return [n for n, now in held().items() if n not in before or not now.equal(before[n])]

@@ -14,9 +14,9 @@ from onnx import helper, numpy_helper
 from qualify.graph import editing
 from qualify.graph.simulation import FIRST_SIZE_OPERAND
 from qualify.regimes import sizes, values
+from qualify.regimes.expressions import Expression, Number, TooMuch, Unknown, op, values_of
 from qualify.regimes.reading import Reading
 from qualify.regimes.step import MOST_ITEMS, Dims, Step, Tensor, objects
-from qualify.regimes.terms import Number, Term, TooMuch, Unknown, op, values_of
 
 MOST_SECONDS = 30
 _SIZE_OPERANDS = FIRST_SIZE_OPERAND | {"Pad": 1, "Gather": 1, "Shape": 0, "Size": 0}
@@ -46,7 +46,7 @@ class _Walk:
         self.known: dict[ir.Value, Tensor] = {}
         self._opsets, self._kinds = dict(model.opset_imports), kinds
         self._deadline = time.monotonic() + MOST_SECONDS
-        self._met: set[tuple[Term, bool]] = set()
+        self._met: set[tuple[Expression, bool]] = set()
         self._made_of: dict[ir.Value, set[str]] = {}  # Among "data", "mask", "sizes" and "lost".
 
     def tensor(self, value: ir.Value) -> Tensor:
@@ -84,7 +84,7 @@ class _Walk:
                 value, given if value.is_graph_input() and not value.is_initializer() else set()
             )
         parts = {"sizes"} if name in ("Shape", "Size") else parts
-        varies = any(isinstance(size, Term) for size in step.tensor(0).dims or ())
+        varies = any(isinstance(size, Expression) for size in step.tensor(0).dims or ())
         if "data" not in parts:
             if name.startswith(("Reduce", "Arg")) and varies and result.items is None:
                 parts.add("lost")
@@ -100,10 +100,10 @@ class _Walk:
         if outputs[0].items is None:
             for at, given in enumerate(step.inputs):
                 as_size = at >= _SIZE_OPERANDS.get(name, len(step.inputs))
-                for term in given.terms if given else ():
-                    if (term, as_size) not in self._met:
-                        self._met.add((term, as_size))
-                        values.meets_data(step, term, as_size)
+                for expression in given.expressions if given else ():
+                    if (expression, as_size) not in self._met:
+                        self._met.add((expression, as_size))
+                        values.meets_data(step, expression, as_size)
         if not _known(shapes[0]) and all(_known(given.dims) for given in step.inputs if given):
             why = f"has an operator whose sizes are not followed, {step.node.op_type},"
             by_data = name in (*_SIZED_BY_DATA, *_SIZE_OPERANDS)
@@ -113,16 +113,18 @@ class _Walk:
         return outputs
 
     def _inferred(self, step: Step) -> list[Any]:
-        named: dict[str, Term] = {}
+        named: dict[str, Expression] = {}
         node, types, data = step.node, {}, {}
         with contextlib.suppress(Exception):  # It has no schema, or refuses these inputs.
             for value, given in zip(node.inputs, step.inputs):
                 if value is not None and given is not None:
-                    named |= {str(id(n)): n for n in given.dims or () if isinstance(n, Term)}
-                    dims = given.dims and [str(id(n)) if type(n) is Term else n for n in given.dims]
+                    named |= {str(id(n)): n for n in given.dims or () if isinstance(n, Expression)}
+                    dims = given.dims and [
+                        str(id(n)) if type(n) is Expression else n for n in given.dims
+                    ]
                     kind = self._kinds.get(value.name, editing.FULL)
                     types[value.name] = helper.make_tensor_type_proto(kind, dims)
-                    if given.whole and given.items is not None and not given.terms:
+                    if given.whole and given.items is not None and not given.expressions:
                         data[value.name] = numpy_helper.from_array(given.items.astype(kind.numpy()))
             schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain)
             found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, data)
@@ -160,7 +162,7 @@ def _sized(tensor: Tensor, dims: Dims | None) -> Tensor:
     return replace(tensor, dims=dims, items=items)
 
 
-def _dims(kind: Any, named: dict[str, Term]) -> Dims | None:
+def _dims(kind: Any, named: dict[str, Expression]) -> Dims | None:
     if kind is None or not kind.tensor_type.HasField("shape"):
         return None
     dims = kind.tensor_type.shape.dim

@@ -8,8 +8,8 @@ from itertools import combinations, groupby
 import numpy as np
 
 from qualify.portable.arrays import Shape
+from qualify.regimes.expressions import Grid
 from qualify.regimes.reading import Condition
-from qualify.regimes.terms import Grid
 
 MOST_REGIMES = 64
 _MOST_CELLS = 800

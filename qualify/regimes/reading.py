@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from qualify.regimes.terms import Number, Term
+from qualify.regimes.expressions import Expression, Number
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,14 @@ class Reading:
 
     def note(self, holds: Number, where: str, reached: Number = True) -> None:
         """`reached` is true at the shapes whose path leads to this place."""
-        if isinstance(holds, Term) and reached is not False and (holds, reached) not in self._seen:
+        if (
+            isinstance(holds, Expression)
+            and reached is not False
+            and (holds, reached) not in self._seen
+        ):
             self._seen.add((holds, reached))
             key, truth = Condition(self.side, holds.text, where), holds.values.astype(bool)
-            truth = truth & reached.values if isinstance(reached, Term) else truth
+            truth = truth & reached.values if isinstance(reached, Expression) else truth
             self.conditions[key] = truth | self.conditions.get(key, False)
 
     def give_up(self, why: str, where: str = "") -> None:

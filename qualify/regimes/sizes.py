@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import reduce
 from itertools import zip_longest
 
+from qualify.regimes.expressions import OPERATIONS, Expression, Number, Unknown, op
 from qualify.regimes.step import Dims, Step
-from qualify.regimes.terms import OPERATIONS, Number, Term, Unknown, op
 
 _ENDLESS = 2**31 - 1
 
@@ -105,12 +105,12 @@ def _slice(step: Step) -> Dims:
     dims = step.dims()
 
     def bound(place: Number, size: Number, least: int, first: bool) -> Number:
-        if not isinstance(place, Term) and abs(place) >= _ENDLESS:
+        if not isinstance(place, Expression) and abs(place) >= _ENDLESS:
             return size + least if place > 0 else least
         step.note(place < 0)
         place = op("Where", place < 0, place + size, place)
         # Data is special once it is cut, and a table once it runs out.
-        step.note(place < size if isinstance(size, Term) and not first else place > size)
+        step.note(place < size if isinstance(size, Expression) and not first else place > size)
         step.note(place < least)
         return op("Min", op("Max", place, 0 if first else least), size + least)
 

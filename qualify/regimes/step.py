@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qualify.graph import editing
+from qualify.regimes.expressions import Expression, Number, Unknown, op
 from qualify.regimes.reading import Reading
-from qualify.regimes.terms import Number, Term, Unknown, op
 
 MOST_ITEMS = 64
 Dims = tuple[Number, ...]  # None stands for a size that is not known.
@@ -30,8 +30,10 @@ class Tensor:
         return self.items is not None and self.items.shape == self.dims
 
     @property
-    def terms(self) -> list[Term]:
-        return [n for n in (() if self.items is None else self.items.flat) if isinstance(n, Term)]
+    def expressions(self) -> list[Expression]:
+        return [
+            n for n in (() if self.items is None else self.items.flat) if isinstance(n, Expression)
+        ]
 
 
 def objects(numbers: Any) -> np.ndarray:
@@ -69,7 +71,7 @@ class Step:
         self.reading.note(holds, editing.label(self.node), self.reached)
 
     def fails(self, when: Number) -> None:
-        if isinstance(when, Term):
+        if isinstance(when, Expression):
             self.reading.note(when, f"{editing.label(self.node)} fails", self.reached)
             self.reached = op("And", self.reached, op("Not", when))
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from qualify.errors import brief
 from qualify.portable.arrays import Arrays, describe_shape
+from qualify.regimes.expressions import OPERATIONS, Grid, Number, Unknown, op, values_of
 from qualify.regimes.reading import Reading
-from qualify.regimes.terms import OPERATIONS, Grid, Number, Unknown, op, values_of
 from qualify.task import Task
 
 MOST_SECONDS = 60

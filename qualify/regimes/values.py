@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qualify.regimes.expressions import OPERATIONS, Expression, Number, Unknown, op
 from qualify.regimes.sizes import cuts
 from qualify.regimes.step import MOST_ITEMS, Dims, Step, Tensor, objects
-from qualify.regimes.terms import OPERATIONS, Number, Term, Unknown, op
 
 _FEW_VALUES = 12
 _FEW_ENTRIES = 48
@@ -31,7 +31,7 @@ def span_of(tensor: Tensor) -> tuple[Number, Number]:
 
 def _exact(step: Step, name: str, *operands: Number) -> Number:
     result, first = op(name, *operands, dtype=step.dtype), operands[0]
-    if isinstance(result, Term) and result.values.dtype == bool:
+    if isinstance(result, Expression) and result.values.dtype == bool:
         step.note(result)
     elif name in ("Min", "Max"):
         step.note(op("Less", *operands))
@@ -73,7 +73,9 @@ def _elementwise(step: Step, dims: Dims) -> Tensor:
     name = {"Sum": "Add"}.get(step.node.op_type, step.node.op_type)
     operands = list(map(step.tensor, range(len(step.inputs))))
     masks = [tensor for tensor in operands if tensor.live]
-    plain = [tensor.items for tensor in operands if tensor.items is not None and not tensor.terms]
+    plain = [
+        tensor.items for tensor in operands if tensor.items is not None and not tensor.expressions
+    ]
     if name in ("Not", "Equal", "Greater", "Sub") and len(masks) == len(operands) - len(plain) == 1:
         # It is a mask again: of the live positions, or of the padding.
         keeps = name == "Greater" or (name == "Equal" and (plain[0] == 1).all() and masks[0].span)
@@ -128,7 +130,7 @@ def _taken(step: Step, items: np.ndarray, dims: Dims) -> np.ndarray:
     return items.take(places, step.attribute("axis", 0))
 
 
-def _look_up(step: Step, axis: int, index: Term) -> Tensor:
+def _look_up(step: Step, axis: int, index: Expression) -> Tensor:
     """Each different entry that a size picks from a stored table is a path of its own."""
     stored = step.tensor(0).stored
     if stored is None or isinstance(stored, ir.ExternalTensor):
@@ -143,10 +145,10 @@ def _look_up(step: Step, axis: int, index: Term) -> Tensor:
         step.give_up("has too many regimes, one for each entry of a table")
     for kind in kinds[np.argsort(counts, kind="stable")] if len(kinds) <= _FEW_ENTRIES else ():
         first = index.values[entries == kind][0]
-        step.note(index.grid.term(entries == kind, f"{text} == table[{first}]"))
+        step.note(index.grid.expression(entries == kind, f"{text} == table[{first}]"))
     if rows.shape[1] > 1:
         return Tensor()
-    return Tensor(items=objects(index.grid.term(rows[:, 0][places], text)))
+    return Tensor(items=objects(index.grid.expression(rows[:, 0][places], text)))
 
 
 def _gather(step: Step, dims: Dims) -> Tensor:
@@ -154,8 +156,8 @@ def _gather(step: Step, dims: Dims) -> Tensor:
     if indices.span or indices.items is not None:
         (low, high), size = span_of(indices), step.dims()[axis]
         step.fails(op("Or", op("GreaterOrEqual", high, size), op("Less", low + size, 0)))
-    if step.node.op_type == "Gather" and indices.terms and step.tensor(0).stored is not None:
-        found = [_look_up(step, axis, index) for index in indices.terms]
+    if step.node.op_type == "Gather" and indices.expressions and step.tensor(0).stored is not None:
+        found = [_look_up(step, axis, index) for index in indices.expressions]
         return found[0] if indices.items is not None and indices.items.size == 1 else Tensor()
     if step.node.op_type != "Gather":
         return Tensor(span=span_of(step.tensor(0)))
@@ -164,7 +166,7 @@ def _gather(step: Step, dims: Dims) -> Tensor:
 
 def _slice(step: Step, dims: Dims) -> Tensor:
     for start, _, axis, _ in cuts(step):
-        if isinstance(start, Term) and dims[axis] == 1 and step.tensor(0).stored is not None:
+        if isinstance(start, Expression) and dims[axis] == 1 and step.tensor(0).stored is not None:
             return _look_up(step, axis, start)
     return _moved(_sliced)(step, dims)
 
@@ -231,28 +233,34 @@ def _filled(step: Step, dims: Dims) -> Tensor:
     return Tensor(items=objects(0.0 if value is None else value.numpy().item()))
 
 
-def meets_data(step: Step, term: Term, as_size: bool) -> None:
+def meets_data(step: Step, expression: Expression, as_size: bool) -> None:
     """Arithmetic can single out sizes without any comparison, so the values are looked at."""
     slopes = {
-        axis: np.sign(np.diff(term.values.astype(float), axis=axis))
-        for axis, size in enumerate(term.values.shape)
+        axis: np.sign(np.diff(expression.values.astype(float), axis=axis))
+        for axis, size in enumerate(expression.values.shape)
         if size > 1
     }
     for axis in slopes if not as_size else ():
-        rises = np.diff(term.values.astype(float), axis=axis)
+        rises = np.diff(expression.values.astype(float), axis=axis)
         odd = ~np.isclose(rises, np.median(rises, axis, keepdims=True))
         if 0 < odd.sum(axis).max() <= min(_FEW_VALUES, rises.shape[axis] // 8):
-            step.note(term.grid.term(np.insert(odd, 0, False, axis), f"{term.text} jumps"))
+            step.note(
+                expression.grid.expression(
+                    np.insert(odd, 0, False, axis), f"{expression.text} jumps"
+                )
+            )
     if all(abs(slope.sum()) == slope.size for slope in slopes.values()):
         return  # It only grows, as a length that a mean divides by.
-    if not as_size and len(kinds := np.unique(term.values)) <= _FEW_VALUES:
+    if not as_size and len(kinds := np.unique(expression.values)) <= _FEW_VALUES:
         for value in kinds[1:].tolist():
-            step.note(op("Equal", term, value, dtype=bool))
+            step.note(op("Equal", expression, value, dtype=bool))
         return
     for axis, slope in slopes.items():
         rises = (slope > 0).sum() >= (slope < 0).sum()
         turns = np.insert(slope == (-1 if rises else 1), 0, False, axis)
-        step.note(term.grid.term(turns, f"{term.text} {'falls' if rises else 'rises'}"))
+        step.note(
+            expression.grid.expression(turns, f"{expression.text} {'falls' if rises else 'rises'}")
+        )
 
 
 RULES: dict[str, Callable[[Step, Dims], Tensor | list[Tensor]]] = {

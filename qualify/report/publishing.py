@@ -8,13 +8,14 @@ from pathlib import Path
 from qualify.evidence import TestOutcome
 from qualify.portable import junit
 from qualify.portable.files import ANSWERS, write_atomic, write_json
+from qualify.portable.judge.verdict import Verdict
 from qualify.portable.seal import seal
 from qualify.report import page, terminal
 from qualify.report.bundle import remove, write_bundle
 from qualify.report.ledger import Ledger
 from qualify.report.signoff import build
 from qualify.report.stored import Signoff
-from qualify.report.verdict import Verdict, decide
+from qualify.report.verdict import verdict_on
 
 _CLAIMS = ("signoff.json", "junit.xml", "report.html", "device/signoff.json", "device/junit.xml")
 
@@ -43,13 +44,13 @@ def publish(ledger: Ledger) -> Signoff:
     try:
         _withdraw(ledger.folder)
         files = write_bundle(ledger)
-        signoff = build(ledger, decide(ledger.evidence))
+        signoff = build(ledger, verdict_on(ledger.evidence))
         signoff["files"] = files
         _write_claims(ledger, signoff)
         page.write_report(ledger.folder, signoff)
     except (OSError, MemoryError) as error:
         ledger.note_write_error(error)
-        signoff = build(ledger, decide(ledger.evidence))
+        signoff = build(ledger, verdict_on(ledger.evidence))
         with contextlib.suppress(OSError):
             _withdraw(ledger.folder)
             remove(ledger.staging)

@@ -1,4 +1,4 @@
-"""signoff.json: a view of the evidence and its verdict, in format 1."""
+"""signoff.json: a view of the evidence and its verdict."""
 
 import json
 from dataclasses import asdict, replace
@@ -11,11 +11,11 @@ from qualify.cases.space import TOKEN_BUDGET
 from qualify.config.entry import Entry
 from qualify.evidence import (
     Caveat,
+    Criteria,
     Evidence,
-    Exhibit,
     FileUnderTest,
+    ShownRow,
     TargetCheck,
-    Terms,
     TestOutcome,
 )
 from qualify.graph.outline import Footprint
@@ -23,13 +23,14 @@ from qualify.portable.arrays import describe_shape
 from qualify.portable.files import FORMAT
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.result import Result
+from qualify.portable.judge.rule import Rule
+from qualify.portable.judge.verdict import Verdict
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.runners.onnxruntime import CPU
 from qualify.regimes.partition import Regimes
 from qualify.report.git import commit_of
 from qualify.report.ledger import Ledger
 from qualify.report.stored import Signoff, StoredRun, StoredTest
-from qualify.report.verdict import Verdict
 
 _MOST_DRAWN = 4
 # Records that are stored as they are.
@@ -40,7 +41,7 @@ _KEYS: dict[str, type[records.Record]] = {
     "baseline": records.AgainstBaseline,
     "fp16": records.Headroom,
     "footprint": Footprint,
-    "multiply_adds": records.Gains,
+    "multiply_adds": records.WorkShares,
 }
 
 
@@ -100,17 +101,18 @@ def _details(evidence: Evidence) -> dict[str, object]:
         )
         found |= {"export": asdict(file.origin) | stamps, "precision": file.policy.precision}
         found |= {"provider": CPU, "versions": file.versions, "machine": file.machine}
-    if terms := evidence.last(Terms):
-        plan = asdict(replace(terms.plan, cases=evidence.all(SavedCase)))
-        found |= {"axes": terms.axes, "tolerances": plan["rules"], "replay": plan}
-        found["trtexec"] = terms.plan.build().trtexec(terms.plan.tensorrt)
-    total = Agreement.over(
-        result.agreement
-        for result in evidence.results
-        if result.group == "samples" or not (quantised or result.group == "diagnosis")
-    )
+    if criteria := evidence.last(Criteria):
+        plan = asdict(replace(criteria.plan, cases=evidence.all(SavedCase)))
+        found |= {
+            "axes": criteria.axes,
+            "tolerances": _tolerances(criteria.plan.rules),
+            "replay": plan,
+        }
+        found |= {"graph_tolerances": _tolerances(criteria.unrounded)} if criteria.unrounded else {}
+        found["trtexec"] = criteria.plan.build().trtexec(criteria.plan.tensorrt)
+    total = Agreement.over(r.agreement for r in evidence.results if r.sample or not quantised)
     found["agreement"] = asdict(total) | {"rate": total.rate, "summary": str(total)}
-    found["exhibits"] = _exhibits(evidence, total)
+    found["exhibits"] = _shown_rows(evidence, total)
     if file and quantised and total.total and (samples := evidence.last(records.SampleCount)):
         found["int8"] = {
             "rate": total.rate,
@@ -122,10 +124,17 @@ def _details(evidence: Evidence) -> dict[str, object]:
     return found
 
 
-def _exhibits(evidence: Evidence, total: Agreement) -> list[dict[str, object]]:
+def _tolerances(rules: dict[str, Rule]) -> dict[str, dict[str, object]]:
+    return {
+        name: {"decision": rule.decision, "typical": rule.sizes.typical, **asdict(rule.limit)}
+        for name, rule in rules.items()
+    }
+
+
+def _shown_rows(evidence: Evidence, total: Agreement) -> list[dict[str, object]]:
     """The rows that the listed calls are about, and a few on which the sides are drawn."""
     rows = {(call.case, call.index[0]) for call in (*total.closest, *total.flipped)}
-    found = sorted(evidence.all(Exhibit), key=lambda item: item.text.startswith("generated"))
+    found = sorted(evidence.all(ShownRow), key=lambda item: item.text.startswith("generated"))
     drawn = [item for item in found if item.sides][:_MOST_DRAWN]
     listed = (replace(e, sides=[]) for e in found if e not in drawn and (e.case, e.row) in rows)
     return list(map(asdict, [*drawn, *listed]))
@@ -181,11 +190,13 @@ def _standing_caveats(entry: Entry, evidence: Evidence) -> list[str]:
 
 def _basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
     """How each kind of claim is known."""
-    target, file, terms = entry.profile, evidence.last(FileUnderTest), evidence.last(Terms)
+    target, file, criteria = entry.profile, evidence.last(FileUnderTest), evidence.last(Criteria)
     basis: dict[str, list[str]] = {"measured": [], "simulated": [], "from_tables": []}
-    if file and terms and evidence.results:
+    if file and criteria and evidence.results:
         ran = "Outputs and decisions against eager FP32 PyTorch, at the listed shapes"
-        basis["simulated" if file.policy.half else "measured"].append(f"{ran}, on {terms.runner}.")
+        basis["simulated" if file.policy.half else "measured"].append(
+            f"{ran}, on {criteria.runner}."
+        )
         if file.policy.half:
             basis["measured"].append("That the file loads and runs on onnxruntime's CPU provider.")
     if target and evidence.last(TargetCheck):

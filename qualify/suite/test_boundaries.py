@@ -16,4 +16,4 @@ def test_boundary(export: Export, qualify_plan: Plan, group: str) -> None:
 def test_error_is_level_across_the_window(export: Export) -> None:
     """Where attention has a window, crossing its edge does not make the error jump."""
     if not export.assert_level_across_windows():
-        not_applicable("it needs an FP32 file, and attention with a window")
+        not_applicable("it needs a graph in FP32, and attention with a window")

@@ -10,6 +10,15 @@ def test_no_weight_is_missing(qualify_reference: Reference, qualify_entry: Entry
     )
 
 
+def test_no_weight_is_left_out(qualify_reference: Reference, qualify_entry: Entry) -> None:
+    """Nor can it see a trained layer that the model never loads."""
+    assert_none(
+        "The model leaves out trained weights of its own layers. Mend its config, or name them "
+        f"in {qualify_entry.where('unused')}",
+        qualify_reference.unused_weights(),
+    )
+
+
 def test_reference_is_deterministic(qualify_reference: Reference) -> None:
     """PyTorch gives the same outputs twice."""
     error = qualify_reference.repeat_error

@@ -1,17 +1,19 @@
-"""Runs the standard tests on an entry without starting pytest, where many verdicts are needed."""
+"""Runs the real plugin inside this process, where many verdicts are needed."""
 
-import importlib
-import inspect
+import contextlib
+import io
+import json
+import os
+import sys
 from dataclasses import dataclass
+from unittest import mock
 
-from qualify import Candidate, Entry, Export, Plan, Reference, evidence
-from qualify.bench.bench import Bench
-from qualify.cache.cache import Cache
-from qualify.config.targets import load_targets
-from qualify.errors import Failure, NotApplicable
-from qualify.plugin.collection import _MODULES
-from qualify.report.verdict import decide
-from qualify.run import Run
+import pytest
+from project import toml
+
+from qualify.evidence import Evidence
+from qualify.plugin import running
+from qualify.report.ledger import Ledger
 
 
 @dataclass
@@ -19,55 +21,38 @@ class Judgement:
     verdict: str
     told: str
     caveats: str
-    evidence: evidence.Evidence
-
-
-def _standard_tests():
-    for module in (importlib.import_module(f"qualify.suite.test_{name}") for name in _MODULES):
-        for name, test in vars(module).items():
-            if name.startswith("test_"):
-                (key, values), *_ = [m.args for m in getattr(test, "pytestmark", [])] or [("", [0])]
-                yield from ((f"{name}[{value}]", test, {key: value}) for value in values)
+    evidence: Evidence
+    bundle: object
 
 
 def judge(root, explain=False, **keys):
-    """It stops at the first failure, unless that is to be explained."""
-    records, told, cache = [], set(), Cache()
-    cache.root = root / ".cache"
-    profile = load_targets({}, root).get(keys.get("target"))
-    entry = Entry(name="m", file=root / "models.toml", profile=profile, **keys)
-    run = Run(
-        cache, lambda record, blob=b"": records.append(record), "standard", 0, False, 1, None, str
+    """It stops at the first failure, and leaves that undiagnosed, unless it is to `explain`."""
+    project, ledgers, add = root / "project", set(), Ledger.add
+    project.mkdir(exist_ok=True)
+    lines = [f"{key} = {toml(value)}" for key, value in keys.items()]
+    (root / "models.toml").write_text("\n".join(["[models.m]", *lines]))
+    (project / "pytest.ini").touch()
+
+    def noting(ledger, *record):
+        ledgers.add(ledger)
+        add(ledger, *record)
+
+    settings = {"QUALIFY_CACHE": str(root / ".cache"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    with (
+        contextlib.chdir(project),
+        contextlib.redirect_stdout(output := io.StringIO()),
+        contextlib.redirect_stderr(output),
+        mock.patch.dict(os.environ, settings),
+        mock.patch.object(sys, "path", [*sys.path]),
+        mock.patch.object(Ledger, "add", noting),
+        mock.patch.object(running, "_explained", running._explained if explain else str),
+    ):
+        options = ["-p", "qualify.plugin.entry", "-s", "--models-file=../models.toml"]
+        status = pytest.main([*options, *["-x"] * (not explain)])
+    assert status in (0, 1) and ledgers, output.getvalue()
+    signoff = json.loads((project / "reports/m/signoff.json").read_text())
+    told = " ".join([*signoff["reasons"], *(test["message"] for test in signoff["tests"])])
+    caveats, evidence = " ".join(signoff["caveats"]), ledgers.pop().evidence
+    return Judgement(
+        signoff["verdict"], " ".join(told.split()), caveats, evidence, project / "reports/m"
     )
-
-    def note(name, step):
-        outcome, message = "passed", ""
-        try:
-            step()
-        except NotApplicable:
-            outcome = "not-applicable"
-        except Failure as failure:
-            outcome = "failure" if failure.rejects else "error"
-            message = failure.explain() if explain and failure.cause not in told else str(failure)
-            told.add(failure.cause)
-        records.append(evidence.TestOutcome(name, outcome, message, torn_down=True))
-        return not message
-
-    def build():
-        reference = Reference(entry, run)
-        file = Candidate(reference, iter(()))
-        plan = Plan(reference, file)
-        fixtures.update(qualify_reference=reference, qualify_file=file, qualify_plan=plan)
-        fixtures["export"] = Export(Bench(reference, file, plan))
-
-    fixtures = {"qualify_entry": entry}
-    for name, test, given in _standard_tests() if note("fixtures", build) else ():
-        arguments = [(fixtures | given)[key] for key in inspect.signature(test).parameters]
-        if not note(name, lambda test=test, arguments=arguments: test(*arguments)) and not explain:
-            break
-    cache.release()
-    found = evidence.Evidence(tuple(records))
-    verdict = decide(found)
-    messages = " ".join([*verdict.reasons, *(test.message for test in found.tests)])
-    caveats = " ".join(caveat.text for caveat in found.all(evidence.Caveat))
-    return Judgement(verdict.name, " ".join(messages.split()), caveats, found)

@@ -7,18 +7,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from rules import rule_of
 
 from qualify.portable import junit
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.compare import compare
-from qualify.portable.judge.rule import Expectation, Rule
+from qualify.portable.judge.policy import FP16
+from qualify.portable.judge.rule import Expectation
 from qualify.portable.replay import saved_cases
+from qualify.portable.replay.plan import SavedCase
 
 LOGITS = arrays(np.float32, (3, 4), elements=st.floats(-100, 100, width=32))
 
 
 def judged(wanted, got, decision="argmax", valid=True):
-    rule = Rule(decision, atol=1e-3, rtol=1e-3, typical=1.0, cosine=0.999)
+    rule = rule_of(decision, atol=1e-3, rtol=1e-3, cosine=0.999, agreement=0.9)
     expectation = Expectation({"y": np.array(wanted)}, {"y": np.array(valid)})
     return compare(expectation, {"y": np.array(got)}, {"y": rule})
 
@@ -35,7 +38,7 @@ def test_one_wrong_value_fails_unless_it_is_padding(wanted, at, wrong):
 
 
 def test_missing_or_misshapen_output_fails():
-    rules = {"y": Rule("none", 1, 1, 1, 1)}
+    rules = {"y": rule_of("none")}
     assert compare(Expectation({"y": np.ones((1, 2))}, {}), {}, rules).fault == "shape"
     assert judged([[1.0, 1.0]] * 2, [[1.0, 1.0]]).fault == "shape"
 
@@ -66,10 +69,32 @@ def test_transcripts_ignore_repeats_and_blanks():
 
 @pytest.mark.parametrize(("extra", "fault"), [(1e-5, ""), (0.5, "value")])
 def test_sparse_terms_are_matched_by_id(extra, fault):
-    rules = {"w": Rule("top-terms", 1e-6, 3e-4, 1.0, 1.0, ids="i")}
+    rules = {"w": rule_of("top-terms", settings={"ids": "i"})}
     expectation = Expectation({"i": np.array([4, 9]), "w": np.array([1.0, 2.0])}, {})
     actual = {"i": np.array([9, 700, 4]), "w": np.array([2.0, extra, 1.0])}
     assert compare(expectation, actual, rules).fault == fault
+
+
+def one(rule, wanted, got):
+    return compare(Expectation({"y": np.float32(wanted)}, {}), {"y": np.float32(got)}, {"y": rule})
+
+
+def test_wrong_direction_fails_its_case_although_each_value_is_within_its_limit():
+    rule = rule_of("cosine", FP16)
+    assert one(rule, [[0.06, 0.0]], [[0.06, 0.03]]).fault == "decision"
+    assert not one(rule, [[0.06, 0.0]], [[0.06, 0.001]]).fault
+
+
+def test_no_decisions_have_no_rate():
+    agreement = one(rule_of("ranking"), [[1.0]], [[1.0]]).agreement
+    assert (agreement.total, agreement.rate, str(agreement)) == (0, None, "-")
+
+
+def test_mask_that_fp16_cannot_hold_agrees_only_in_fp16():
+    wanted, got = [[1.0, -1e9]], [[1.0, -np.inf]]
+    assert not one(rule_of("argmax", FP16), wanted, got).fault
+    assert one(rule_of("argmax"), wanted, got).fault
+    assert one(rule_of("argmax"), [[1.0, np.inf]], got).fault
 
 
 def test_wilson_interval():
@@ -78,10 +103,10 @@ def test_wilson_interval():
 
 def test_large_output_is_thinned_for_the_bundle_and_keeps_its_last_position(tmp_path):
     output = np.random.default_rng(0).random((2, 300, 5000), np.float32)
-    rules = {"y": Rule("argmax", 0, 0, 0, 1)}
+    rules = {"y": rule_of("argmax")}
     blob = saved_cases.pack({"x": np.ones(2)}, Expectation({"y": output}, {}), rules)
     (tmp_path / "case.npz").write_bytes(blob)
-    expectation = saved_cases.unpack(tmp_path / "case.npz")[1]
+    expectation = saved_cases.unpack(tmp_path, SavedCase("case.npz", "", {}))[1]
     assert len(blob) < output.nbytes / 30
     assert not compare(expectation, {"y": output}, rules).fault
     output[-1, -1, 0] += 1

@@ -11,10 +11,10 @@ from exporting import dynamic_int8, load
 from in_process import judge
 from project import classifier
 
-from qualify.evidence import FileUnderTest, Gains, SampleCount
+from qualify.evidence import FileUnderTest, SampleCount, WorkShares
 from qualify.graph import half
 from qualify.graph.footprint import multiply_adds
-from qualify.reference.rules import _evened
+from qualify.portable.judge.scale import Sizes
 
 OWN = {"checkpoint": "weights", "task": "small_tasks:Small", "options": {"head": "cosine"}}
 
@@ -32,7 +32,7 @@ def flawed(flaw):
 def outcome(found):
     assert found.verdict == "qualified", found.told
     spared = {item.part: item.why for item in found.evidence.last(FileUnderTest).origin.spared}
-    return found.evidence.last(Gains).shares, spared
+    return found.evidence.last(WorkShares).shares, spared
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -108,7 +108,8 @@ def test_work_of_every_kind_is_counted():
 
 def test_dead_feature_is_not_held_to_its_own_size():
     sizes = [1e-9, *[2.0] * 40]
-    assert _evened(sizes) == [2.0] * 41 and _evened(sizes[:5]) == sizes[:5]
+    wide, narrow = (Sizes(2, [own]).evened(one_unit=False) for own in (sizes, sizes[:5]))
+    assert (wide.by_position, narrow.by_position) == ([[2.0] * 41], [sizes[:5]])
 
 
 def test_operator_without_fp16_keeps_fp32():

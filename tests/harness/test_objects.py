@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rules import rule_of
 
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.policy import FP16, FP32
-from qualify.portable.judge.pooled import objections
-from qualify.portable.judge.rule import Expectation, Rule
+from qualify.portable.judge.pooled import shortfalls
+from qualify.portable.judge.rule import Expectation
 
 SETTINGS = {"boxes": "det[0:4]", "scores": "det[4]", "classes": "det[5]", "nms": 0.45}
 FOUND = np.array(
@@ -26,8 +27,7 @@ FOUND = np.array(
 
 
 def rules(policy=FP32):
-    limits = (policy.atol, policy.rtol, 1, policy.cosine)
-    return {"det": Rule("objects", *limits, settings=SETTINGS, flips_allowed=False)}
+    return {"det": rule_of("objects", policy, SETTINGS)}
 
 
 def judged(got, wanted=FOUND, policy=FP32):
@@ -76,14 +76,14 @@ def test_a_neighbour_may_survive_instead_only_in_reduced_precision():
     got = changed(1, slice(0, 4), [215, 200, 315, 340])
     assert judged(got).fault and not judged(got, policy=FP16).fault
     results = [judged(changed(3, slice(0, 4), [32, 300, 102, 400]), policy=FP16)] * 20
-    assert [found.title for found in objections(results, rules(FP16), 1)] == [
+    assert [found.title for found in shortfalls(results, rules(FP16), 0)] == [
         "Decisions on det disagree in class 2"
     ]
 
 
 def test_no_objects_are_no_evidence():
-    (found,) = objections([judged(FOUND[:0], FOUND[:0])], rules(), 1)
-    assert not found.rejects and "nothing was compared" in found.title
+    (found,) = shortfalls([judged(FOUND[:0], FOUND[:0])], rules(), 0)
+    assert not found.requirement.rejects and "nothing was compared" in found.title
 
 
 @pytest.mark.parametrize("lowest", [0.53, 0.5004])

@@ -18,7 +18,7 @@ from tiny import SIZES
 from qualify import Axis, Output, Task
 from qualify.config.models_file import ModelsFile
 from qualify.errors import ConfigError
-from qualify.evidence import Exhibit
+from qualify.evidence import ShownRow
 from qualify.tasks._shared.images import make_picture
 
 SIDES = ("batch", None, "height", "width")
@@ -200,7 +200,7 @@ def test_detector_of_the_manual(yolo, tmp_path, name, precision):
     found = judge(tmp_path, **yolo[name], **samples, precision=precision)
     assert found.verdict == "qualified", found.told
     assert sum(result.agreement.total for result in found.evidence.results) > 300
-    assert all(item.picture for item in found.evidence.all(Exhibit))
+    assert all(item.picture for item in found.evidence.all(ShownRow))
 
 
 @pytest.mark.slow

@@ -8,8 +8,9 @@ import pytest
 from exporting import dynamic_int8, edit, load, plain_fp16, static_int8, text_example
 from project import classifier
 
-from qualify.candidate import copies
+from qualify.candidate.form import require_live_rounding
 from qualify.errors import Unjudged
+from qualify.graph import simulation
 
 pytestmark = pytest.mark.slow
 
@@ -146,7 +147,7 @@ def test_canary_notices_dropped_rounding(monkeypatch):
         for value in (*model.graph.inputs, *model.graph.outputs):
             value.dtype = onnx_ir.DataType.FLOAT
 
-    copies.require_live_rounding()
-    monkeypatch.setattr(copies, "simulate_half", widen_only)
+    require_live_rounding()
+    monkeypatch.setattr(simulation, "simulate_half", widen_only)
     with pytest.raises(Unjudged, match="hides FP16 overflow"):
-        copies.require_live_rounding()
+        require_live_rounding()

@@ -9,6 +9,7 @@ from typing import Iterable, Union
 import numpy as np
 
 from ..arrays import Shape
+from .constants import WILSON_Z
 from .decision import Calls, Decision, Pair
 
 KEPT_CALLS = 5
@@ -50,20 +51,18 @@ class Agreement:
     by_class: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, name: str, decision: Decision, pair: Pair, constant: list[float], by_class: bool
-    ) -> Agreement:
+    def of(cls, name: str, decision: Decision, pair: Pair, constant: list[float]) -> Agreement:
         calls = decision.calls(pair)
         telling = np.zeros(len(calls.differs), bool)
         if constant:
             dead = np.where(pair.valid, constant if len(constant) == pair.got.shape[-1] else 0, 0)
             guesses = decision.calls(pair._replace(got=dead.astype(pair.got.dtype)))
             telling = guesses.differs & ~guesses.tied
-        return cls.of_calls(name, decision, calls, telling, by_class)
+        return cls.of_calls(name, decision, calls, telling)
 
     @classmethod
     def of_calls(
-        cls, name: str, decision: Decision, calls: Calls, telling: np.ndarray, by_class: bool
+        cls, name: str, decision: Decision, calls: Calls, telling: np.ndarray
     ) -> Agreement:
         flips, texts = calls.differs & ~calls.tied, decision.transcripts(calls)
 
@@ -87,7 +86,7 @@ class Agreement:
             classes={name: np.unique(calls.expected)[:2].tolist()} if decision.picks_class else {},
             closest=[call(at) for at in nearest if np.isfinite(calls.margin[at])],
             flipped=[call(at) for at in np.flatnonzero(flips)[:KEPT_CALLS]],
-            by_class=_by_class(calls.classes) if by_class and calls.classes is not None else {},
+            by_class=_by_class(calls.classes) if calls.classes is not None else {},
         )
 
     @classmethod
@@ -114,11 +113,11 @@ class Agreement:
         return 1 - self.flips / self.total if self.total else None
 
     def is_below(self, least: float) -> bool:
-        return self.total - self.flips < least * self.total - 1e-9
+        return self.total - self.flips < round(least * self.total, 9)
 
     def interval(self, samples: int) -> tuple[float, float]:
         """The 95% Wilson interval. One sample's decisions are correlated, so samples count."""
-        z2, n, rate = 1.96**2, max(samples, 1), self.rate or 0.0
+        z2, n, rate = WILSON_Z**2, max(samples, 1), self.rate or 0.0
         middle = (rate + z2 / (2 * n)) / (1 + z2 / n)
         half = math.sqrt(z2 * (rate * (1 - rate) / n + z2 / (4 * n * n))) / (1 + z2 / n)
         return max(0.0, middle - half), min(1.0, middle + half)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-MOST_REORDERED = 2048
+from .constants import FINEST_TIE, FP32_ATOL, MOST_POSITIONS, TINY
 
 
 class Detections(NamedTuple):
@@ -32,7 +32,7 @@ def corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
 
 def overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """Intersection over union, of each with each. A margin lets boxes without area overlap too."""
-    margin = 1e-3 * max(np.abs(ours).max(initial=0), 1e-9) * np.array([-1, -1, 1, 1])
+    margin = FINEST_TIE * max(np.abs(ours).max(initial=0), TINY) * np.array([-1, -1, 1, 1])
     a, b = (ours + margin)[:, None], (theirs + margin)[None]
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = np.maximum(sides, 0).prod(-1)
@@ -53,8 +53,8 @@ def paired(costs: np.ndarray) -> np.ndarray:
 def order_of(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
     """Which of the file's vectors stands for each of PyTorch's: its own, unless that is far off."""
     order, apart = np.arange(len(wanted)), np.square(wanted - got).sum(-1)
-    if apart.max(initial=0) > 1e-10:
-        moved = np.argsort(-apart, kind="stable")[:MOST_REORDERED]
+    if apart.max(initial=0) > FP32_ATOL**2:
+        moved = np.argsort(-apart, kind="stable")[: 2 * MOST_POSITIONS]
         ours, theirs = wanted[moved], got[moved]
         costs = np.square(ours).sum(-1)[:, None] + np.square(theirs).sum(-1) - 2 * ours @ theirs.T
         partners = paired(costs)

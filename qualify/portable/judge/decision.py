@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from ..arrays import Arrays
 from . import decisions
 
 
@@ -41,6 +42,10 @@ class Decision:
     by_vector = False  # Whether each vector along the last axis is decided alone.
     class_mark = 0.0  # The least agreement within each class that its calls name.
     least_scale = 0.0
+    shares_a_unit = False  # Whether it reads a vector's elements against each other.
+    decides = True
+    needs_calls = False  # Whether a case without calls compares nothing at all.
+    index_outputs: Sequence[str] = ()  # Other outputs, which only say where this one's values go.
 
     @staticmethod
     def named(name: str, **settings: Any) -> Decision:
@@ -57,6 +62,10 @@ class Decision:
     def predict(self, row: np.ndarray, labels: Sequence[str]) -> Any:
         """The decision, in the words of the task's labels."""
         return self.decide(row)
+
+    def dense_values(self, name: str, sides: Sequence[Arrays]) -> list[np.ndarray]:
+        """The output of each side, in a form that can be compared element by element."""
+        return [side[name] for side in sides]
 
     def calls(self, pair: Pair) -> Calls:
         """One call a row. It is a tie if the rows are much closer than their limit."""

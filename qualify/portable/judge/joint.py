@@ -27,8 +27,6 @@ class Joined(NamedTuple):
 class JointDecision(Decision):
     """It gets each output with its class axis last."""
 
-    needs_calls = False  # Whether a case without calls compares nothing at all.
-
     @property
     def reads(self) -> list[str]:
         raise NotImplementedError

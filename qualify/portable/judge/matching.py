@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .boxes import Detections, overlaps, paired
+from .constants import (
+    FINEST_TIE,
+    FP32_ATOL,
+    MARGIN,
+    MOST_POSITIONS,
+    SAME_BOX,
+    STANDARD_ERRORS,
+    TINY,
+    WIDEST_TIE,
+)
 from .decision import Calls
 
-_SAME_BOX = 0.9  # Below this overlap, suppression may have kept a neighbour instead.
-_MOST_OBJECTS = 1000  # Of a row.
+_SPREAD = 2 * STANDARD_ERRORS  # From the lowest likely error to the highest.
 
 
 class Marks(NamedTuple):
@@ -44,7 +53,7 @@ def match(
         if marks.nms is not None:
             alike = _one_to_one(alike, overlap)
             marks = _narrowed(marks, ours, theirs, overlap * alike)
-            swapped = (overlap < _SAME_BOX) & (
+            swapped = (overlap < SAME_BOX) & (
                 np.abs(ours.score[:, None] - theirs.score) <= marks.band
             )
             alike &= ~(swapped & (coarse | _level(ours)[:, None]))
@@ -59,9 +68,9 @@ def match(
 
 
 def _candidates(side: Detections, row: int, marks: Marks) -> Detections:
-    least = marks.threshold - marks.band if marks.nms is None else 1e-30
+    least = marks.threshold - marks.band if marks.nms is None else TINY
     own = side.take((side.row == row) & (side.score >= least))
-    return own.take(np.argsort(-own.score, kind="stable")[:_MOST_OBJECTS])
+    return own.take(np.argsort(-own.score, kind="stable")[:MOST_POSITIONS])
 
 
 def _one_to_one(alike: np.ndarray, overlap: np.ndarray) -> np.ndarray:
@@ -70,18 +79,19 @@ def _one_to_one(alike: np.ndarray, overlap: np.ndarray) -> np.ndarray:
 
 def _narrowed(marks: Marks, ours: Detections, theirs: Detections, overlap: np.ndarray) -> Marks:
     """The objects that match show how much this file really rounds."""
-    here, there = np.nonzero(overlap >= _SAME_BOX)
-    if len(here) < 3:
+    here, there = np.nonzero(overlap >= SAME_BOX)
+    if len(here) <= 2:
         return marks
-    scores = ours.score[here].clip(0.02, 0.98)  # Near its ends, a score moves less.
-    moved = np.abs(ours.score[here] - theirs.score[there]) / (4 * scores * (1 - scores))
-    band = max(6 * moved.max(), marks.band / 5, 1e-3)
-    leeway = max(4 * (1 - overlap[here, there].min()), marks.leeway / 5, 2e-3)
+    scores = ours.score[here].clip(WIDEST_TIE / 2, 1 - WIDEST_TIE / 2)
+    steepness = 1 - (2 * scores - 1) ** 2  # Near its ends, a score moves less.
+    moved = np.abs(ours.score[here] - theirs.score[there]) / steepness
+    band = max(_SPREAD * moved.max(), marks.band / _SPREAD, FINEST_TIE)
+    leeway = max(MARGIN * (1 - overlap[here, there].min()), marks.leeway / _SPREAD, 2 * FINEST_TIE)
     return marks._replace(band=min(band, marks.band), leeway=min(leeway, marks.leeway))
 
 
 def _level(side: Detections) -> np.ndarray:
-    return (np.abs(side.score[:, None] - side.score) <= 2e-6).sum(axis=1) > 1
+    return (np.abs(side.score[:, None] - side.score) <= 2 * FP32_ATOL).sum(axis=1) > 1
 
 
 def _standing(
@@ -92,7 +102,7 @@ def _standing(
     near = np.abs(own.score - marks.threshold) <= marks.band
     near |= (own.lead <= marks.band) & (overlap >= marks.overlap).any(axis=1)
     if len(other.score) >= len(own.score) > 0 and (
-        marks.nms is not None or len(own.score) == _MOST_OBJECTS
+        marks.nms is not None or len(own.score) == MOST_POSITIONS
     ):
         near |= np.abs(gap[:, -1]) <= marks.band  # A full list may have had no room for it.
     if marks.nms is None:
@@ -123,7 +133,9 @@ def _lines(
         counted |= low & (np.ptp(own.score[low]) > 2 * marks.band)
     displaced = standing.displaced & counted & ~standing.found
     # Rounding displaces an object here and there, and never all of them.
-    excused = displaced & coarse & ((displaced & ~standing.level).sum() < max(4, counted.sum()))
+    excused = (
+        displaced & coarse & ((displaced & ~standing.level).sum() < max(MARGIN, counted.sum()))
+    )
     undecided = standing.level & ~standing.found & (displaced | standing.near)
     for at in np.flatnonzero(counted & ~undecided):
         found, near = standing.found[at], standing.near[at]

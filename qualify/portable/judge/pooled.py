@@ -2,68 +2,71 @@
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, Sequence
 
 from .agreement import Agreement
+from .constants import CLEAR_VARIATION, INT8_AGREEMENT, LEAST_VALUES, MARGIN, MOST_LOST
+from .constants import STANDARD_ERRORS as ERRORS
 from .result import Deviation, Result
 from .rule import Rule
-from .sums import MOST_COLUMNS, Sums
+from .sums import Sums
+from .verdict import Requirement, Shortfall
 
-SAMPLE_MARGIN = 4  # Generated inputs may do this many times worse than the samples.
-_LEAST_VALUES = 16
-_MOST_ERROR = 0.35  # Of an output's size. A cosine of 0.95 leaves about as much.
-_CLEAR_VARIATION = 0.03  # Of an output's size. Even 8 bits can follow this.
-_MOST_UNJUDGED = 0.25
+_MOST_ERROR = (2 * (1 - INT8_AGREEMENT)) ** 0.5  # Of an output's size: what INT8's cosine leaves.
+_LISTED = 5
 
 
-class Objection(NamedTuple):
-    title: str
-    facts: Sequence[str] = ()
-    rejects: bool = True  # Otherwise the evidence is too thin.
-
-
-def objections(
-    results: Sequence[Result], rules: dict[str, Rule], least: float, least_samples: int = 0
-) -> Iterator[Objection]:
-    counted = [result for result in results if result.inside and result.group != "diagnosis"]
-    real = [result for result in counted if result.group == "samples"]
-    others = [result for result in counted if result.group != "samples"]
+def shortfalls(
+    results: Sequence[Result], rules: dict[str, Rule], samples: int
+) -> Iterator[Shortfall]:
+    """`samples` is how many the entry has. The results may hold only some of them."""
+    counted = [result for result in results if result.inside]
+    real = [result for result in counted if result.sample]
+    others = [result for result in counted if not result.sample]
     for name, rule in rules.items():
-        if rule.flips_allowed:
-            yield from _rate_on_samples(name, real, least, least_samples)
-            yield from _rate_elsewhere(name, others, 1 - SAMPLE_MARGIN * (1 - least))
-        yield from _classes(name, rule, real if rule.tie_rtol else counted)
-        blind = getattr(rule.decider, "needs_calls", False) and real + others
-        if blind and not any(d.agreement.total or d.fault for d in _of(name, counted)):
-            title = f"No case gave an object in {name}, so nothing was compared"
-            yield Objection(title, ["Give `samples` in which the model finds some."], False)
+        if rule.limit.flips_allowed:
+            yield from _rate_on_samples(name, rule, real, samples)
+            yield from _rate_elsewhere(name, rule, others)
+        yield from _rows_within_limit(name, "samples", real, rule.policy.agreement)
+        yield from _rows_within_limit(name, "other rows", others, _elsewhere(rule))
+        # INT8 is calibrated for inputs like the samples, so they are what must be right.
+        fair = real if rule.policy.quantised else counted
+        yield from _classes(name, rule, fair)
         if sums := _sums(name, counted):
             yield from _variation(name, rule, sums)
-        # Where the samples set the limits, they are what must be right on the whole.
-        if sums := _sums(name, real if rule.tie_rtol else counted):
-            yield from _sizes(name, rule, sums)
+        if sums := _sums(name, fair):
+            yield from _channels(name, rule, sums)
+        yield from _too_little(name, rule, counted, samples)
     unjudged = sum(not result.judged for result in counted)
-    if unjudged > _MOST_UNJUDGED * len(counted):
+    if MARGIN * unjudged > len(counted):
         title = f"{unjudged} of {len(counted)} cases could not be judged"
-        yield Objection(title, ["PyTorch's own outputs move too much with rounding."], False)
+        why = "PyTorch's own outputs move too much with rounding. Write their `tolerance`."
+        yield Shortfall(Requirement.EVIDENCE, title, [why])
 
 
 def _of(name: str, results: Sequence[Result]) -> list[Deviation]:
     return [d for result in results for d in result.deviations if d.output == name]
 
 
-def _rows(results: Sequence[Result]) -> int:
-    return sum(result.shape.get("batch", 1) for result in results)
+def _tally(name: str, results: Sequence[Result]) -> tuple[Agreement, int]:
+    """The decisions, and the rows that they come from."""
+    rows = sum(result.shape.get("batch", 1) for result in results)
+    return Agreement.over(deviation.agreement for deviation in _of(name, results)), rows
+
+
+def _elsewhere(rule: Rule) -> float:
+    return 1 - MARGIN * (1 - rule.policy.agreement)
 
 
 def _rate_on_samples(
-    name: str, results: Sequence[Result], least: float, least_samples: int
-) -> Iterator[Objection]:
-    tally, rows = Agreement.over(d.agreement for d in _of(name, results)), _rows(results)
+    name: str, rule: Rule, results: Sequence[Result], samples: int
+) -> Iterator[Shortfall]:
+    (tally, rows), least = _tally(name, results), rule.policy.agreement
     low, high = tally.interval(rows)
-    if tally.is_below(least) and (rows >= least_samples or high < least):
+    # Of some of the samples, or of too few, only the whole interval counts.
+    if tally.is_below(least) and (rows >= max(samples, rule.policy.min_samples) or high < least):
         interval = f"95% confidence interval {low:.1%} to {high:.1%}, on {rows} samples"
-        yield _disagreement(f"Decisions on {name}", tally, least, interval)
+        yield disagreement(f"Decisions on {name}", tally, least, interval)
     elif tally.telling:
         telling = Agreement(tally.telling, flips=tally.telling_flips, flipped=tally.flipped)
         constant = Agreement(tally.total, flips=tally.telling)
@@ -71,64 +74,109 @@ def _rate_on_samples(
         mark = min(least, 0.5) if constant.is_below(least) else least
         if telling.interval(min(telling.total, rows))[1] < mark:
             why = f"An output that ignored its input would agree in {constant} of all decisions."
-            yield _disagreement(f"The decisions on {name} that need the input", telling, mark, why)
+            yield disagreement(f"The decisions on {name} that need the input", telling, mark, why)
 
 
-def _rate_elsewhere(name: str, results: Sequence[Result], least: float) -> Iterator[Objection]:
-    tally = Agreement.over(d.agreement for d in _of(name, results))
-    if tally.total and tally.interval(_rows(results))[1] < least:
-        yield _disagreement(f"Away from the samples, decisions on {name}", tally, least)
+def _rate_elsewhere(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Shortfall]:
+    tally, rows = _tally(name, results)
+    if tally.total and tally.interval(rows)[1] < _elsewhere(rule):
+        yield disagreement(f"Away from the samples, decisions on {name}", tally, _elsewhere(rule))
 
 
-def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Objection]:
-    """The classes that fill most of a picture would hide the loss of a small one."""
-    tally, mark = Agreement.over(d.agreement for d in _of(name, results)), rule.decider.class_mark
+def disagreement(which: str, tally: Agreement, least: float, *facts: str) -> Shortfall:
+    title = f"{which} agree in {tally} ({tally.rate:.1%}); the least is {least:.1%}"
+    return Shortfall(Requirement.DECISIONS, title, [*facts, *map(str, tally.flipped)])
+
+
+def _rows_within_limit(
+    name: str, which: str, results: Sequence[Result], least: float
+) -> Iterator[Shortfall]:
+    """Rounding throws a row far off here and there, as it flips a decision."""
+    found = [deviation for deviation in _of(name, results) if deviation.by_row]
+    rows = Agreement(sum(len(d.by_row[0]) for d in found), flips=sum(len(d.misses) for d in found))
+    if rows.flips and rows.interval(rows.total)[1] < least:
+        worst = max(found, key=lambda deviation: deviation.ratio)
+        title = f"{name} is past its limit on {rows.flips} of {rows.total} {which}"
+        facts = [worst.summary, f"Up to {1 - least:.0%} may be. The limit is {worst.why}."]
+        yield Shortfall(Requirement.CASES, title, facts)
+
+
+def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Shortfall]:
+    """Common classes would hide the loss of a rare one."""
+    (tally, _), mark = _tally(name, results), rule.decider.class_mark
+    mark = min(mark, rule.policy.agreement)
     lost = {
         kind: f"class {kind}: {both:,} of {either:,} clear calls agree ({both / either:.0%})"
         for kind, (both, either) in tally.by_class.items()
-        if either >= _LEAST_VALUES
-        and Agreement(either, flips=either - both).interval(min(either, 100))[1] < mark
+        if either >= LEAST_VALUES
+        # Neighbouring pixels or frames are not independent.
+        and Agreement(either, flips=either - both).interval(min(either, MARGIN * LEAST_VALUES))[1]
+        < mark
     }
     if lost:
-        title = f"Decisions on {name} disagree in class {', '.join([*lost][:5])}"
-        yield Objection(title, [*[*lost.values()][:5], f"The least for a class is {mark:.0%}."])
-
-
-def _disagreement(which: str, tally: Agreement, least: float, *facts: str) -> Objection:
-    title = f"{which} agree in {tally} ({tally.rate:.1%}); the least is {least:.1%}"
-    return Objection(title, [*facts, *map(str, tally.flipped)])
+        title = f"Decisions on {name} disagree in class {', '.join([*lost][:_LISTED])}"
+        facts = [*[*lost.values()][:_LISTED], f"The least for a class is {mark:.0%}."]
+        yield Shortfall(Requirement.DECISIONS, title, facts)
 
 
 def _sums(name: str, results: Sequence[Result]) -> Sums | None:
     parts = [deviation.sums for deviation in _of(name, results) if deviation.sums]
-    return sums if parts and (sums := Sums(parts)).count.max() >= _LEAST_VALUES else None
+    return sums if parts and (sums := Sums(parts)).count.max() >= LEAST_VALUES else None
 
 
-def _variation(name: str, rule: Rule, sums: Sums) -> Iterator[Objection]:
+def _variation(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
     """Every value can be near PyTorch's while the small part that depends on the input is lost."""
     slope, scatter = sums.following()
     # Many cases share rows, so they are worth only a few independent ones.
-    dead = slope + 3 * scatter / _LEAST_VALUES**0.5 < 0.5
-    drowned = sums.variation > _CLEAR_VARIATION and (1 - slope) ** 2 + scatter**2 > 0.8**2
-    if rule.resolution and sums.variation > rule.resolution and (dead or drowned):
-        facts = [
-            f"It follows {slope:.0%} of each change in PyTorch's, and adds {scatter:.0%} noise."
-        ]
-        yield Objection(f"The file's {name} does not follow its input", facts)
+    dead = slope + ERRORS * scatter / LEAST_VALUES**0.5 < 0.5
+    drowned = sums.variation > CLEAR_VARIATION and (1 - slope) ** 2 + scatter**2 > MOST_LOST**2
+    if sums.variation > rule.policy.resolution and (dead or drowned):
+        how = f"It follows {slope:.0%} of each change in PyTorch's, and adds {scatter:.0%} noise."
+        yield Shortfall(Requirement.CHANNELS, f"The file's {name} does not follow its input", [how])
 
 
-def _sizes(name: str, rule: Rule, sums: Sums) -> Iterator[Objection]:
-    if rule.gain is None or sums.size * rule.typical <= rule.atol / rule.gain:
+def _channels(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
+    def short(title: str, *facts: str) -> Shortfall:
+        return Shortfall(Requirement.CHANNELS, title, facts)
+
+    most, typical = rule.policy.gain, rule.sizes.typical or 1
+    floor = rule.limit.atol / typical
+    if most is None or sums.size <= floor / most:
         return
-    allowed = f"Rounding explains up to {rule.gain:.1%}."
-    # Beside large values, a score or a probability still matters to a few hundredths.
-    least_error = 0.1 * rule.gain * min(4, 1 / rule.typical)
-    narrow = any(0 < len(profile) <= MOST_COLUMNS for profile in rule.usual)
-    if abs(sums.gain - 1) > rule.gain:
-        yield Objection(f"The file's {name} is {sums.gain:.3g} times PyTorch's", [allowed])
-    elif narrow and (columns := sums.scaled_columns(rule.gain, least_error)):
-        factors = [f"position {at} is {gain:.3g} times PyTorch's" for at, gain in columns.items()]
-        yield Objection(f"Part of the file's {name} has the wrong size", [*factors[:5], allowed])
+    allowed = f"Rounding explains up to {most:.1%}."
+    # Where a decision reads the channels together, a small one matters only as much as its size.
+    unit = 1.0 if rule.decider.shares_a_unit else rule.sizes.least / typical
+    if abs(sums.gain - 1) > most:
+        yield short(f"The file's {name} is {sums.gain:.3g} times PyTorch's", allowed)
+    elif dead := sums.dead_channels(CLEAR_VARIATION, unit, floor):
+        listed = ", ".join(map(str, dead[:_LISTED]))
+        how = "PyTorch's changes from input to input there, and the file's does not follow it."
+        yield short(f"The file's {name} is dead at position {listed}", how)
+    elif scaled := sums.scaled_channels(most, unit):
+        factors = [f"position {at} is {gain:.3g} times PyTorch's" for at, gain in scaled.items()]
+        yield short(f"Part of the file's {name} has the wrong size", *factors[:_LISTED], allowed)
     elif sums.error > _MOST_ERROR * sums.size:
         off = f"{sums.error / sums.size:.0%} of its size; the most is {_MOST_ERROR:.0%}"
-        yield Objection(f"The file's {name} is off by {off}")
+        yield short(f"The file's {name} is off by {off}")
+
+
+def _too_little(
+    name: str, rule: Rule, results: Sequence[Result], samples: int
+) -> Iterator[Shortfall]:
+    def thin(title: str, *facts: str) -> Shortfall:
+        return Shortfall(Requirement.EVIDENCE, title, facts)
+
+    def decided(some: Sequence[Result]) -> bool:
+        return any(d.agreement.total or d.fault for d in _of(name, some))
+
+    real, policy = [result for result in results if result.sample], rule.policy
+    all_ran = _tally(name, real)[1] >= samples
+    if rule.decider.needs_calls and results and not decided(results):
+        title = f"No case gave an object in {name}, so nothing was compared"
+        yield thin(title, "Give `samples` in which the model finds some.")
+    if policy.quantised and samples < policy.min_samples:
+        needed = f"at least {policy.min_samples} distinct real samples, and there are {samples}"
+        yield thin(f"INT8 needs decisions on {needed}", "Give more in `samples`.")
+    elif policy.quantised and rule.decider.decides and all_ran and not decided(real):
+        advice = ["A ranking needs batches of two rows or more."] * (rule.decision == "ranking")
+        yield thin(f"The samples gave no decision on {name}", *advice)

@@ -18,10 +18,11 @@ class Deviation:
     error: float = 0.0  # The largest absolute error, wherever it is.
     ratio: float = 0.0
     limit: float = 0.0
+    why: str = ""  # The limit's own sentence.
     agreement: Agreement = field(default_factory=Agreement)
     judged: bool = True  # False where PyTorch's own noise is too large to tell right from wrong.
-    scaled_error: float = 0.0  # The largest error, as a share of its element's scale.
-    row_error: float = 0.0
+    misses: list[int] = field(default_factory=list)  # The rows that are past the limit.
+    by_row: list[list[float]] = field(default_factory=list)  # For INT8: see `SampleError`.
     sums: list[list[float]] = field(default_factory=list)
 
     @property
@@ -29,21 +30,33 @@ class Deviation:
         return self.fault in ("", "value", "decision")
 
 
+def _worst(deviations: list[Deviation]) -> Deviation:
+    return max(deviations, key=lambda d: (not d.measured, bool(d.fault), d.ratio))
+
+
 @dataclass(frozen=True)
 class Result:
-    deviations: list[Deviation]
+    deviations: list[Deviation]  # Of the file as it is.
     shape: Shape = field(default_factory=dict)
     id: str = ""
-    group: str = ""
+    group: str = ""  # Only a label for reports.
+    sample: bool = False  # Its rows are the entry's real inputs.
     inside: bool = True  # Whether the file must serve it: `axes` holds it, and it has no NaN.
+    unrounded: list[Deviation] = field(default_factory=list)  # With its Q/DQ pairs taken out.
+    branches: dict[str, str] = field(default_factory=dict)  # How PyTorch went at places in doubt.
 
     @classmethod
     def of_crash(cls, message: str) -> Result:
         return cls([Deviation("", "crash", message)])
 
     @property
+    def graph_is_wrong(self) -> bool:
+        """Whether a fault stays when the rounding is taken out."""
+        return any(deviation.fault for deviation in self.unrounded)
+
+    @property
     def worst(self) -> Deviation:
-        return max(self.deviations, key=lambda d: (not d.measured, bool(d.fault), d.ratio))
+        return _worst(self.unrounded if self.graph_is_wrong else self.deviations)
 
     @property
     def fault(self) -> str:
@@ -51,7 +64,7 @@ class Result:
 
     @property
     def judged(self) -> bool:
-        return bool(self.fault) or all(deviation.judged for deviation in self.deviations)
+        return bool(self.fault) or all(d.judged for d in (*self.deviations, *self.unrounded))
 
     @property
     def error(self) -> float:

@@ -1,4 +1,4 @@
-"""What an output is compared with, and how closely."""
+"""What an output is compared with, and how."""
 
 from __future__ import annotations
 
@@ -10,36 +10,27 @@ import numpy as np
 
 from ..arrays import Arrays
 from .decision import Decision, restore
+from .limit import Limit
+from .policy import Policy
+from .scale import Sizes
 
 
 @dataclass(frozen=True)
 class Rule:
+    """How one output is judged."""
+
     decision: str
-    atol: float
-    rtol: float
-    typical: float  # The output's usual size, so a value near zero is not held to atol alone.
-    cosine: float
-    values_judged: bool = True
-    ids: str = ""  # For a sparse output: the output that holds its term ids.
-    blank: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)  # The decision's other attributes.
+    sizes: Sizes
+    policy: Policy
+    limit: Limit  # For a case that brings none of its own.
+    settings: dict[str, Any] = field(default_factory=dict)  # The decision's attributes.
     source: str = ""  # The code of a user's own decision.
-    usual: list[list[float]] = field(default_factory=list)  # The same by position, for each axis.
-    half: bool = False
-    flips_allowed: bool = True  # Otherwise one changed decision fails its case.
-    gain: float | None = None
-    resolution: float = 0.0
-    class_axis: int | None = None  # With one, agreement is also judged class by class.
-    # These come from the samples.
+    class_axis: int | None = None
     constant: list[float] = field(default_factory=list)  # The best answer that ignores the input.
-    tie_rtol: float | None = None  # A limit that the file set for itself must not excuse a flip.
-    row_size: float = 0.0  # A usual row's root mean square, in scales.
-    row_error: float | None = None  # The most that a row may be off, as a share of its size.
 
     @cached_property
     def decider(self) -> Decision:
-        settings = {"ids": self.ids, "blank": self.blank, **self.settings}
-        return restore(self.decision, settings, self.source)
+        return restore(self.decision, self.settings, self.source)
 
     def classes_last(self, array: np.ndarray) -> np.ndarray:
         moves = self.class_axis is not None and -array.ndim <= self.class_axis < array.ndim
@@ -50,16 +41,13 @@ class Rule:
         return np.moveaxis(array, -1, self.class_axis or 0) if moves else array
 
 
-@dataclass
+@dataclass(frozen=True)
 class Expectation:
-    """PyTorch's outputs, and masks that broadcast to the positions that count."""
+    """PyTorch's outputs on a case, masks that broadcast to the positions that count, and limits."""
 
     outputs: Arrays
     valid: Arrays
-    # Where PyTorch itself is unsteady, a limit grows by the lesser of `slack` and `stretch` limits.
-    slack: Arrays = field(default_factory=dict)
-    stretch: Arrays = field(default_factory=dict)
-    leniency: Arrays = field(default_factory=dict)  # A factor on limits that the samples set.
+    limits: dict[str, Limit] = field(default_factory=dict)
 
 
 def as_decided(

@@ -6,59 +6,96 @@ mask of -10,000, does not loosen the limit of the score beside it.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
 from typing import Sequence
 
 import numpy as np
 
-_MASK = -999.0  # At or below this, a value may only mean "masked".
-_MOST_POSITIONS = 1024  # A wider axis is taken to hold one kind of value.
-_ALIKE = 8  # Positions within this factor hold one kind of value, and share their rounding error.
+from .constants import ALIKE, HUGE, LEAST_VALUES, MARGIN, MASK, MOST_POSITIONS, TINY
 
 
-def learn_usual(
-    outputs: Sequence[np.ndarray], fixed: list[bool]
-) -> tuple[float, list[list[float]]]:
-    """From a few runs, with zeros for padding: the usual size, and that at each fixed position."""
-    finite = [np.where(np.isfinite(out), out, 0).astype(np.float64) for out in outputs]
-    unmasked = [np.where(out > _MASK, out, 0) for out in finite]
+@dataclass(frozen=True)
+class Sizes:
+    """What is usual for one output of PyTorch's."""
+
+    typical: float
+    by_position: list[list[float]] = field(default_factory=list)  # For each fixed axis.
+    least: float = 0.0  # Below this, the task says that rounding error shrinks no further.
+    row: float = 1.0  # A row's root mean square, in scales.
+
+    def usual(self, shape: tuple[int, ...]) -> np.ndarray:
+        """An array that broadcasts to this shape."""
+        usual = np.full([1] * len(shape), self.typical, np.float32)
+        for axis, (sizes, width) in enumerate(zip(self.by_position, shape)):
+            if len(sizes) == width:
+                along = np.array(sizes, np.float32).reshape(-1, *[1] * (len(shape) - axis - 1))
+                usual = np.minimum(usual, along)
+        return np.maximum(usual, TINY)
+
+    def scales(self, wanted: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """An element's own size, or the usual one, which grows when most of its vector is large."""
+        usual = self.usual(wanted.shape)
+        some = (Ellipsis, slice(None, None, wanted.shape[-1] // (2 * LEAST_VALUES) + 1))
+        sample, units = wanted[some], np.broadcast_to(usual, wanted.shape)[some]
+        counted = valid[some] & ~masked(sample, units)
+        ordered = np.sort(np.where(counted, np.abs(sample) / units.astype(float), np.inf), axis=-1)
+        middle = np.take_along_axis(ordered, (counted.sum(-1, keepdims=True) - 1) // 2, axis=-1)
+        level = np.where(np.isfinite(middle), np.clip(2 * middle, 1, HUGE), 1).astype(np.float32)
+        return np.maximum(np.abs(wanted), usual * level)
+
+    def evened(self, one_unit: bool) -> Sizes:
+        """For INT8, whose noise reaches a nearly dead feature as it does any other."""
+
+        def even(sizes: list[float]) -> list[float]:
+            features = one_unit or len(sizes) >= 2 * LEAST_VALUES
+            return np.maximum(sizes, np.median(sizes)).tolist() if sizes and features else sizes
+
+        return replace(self, by_position=list(map(even, self.by_position)))
+
+
+def learn_sizes(
+    runs: Sequence[tuple[np.ndarray, np.ndarray]], fixed: list[bool], least: float = 0.0
+) -> Sizes:
+    """From the values and whole masks of a few runs."""
+    finite = [np.where(valid & np.isfinite(out), out, 0).astype(float) for out, valid in runs]
+    unmasked = [np.where(out > MASK, out, 0) for out in finite]
     sizes = [np.abs(out) for out in (unmasked if any(map(np.any, unmasked)) else finite)]
     typical, profiles = _usual(np.concatenate([size.ravel() for size in sizes])), []
     for axis, is_fixed in enumerate(fixed):
         widths = {size.shape[axis] for size in sizes}
         own = np.zeros(0)
-        if is_fixed and len(widths) == 1 and 1 < max(widths) <= _MOST_POSITIONS:
+        if is_fixed and len(widths) == 1 and 1 < max(widths) <= MOST_POSITIONS:
             lines = [np.moveaxis(size, axis, 0).reshape(max(widths), -1) for size in sizes]
             own = np.array([_usual(line) or typical for line in np.concatenate(lines, axis=1)])
-        profiles.append([float(f"{own[own <= _ALIKE * size].max():.3g}") for size in own])
-    return max((max(profile) for profile in profiles if profile), default=typical), profiles
+        profiles.append([max(least, float(f"{own[own <= ALIKE * n].max():.3g}")) for n in own])
+    typical = max((max(profile) for profile in profiles if profile), default=typical)
+    found, rows = Sizes(max(typical, least), profiles, least), []
+    for values, (_, valid) in zip(map(as_rows, finite), runs):
+        if values.size:
+            rows += row_sizes(
+                values / found.scales(values, as_rows(valid)), as_rows(valid)
+            ).tolist()
+    return replace(found, row=float(np.median(rows or [0])) or 1.0)
 
 
 def _usual(sizes: np.ndarray) -> float:
     """The largest that is not far above most of the others."""
     sizes = sizes[sizes > 0]
-    return float(sizes[sizes <= 16 * np.quantile(sizes, 0.25)].max()) if sizes.size else 0.0
-
-
-def usual_sizes(typical: float, profiles: list[list[float]], shape: tuple[int, ...]) -> np.ndarray:
-    """An array that broadcasts to this shape."""
-    usual = np.full([1] * len(shape), typical, np.float32)
-    for axis, (profile, width) in enumerate(zip(profiles, shape)):
-        if len(profile) == width:
-            along = np.array(profile, np.float32).reshape(-1, *[1] * (len(shape) - axis - 1))
-            usual = np.minimum(usual, along)
-    return usual
+    if not sizes.size:
+        return 0.0
+    return float(sizes[sizes <= 2 * ALIKE * np.quantile(sizes, 1 / MARGIN)].max())
 
 
 def masked(values: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    return (values <= np.minimum(_MASK, -100 * usual)) | (values >= 1e30)
+    return (values <= np.minimum(MASK, -2 * ALIKE**2 * usual)) | (values >= HUGE)
 
 
-def scales(wanted: np.ndarray, valid: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    """An element's own size, or the usual one, which grows when most of its vector is large."""
-    some = (Ellipsis, slice(None, None, wanted.shape[-1] // 32 + 1))
-    sample, units = wanted[some], np.broadcast_to(np.maximum(usual, 1e-30), wanted.shape)[some]
-    counted = valid[some] & ~masked(sample, units)
-    ordered = np.sort(np.where(counted, np.abs(sample) / units.astype(np.float64), np.inf), axis=-1)
-    middle = np.take_along_axis(ordered, (counted.sum(-1, keepdims=True) - 1) // 2, axis=-1)
-    level = np.where(np.isfinite(middle), np.clip(2 * middle, 1, 1e30), 1).astype(np.float32)
-    return np.maximum(np.abs(wanted), np.maximum(usual, 1e-30) * level)
+def as_rows(array: np.ndarray) -> np.ndarray:
+    """With at least two axes. A flat output has one number a row."""
+    return array if array.ndim > 1 else array.reshape(-1, 1)
+
+
+def row_sizes(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """The root mean square of each row, whose padding holds zeros."""
+    counts = np.maximum(valid.reshape(len(valid), -1).sum(axis=1), 1)
+    return np.sqrt(np.square(values).reshape(len(values), -1).sum(axis=1) / counts)

@@ -13,8 +13,9 @@ import numpy as np
 from ..arrays import describe_shape
 from ..judge.agreement import Agreement
 from ..judge.compare import compare
-from ..judge.pooled import objections
+from ..judge.pooled import shortfalls
 from ..judge.result import Result
+from ..judge.verdict import decide
 from ..junit import Check
 from ..runners.runner import Runner, RuntimeFault
 from .backends import Job, Native, OnnxRuntime, check, open_backend
@@ -51,13 +52,13 @@ def run_checks(job: Job) -> Iterator[Check]:
 def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
     plan, results, has_run = job.plan, [], False
     for case in plan.cases:
-        inputs, expectation = unpack(job.bundle / case.file)
+        inputs, expectation = unpack(job.bundle, case)
         started = time.perf_counter()
         try:
             result = compare(expectation, plan.binding.run(backend.runner, inputs), plan.rules)
         except RuntimeFault as fault:
             result = Result.of_crash(str(fault))
-        results.append(replace(result, shape=case.shape, group=case.group))
+        results.append(replace(result, shape=case.shape, sample=case.sample))
         job.report["worst_error"] = max(job.report.get("worst_error", 0.0), result.error)
         flips = result.agreement.flipped[:1] if result.fault == "value" else []
         problem = "; ".join(
@@ -69,13 +70,14 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
             has_run = True
             yield from backend.after_first_run()
     job.report["agreement"] = str(Agreement.over(result.agreement for result in results))
-    found = objections(results, plan.rules, plan.least_agreement)
-    yield check("agreement", "; ".join(" ".join([f"{o.title}.", *o.facts]) for o in found))
+    found = list(shortfalls(results, plan.rules, plan.samples))
+    whole = check("agreement", "; ".join(" ".join([f"{s.title}.", *s.facts]) for s in found))
+    yield replace(whole, outcome="error") if decide(found).name == "incomplete" else whole
 
 
 def _latency(job: Job, runner: Runner) -> Check:
     def timed(case: SavedCase, seconds: float) -> Latency:
-        feed = job.plan.binding.feed(unpack(job.bundle / case.file)[0])
+        feed = job.plan.binding.feed(unpack(job.bundle, case)[0])
         times: list[float] = []
         while len(times) < _TIMED_RUNS and sum(times) < seconds:
             started = time.perf_counter()
@@ -87,7 +89,7 @@ def _latency(job: Job, runner: Runner) -> Check:
     cases = job.plan.cases
     by_size = sorted(cases, key=lambda case: np.prod([*case.shape.values()], dtype=float))
     try:
-        typical = timed(next((case for case in cases if case.group == "samples"), cases[0]), np.inf)
+        typical = timed(next((case for case in cases if case.sample), cases[0]), np.inf)
         smallest, largest = (timed(by_size[end], _SECONDS_A_SHAPE) for end in (0, -1))
     except RuntimeFault as fault:
         return check("latency_ms", str(fault))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import sys
+import tempfile
 from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from .. import junit
 from ..files import FORMAT, BundleError, hash_of, read_signoff, tampering, write_atomic, write_json
 from ..jetson import identify
+from ..judge.verdict import Requirement, Shortfall, decide, of_test
 from ..junit import Check
 from ..power import power_mode
 from .report import ENGINE, DeviceReport
@@ -100,11 +102,14 @@ def _replay(
     elif not stored.get("cases"):
         unfinished = "The bundle has no cases. Run the whole suite on the host."
     elif not changed:
+        from ..upgrade import upgrade
         from .child import checks_in_child
         from .plan import ReplayPlan
 
         print(f"replaying {len(stored['cases'])} cases on {report['provider']}", flush=True)
-        results += checks_in_child(bundle, ReplayPlan.read(stored), report, engine)
+        with tempfile.TemporaryDirectory() as scratch:
+            plan = ReplayPlan.read(upgrade(host, bundle, Path(scratch))["replay"])
+            results += checks_in_child(bundle, plan, report, engine)
         if report.get("agreement") == "-" and host["agreement"]["total"]:
             unfinished = "The saved cases hold no decision. Run the whole suite on the host."
     _write(bundle, report, results, unfinished)
@@ -113,9 +118,10 @@ def _replay(
 
 
 def _write(bundle: Path, report: DeviceReport, results: list[Check], unfinished: str) -> None:
-    failures = [f"{result.name}: {result.message}" for result in results if result.message]
-    verdict = "rejected" if failures else "incomplete" if unfinished else "qualified"
-    reasons = failures or ([unfinished] if unfinished else [])
+    found = [of_test(r.outcome, f"{r.name}: {r.message}") for r in results if r.outcome != "passed"]
+    verdict, reasons = decide(
+        found + [Shortfall(Requirement.WHOLE_RUN, unfinished)] * bool(unfinished)
+    )
     report.update({"verdict": verdict, "reasons": reasons})
     report["tests"] = [asdict(result) for result in results]
     xml = junit.render(report["model"], results, verdict, reasons[:10], report["caveats"])

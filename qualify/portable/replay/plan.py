@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..arrays import Shape
-from ..judge.policy import POLICIES
+from ..judge.limit import Limit
+from ..judge.policy import Policy
 from ..judge.rule import Rule
+from ..judge.scale import Sizes
 from ..runners.build import Build, Profile
 from ..runners.runner import Binding
 
@@ -17,6 +19,8 @@ class SavedCase:
     file: str
     group: str
     shape: Shape
+    sample: bool = False
+    limits: dict[str, Limit] = field(default_factory=dict)  # Those that it was held to on the host.
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class ReplayPlan:
     provider: str
     tensorrt: str
     budget: dict[str, float]
+    samples: int = 0  # How many judged the file on the host.
     cases: list[SavedCase] = field(default_factory=list)
     runtime: str | None = None
     engine: str = "typed"
@@ -42,16 +47,24 @@ class ReplayPlan:
 
     @classmethod
     def read(cls, stored: Any) -> ReplayPlan:
-        parts = {
-            "binding": _built(Binding, stored["binding"]),
-            "rules": {name: _built(Rule, rule) for name, rule in stored["rules"].items()},
-            "cases": [_built(SavedCase, case) for case in stored["cases"]],
-        }
-        policy = POLICIES[stored["precision"]]  # All that the first bundles say of their types.
-        types = {"has_half": policy.half, "has_int8": policy.quantised}
-        return _built(cls, {**types, **stored, **parts})
+        def rule(own: Any) -> Rule:
+            kinds = {"sizes": Sizes, "policy": Policy, "limit": Limit}
+            return _built(Rule, own, **{key: _built(kinds[key], own[key]) for key in kinds})
+
+        def case(own: Any) -> SavedCase:
+            limits = {name: _built(Limit, limit) for name, limit in own["limits"].items()}
+            return _built(SavedCase, own, limits=limits)
+
+        return _built(
+            cls,
+            stored,
+            binding=_built(Binding, stored["binding"]),
+            rules={name: rule(own) for name, own in stored["rules"].items()},
+            cases=list(map(case, stored["cases"])),
+        )
 
 
-def _built(kind: Any, stored: Any) -> Any:
+def _built(kind: Any, stored: Any, **parts: Any) -> Any:
     """A later release may have added keys."""
-    return kind(**{item.name: stored[item.name] for item in fields(kind) if item.name in stored})
+    known = {item.name: stored[item.name] for item in fields(kind) if item.name in stored}
+    return kind(**{**known, **parts})

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
-
-import numpy as np
 
 from ..arrays import Arrays
 
@@ -27,11 +25,9 @@ class Binding:
 
     inputs: dict[str, str]
     outputs: dict[str, str]
-    zeros: dict[str, str] = field(default_factory=dict)  # File input -> task input of its shape.
 
     def feed(self, inputs: Arrays) -> Arrays:
-        zeros = {name: np.zeros_like(inputs[like]) for name, like in self.zeros.items()}
-        return {**{theirs: inputs[ours] for ours, theirs in self.inputs.items()}, **zeros}
+        return {theirs: inputs[ours] for ours, theirs in self.inputs.items()}
 
     def run(self, runner: Runner, inputs: Arrays) -> Arrays:
         results = runner.run(self.feed(inputs))

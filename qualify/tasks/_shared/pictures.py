@@ -35,8 +35,8 @@ class PictureTask(PretrainedTask):
         """Set the inputs and axes. Sides have a range if the processor or the entry gives one."""
         self._processor = self._preprocessor("AutoImageProcessor")
         self._mode = "L" if getattr(self._config, "num_channels", 3) == 1 else "RGB"
-        self._white = _WHITE.get(self._option(PICTURE_OPTIONS, "pixels", ""), 0)
-        self._channels_last = self._option(PICTURE_OPTIONS, "channels_last", False)
+        self._white = _WHITE.get(self.options.get("pixels", ""), 0)
+        self._channels_last = self.options.get("channels_last", False)
         cameras = [size for camera in _CAMERAS for size in (camera, camera[::-1])]
         sizes = [self._pixels(np.zeros((*size, 3), np.uint8)).shape[1:] for size in cameras]
         self._yielded = {
@@ -50,7 +50,7 @@ class PictureTask(PretrainedTask):
             layout = (*sides, None) if self._channels_last else (None, *sides)
             self.inputs = {"pixel_values": ("batch", *layout)}
         takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
-        if takes_mask and self._option(PICTURE_OPTIONS, "pixel_mask", True):
+        if takes_mask and self.options.get("pixel_mask", True):
             self.inputs = self.inputs | {"pixel_mask": ("batch", *sides)}
 
     def _pixels(self, sample: Any, processor: Any = None) -> np.ndarray:
@@ -75,7 +75,7 @@ class PictureTask(PretrainedTask):
         return np.moveaxis(pixels, -3, -1) if self._channels_last else pixels
 
     def _row(self, pixels: np.ndarray) -> Row:
-        kind = np.uint8 if self._option(PICTURE_OPTIONS, "pixels", "") == "uint8" else np.float32
+        kind = np.uint8 if self.options.get("pixels", "") == "uint8" else np.float32
         row = {"pixel_values": self._as_taken(pixels, self._white).astype(kind)}
         return row | {"pixel_mask": np.ones(pixels.shape[1:], np.int64)}
 

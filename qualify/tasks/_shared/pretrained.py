@@ -23,11 +23,6 @@ class PretrainedTask(Task):
     option_types: Mapping[str, Any] = {}
     _config: Any
 
-    def _option(self, built_in: Mapping[str, Any], key: str, default: Any) -> Any:
-        """A subclass may have an option of its own under the same name."""
-        ours = (self.option_types or {}).get(key) is built_in[key]
-        return self.options.get(key, default) if ours else default
-
     def _pretrained(self, auto_class: str, folder: Path | None = None, **keys: Any) -> Any:
         import transformers
 

@@ -22,7 +22,7 @@ class ScoresTask(PretrainedTask):
 
     @property
     def _activation(self) -> str:
-        return self._option(SCORE_OPTIONS, "activation", "none")
+        return self.options.get("activation", "none")
 
     @property
     def _above_half(self) -> str | Decision:
@@ -37,7 +37,7 @@ class ScoresTask(PretrainedTask):
         return Output(axes, decision, least, self._class_axis)
 
     def _activated(self, logits: Any) -> Any:
-        if (temperature := self._option(SCORE_OPTIONS, "temperature", 1)) != 1:
+        if (temperature := self.options.get("temperature", 1)) != 1:
             logits = logits / temperature
         if self._activation in ("softmax", "log-softmax"):
             return getattr(logits, self._activation.replace("-", "_"))(self._class_axis or -1)

@@ -6,14 +6,13 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from ..constants import CLASS_AGREEMENT, MARGIN
 from ..decision import Calls, Decision, Pair, labelled
-
-_CLEAR = 4  # Times the usual error.
 
 
 class ArgmaxDecision(Decision):
-    picks_class = by_vector = True
-    class_mark = 0.8
+    picks_class = by_vector = shares_a_unit = True
+    class_mark = CLASS_AGREEMENT
 
     def predict(self, row: np.ndarray, labels: Sequence[str]) -> Any:
         if row.ndim > 2:
@@ -32,6 +31,6 @@ class ArgmaxDecision(Decision):
         tied = margin <= pair.limit[live][rows, expected]
         # A class that only ever wins narrowly comes and goes with any rounding.
         errors = np.abs(pair.got[live][rows, expected] - best)
-        clear = ~tied & (margin > _CLEAR * np.median(errors) if len(errors) else False)
+        clear = ~tied & (margin > MARGIN * np.median(errors) if len(errors) else False)
         classes = np.where(clear[:, None], np.stack([expected, actual], axis=1), -1)
         return Calls(np.argwhere(live), expected, actual, margin, differs, tied, classes)

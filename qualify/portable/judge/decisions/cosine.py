@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..constants import TINY
 from ..decision import Calls, Decision, Pair
 
 
 class CosineDecision(Decision):
-    by_vector = True
+    by_vector = shares_a_unit = True
 
     def decide(self, row: np.ndarray) -> Any:
         return row
@@ -19,7 +20,7 @@ class CosineDecision(Decision):
         live = pair.valid.any(axis=-1)
         wanted, got = (side[live].astype(np.float64) for side in (pair.wanted, pair.got))
         lengths = np.linalg.norm(wanted, axis=-1) * np.linalg.norm(got, axis=-1)
-        cosine = (wanted * got).sum(-1) / np.maximum(lengths, 1e-300)
+        cosine = (wanted * got).sum(-1) / np.maximum(lengths, TINY**2)
         vanishing = (np.maximum(np.abs(wanted), np.abs(got)) <= pair.limit[live]).all(-1)
         cosine[vanishing] = 1  # No direction to compare.
         margin = cosine - pair.least_cosine

@@ -11,6 +11,7 @@ from ..decision import Calls, Decision, Pair
 
 class NoneDecision(Decision):
     by_vector = True
+    decides = False
 
     def decide(self, row: np.ndarray) -> Any:
         return row

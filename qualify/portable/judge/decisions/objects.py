@@ -9,13 +9,13 @@ import numpy as np
 
 from ...arrays import Arrays
 from ..boxes import Detections, corners, order_of
+from ..constants import ALIKE, FINEST_TIE, HUGE, MARGIN, STANDARD_ERRORS, WIDEST_TIE
 from ..decision import labelled
 from ..joint import Closeness, Joined, JointDecision
 from ..matching import Marks, match
 
 _SOURCE = re.compile(r"(.*?)(?:\[(-?\d*)(:?)(-?\d*)\])?")
 _CHOICES = {"box_format": ("xyxy", "cxcywh", "xywh"), "activation": (None, "sigmoid", "softmax")}
-_WIDEST_TIE = 0.05
 
 
 def _parsed(source: str) -> tuple[str, slice]:
@@ -48,7 +48,7 @@ class ObjectsDecision(JointDecision):
 
     @property
     def least_scale(self) -> float:  # type: ignore[override]
-        return 0.0 if self.activation else self.threshold / 5  # Far below it, no score matters.
+        return 0.0 if self.activation else self.threshold / ALIKE  # Far below, no score matters.
 
     @property
     def _columns(self) -> list[str]:
@@ -81,7 +81,7 @@ class ObjectsDecision(JointDecision):
 
         def part(source: str) -> np.ndarray:
             name, columns = _parsed(source)
-            return np.nan_to_num(tables[name][:, columns].astype(np.float64), False, 0, 1e30, -1e30)
+            return np.nan_to_num(tables[name][:, columns].astype(np.float64), False, 0, HUGE, -HUGE)
 
         boxes, scores = part(self.boxes), self._activated(part(self.scores))
         if boxes.shape[1] != 4 or not scores.shape[1]:
@@ -122,16 +122,17 @@ class ObjectsDecision(JointDecision):
             if rows_differ or ours[name].shape[1] != theirs[name].shape[1]:
                 shapes = f"{list(got[name].shape)}; PyTorch gives {list(wanted[name].shape)}"
                 raise ValueError(f"{name} has shape {shapes}")
-        band = _WIDEST_TIE if close.rated else float(np.clip(3 * close.rtol, 1e-3, _WIDEST_TIE))
+        moved = WIDEST_TIE if close.rated else STANDARD_ERRORS * close.rtol
+        band = float(np.clip(moved, FINEST_TIE, WIDEST_TIE))
         marks = Marks(
-            self.threshold, self.overlap, self.nms, min(band, self.threshold / 4), 2 * band
+            self.threshold, self.overlap, self.nms, min(band, self.threshold / MARGIN), 2 * band
         )
         expected, actual = self.detections(wanted), self.detections(got)
         if self.count and self._counts_right(wanted, expected) > self._counts_right(got, actual):
             counts = (side[self.count].ravel().tolist() for side in (got, wanted))
             told = "{} is {}, which takes in padding; PyTorch's is {}"
             raise ValueError(told.format(self.count, *counts))
-        calls, pairs = match(expected, actual, marks, coarse=band > 1e-3)
+        calls, pairs = match(expected, actual, marks, coarse=band > FINEST_TIE)
         if lead[1:] and lead == their_lead:
             calls.place[:, 1] %= max(lead[1], 1)
         if self.nms is None:
@@ -158,9 +159,10 @@ class ObjectsDecision(JointDecision):
         sides: tuple[list[np.ndarray], ...] = ([], [])
         for name in ours:
             both = [
-                np.nan_to_num(side[name].astype(float)).clip(-1e9, 1e9) for side in (ours, theirs)
+                np.nan_to_num(side[name].astype(float)).clip(-HUGE, HUGE) for side in (ours, theirs)
             ]
-            unit = np.maximum(np.abs(both[0]).max(axis=0, initial=0), 0.1) * both[0].shape[1] ** 0.5
+            largest = np.maximum(np.abs(both[0]).max(axis=0, initial=0), 2 * WIDEST_TIE)
+            unit = largest * both[0].shape[1] ** 0.5
             for side, table in zip(sides, both):
                 side.append(table / unit)
         wanted, got = (np.concatenate(side, axis=1) for side in sides)

@@ -6,11 +6,13 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from ..constants import CLASS_AGREEMENT, MARGIN
 from ..decision import Calls, Decision, Pair, labelled
 
 
 class ThresholdDecision(Decision):
-    by_vector = True
+    by_vector = shares_a_unit = True
+    class_mark = CLASS_AGREEMENT
     level = 0.0
 
     def predict(self, row: np.ndarray, labels: Sequence[str]) -> Any:
@@ -18,10 +20,9 @@ class ThresholdDecision(Decision):
 
     def calls(self, pair: Pair) -> Calls:
         wanted, got, limit = (array[pair.valid] for array in (pair.wanted, pair.got, pair.limit))
-        expected, actual, margin = (
-            wanted > self.level,
-            got > self.level,
-            np.abs(wanted - self.level),
-        )
-        place = np.argwhere(pair.valid)
-        return Calls(place, expected, actual, margin, expected != actual, margin <= limit)
+        expected, actual = wanted > self.level, got > self.level
+        place, margin = np.argwhere(pair.valid), np.abs(wanted - self.level)
+        errors = np.abs(got - wanted)
+        clear = margin > np.maximum(limit, MARGIN * np.median(errors) if len(errors) else 0)
+        classes = np.where(np.stack([expected, actual], axis=1) & clear[:, None], place[:, -1:], -1)
+        return Calls(place, expected, actual, margin, expected != actual, margin <= limit, classes)

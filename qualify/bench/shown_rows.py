@@ -11,7 +11,7 @@ import numpy as np
 
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
-from qualify.evidence import Box, Exhibit, Overlay
+from qualify.evidence import Box, Overlay, ShownRow
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.agreement import KEPT_CALLS, Call
 from qualify.portable.judge.decisions.objects import ObjectsDecision
@@ -25,14 +25,14 @@ _MOST_BOXES = 20
 _PALETTE = (np.arange(256)[:, None] * [97, 171, 53] + [30, 120, 220]) % 256
 
 
-class Exhibits:
+class ShownRows:
     def __init__(self) -> None:
         self._margins: dict[bool, list[float]] = {True: [], False: []}
         self._flips: Counter[bool] = Counter()
 
     def wanted(self, result: Result) -> Iterator[Call]:
         """The calls that may end up on the page. Samples and other cases are ranked apart."""
-        real, tally = result.group == "samples", result.agreement
+        real, tally = result.sample, result.agreement
         yield from tally.flipped if self._flips[real] < KEPT_CALLS else ()
         self._flips[real] += len({call.index[0] for call in tally.flipped})
         margins = [call.margin or 0 for call in tally.closest]
@@ -48,9 +48,9 @@ def caption(sample: Any) -> str:
     return text[:_LETTERS] + "..." * (len(text) > _LETTERS)
 
 
-def exhibit(
+def shown_row(
     call: Call, case: Case, batch: Batch, sides: list[Arrays], facts: Facts, rules: dict[str, Rule]
-) -> Exhibit:
+) -> ShownRow:
     row = call.index[0] if call.index[0] < len(batch.rows) else 0
     sample = (
         case.inputs[row % len(case.inputs)] if len(case.inputs) else f"generated: {case.content}"
@@ -58,7 +58,7 @@ def exhibit(
     text = caption(sample)
     name, pixels = next(iter(batch.inputs.items()))
     if pixels.ndim != 4 or not {1, 3} & {pixels.shape[1], pixels.shape[3]}:
-        return Exhibit(call.case, row, text)
+        return ShownRow(call.case, row, text)
     first, axes = pixels.shape[1] in (1, 3), facts.inputs[name].axes
     live = pixels[(row, *batch.live_part(axes, row))]
     # A detector with a mask places its boxes within the live part, and any other within the whole.
@@ -75,7 +75,7 @@ def exhibit(
         for side in sides
     )
     drawn = list(filter(None, overlays)) if call.outcome == "flip" else []
-    return Exhibit(call.case, row, text, _uri(image, "jpeg"), image.size, drawn)
+    return ShownRow(call.case, row, text, _uri(image, "jpeg"), image.size, drawn)
 
 
 def _overlay(

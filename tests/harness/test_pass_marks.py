@@ -1,6 +1,5 @@
-"""Files that once met a pass mark without earning it, each beside its healthy twin."""
+"""Faulty files that a careless pass mark would let through, each beside its healthy twin."""
 
-import numpy as np
 import onnx
 import pytest
 import small_tasks
@@ -9,12 +8,7 @@ from exporting import edit
 from in_process import judge
 from test_mutations import from_length
 
-from qualify.evidence import FileUnderTest, Terms
-from qualify.portable.judge.agreement import Agreement
-from qualify.portable.judge.compare import compare
-from qualify.portable.judge.pooled import objections
-from qualify.portable.judge.result import Deviation, Result
-from qualify.portable.judge.rule import Expectation, Rule
+from qualify.evidence import Criteria, FileUnderTest
 
 
 def times(*factors):
@@ -27,7 +21,7 @@ def never_above(level):
 
 LOW_SCORE = times(1, 1, 1, 1, 0.85)
 FAULTS = {
-    "reranker returns 0": ("ranking", "one-int8", times(0), "is all zeros"),
+    "reranker returns 0": ("ranking", "one-int8", times(0), "differs from PyTorch"),
     "rare class never wins": ("rare", "one-int8", never_above(-1e-2), "that need the input"),
     "only blanks": ("blanks", "one-int8", never_above(-1e-2), "that need the input"),
     "zeros past the samples": ("argmax", "int8", from_length(41, lambda y: y * 0), "differs"),
@@ -131,8 +125,11 @@ def test_stray_node_earns_nothing(root, nodes, outputs, precision, factor, verdi
 def test_one_rounding_earns_little_and_only_for_its_own_output(root):
     keys = small_tasks.entry(root, "two-heads", after=lambda y, x: y.half().float())
     found = judge(root, **keys)
-    rules = found.evidence.last(Terms).plan.rules
-    assert found.verdict == "qualified" and (rules["y"].rtol, rules["tags"].rtol) == (5e-3, 3e-4)
+    rules = found.evidence.last(Criteria).plan.rules
+    assert found.verdict == "qualified" and [rules[name].limit.rtol for name in ("y", "tags")] == [
+        5e-3,
+        3e-4,
+    ]
 
 
 @pytest.mark.parametrize("form", ["MatMulBnb4", "MatMulNBits"])
@@ -152,45 +149,3 @@ def test_four_bit_weights_count_as_quantised(root, form):
     found = judge(root, **keys)
     assert found.evidence.last(FileUnderTest).policy.quantised
     assert found.verdict == "qualified", found.told
-
-
-def one(rule, wanted, got, **allowances):
-    allowances = {key: {"y": np.array(value)} for key, value in allowances.items()}
-    expectation = Expectation({"y": np.array(wanted, np.float32)}, {}, **allowances)
-    return compare(expectation, {"y": np.array(got, np.float32)}, {"y": rule})
-
-
-def test_wrong_direction_fails_its_case_although_each_value_is_within_its_limit():
-    rule = Rule("cosine", 1e-3, 4e-2, 1.0, 0.995, flips_allowed=False)
-    assert one(rule, [[0.06, 0.0]], [[0.06, 0.03]]).fault == "decision"
-    assert not one(rule, [[0.06, 0.0]], [[0.06, 0.001]]).fault
-
-
-def test_no_decisions_have_no_rate():
-    agreement = one(Rule("ranking", 0, 1, 1, 1), [[1.0]], [[1.0]]).agreement
-    assert (agreement.total, agreement.rate, str(agreement)) == (0, None, "-")
-
-
-@pytest.mark.parametrize(
-    ("got", "fault", "judged"), [(1.03, "", True), (4.7, "", False), (60.0, "value", True)]
-)
-def test_noise_widens_a_limit_only_up_to_its_ceiling(got, fault, judged):
-    result = one(Rule("none", 1e-6, 3e-4, 1.0, 1), [[1.0]], [[got]], slack=47.0)
-    assert (result.fault, result.judged) == (fault, judged) and result.error < 3.7 + 60 * bool(
-        fault
-    )
-
-
-def test_too_many_unjudged_cases_are_no_evidence():
-    good, unjudged = (
-        Result([Deviation("y", "", "", agreement=Agreement(), judged=j)]) for j in (True, False)
-    )
-    assert not list(objections([good] * 9 + [unjudged], {}, 1))
-    assert [found.rejects for found in objections([good, unjudged], {}, 1)] == [False]
-
-
-def test_mask_that_fp16_cannot_hold_agrees_only_in_fp16():
-    wanted, got = [[1.0, -1e9]], [[1.0, -np.inf]]
-    assert not one(Rule("argmax", 1e-3, 4e-2, 1.0, 1, half=True), wanted, got).fault
-    assert one(Rule("argmax", 1e-6, 3e-4, 1.0, 1), wanted, got).fault
-    assert one(Rule("argmax", 1e-6, 3e-4, 1.0, 1), [[1.0, np.inf]], got).fault

@@ -8,7 +8,7 @@ from qualify.portable.judge.policy import Policy
 _OF_THE_FILE = {"onnx", "names", "opset", "engine", "extends"}
 
 
-def way_out(entry: Entry, policy: Policy) -> str:
+def conversion_advice(entry: Entry, policy: Policy) -> str:
     if not entry.onnx or policy.exact:
         return ""
     keys = entry.model_dump(

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
-from qualify.evidence import Gains
+from qualify.evidence import WorkShares
 from qualify.graph.layers import layer_names
 from qualify.graph.outline import Work
 from qualify.portable.arrays import Shape
 
 
-def gains(work: list[Work], shape: Shape, file_bytes: int) -> Gains:
+def work_shares(work: list[Work], shape: Shape, file_bytes: int) -> WorkShares:
     total = sum(item.count for item in work)
     shares: Counter[str] = Counter()
     layers: dict[str, Counter[str]] = defaultdict(Counter)
@@ -19,6 +19,6 @@ def gains(work: list[Work], shape: Shape, file_bytes: int) -> Gains:
     def of_total(counts: Counter[str]) -> dict[str, float]:
         return {name: round(count / (total or 1), 5) for name, count in counts.most_common()}
 
-    return Gains(
+    return WorkShares(
         shape, of_total(shares), {name: of_total(c) for name, c in layers.items()}, file_bytes
     )

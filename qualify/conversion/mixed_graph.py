@@ -10,7 +10,7 @@ from qualify.graph.editing import FULL, derive
 Lower = Callable[[ir.Value, str], ir.Value]  # A tensor and a fresh name -> it in low precision.
 
 
-class Switchboard:
+class MixedGraph:
     def __init__(self, model: ir.Model, parts: int) -> None:
         self.model, self._made = model, 0
         self._flags = [ir.val(f"low/{at}", ir.DataType.BOOL, ir.Shape([])) for at in range(parts)]

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 MOST_SHAPES = 4_000_000
-_MOST_KEPT = 30_000_000  # Values in memory, over all terms.
+_MOST_KEPT = 30_000_000  # Values in memory, over all expressions.
 _LONGEST_TEXT = 70
 _FUNCTIONS = "Abs Sign Floor Ceil Round Trunc Sqrt Exp Log Log2 Sin Cos Tanh"
 
-Number = Any  # A Term, or a plain number where it is the same at every shape.
+Number = Any  # A Expression, or a plain number where it is the same at every shape.
 
 
 def _truncating(a: Any, b: Any) -> Any:
@@ -70,8 +70,8 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """Equal terms are one object, so `==` tells whether two are equal at every shape."""
+class Expression:
+    """Equal expressions are one object, so `==` tells whether two are equal at every shape."""
 
     grid: Grid
     values: np.ndarray  # It has size 1 along the axes that it does not depend on.
@@ -94,13 +94,13 @@ class Grid:
             longest = max(sizes, key=lambda name: len(sizes[name]))
             sizes[longest] = sizes[longest][: len(sizes[longest]) * 7 // 8]
         self.dims = tuple(map(len, sizes.values()))
-        self._terms: dict[object, Term] = {}
+        self._terms: dict[object, Expression] = {}
         self._kept = 0
         self.results: dict[object, Number] = {}
         self.arrays = dict(zip(sizes, np.ix_(*map(np.array, sizes.values()))))
-        self.axes = {name: self.term(values, name) for name, values in self.arrays.items()}
+        self.axes = {name: self.expression(values, name) for name, values in self.arrays.items()}
 
-    def term(self, values: np.ndarray, text: str) -> Number:
+    def expression(self, values: np.ndarray, text: str) -> Number:
         values = np.nan_to_num(values) if values.dtype.kind == "f" else values
         for axis in range(values.ndim):
             if (values == (first := values.take([0], axis))).all():
@@ -115,7 +115,7 @@ class Grid:
             if len(text) > _LONGEST_TEXT:
                 names = (name for name, size in zip(self.sizes, values.shape) if size > 1)
                 text = f"f({', '.join(names)})"
-            self._terms[key] = Term(self, values, text)
+            self._terms[key] = Expression(self, values, text)
         return self._terms[key]
 
     def shape_at(self, flat: int) -> dict[str, int]:
@@ -124,7 +124,7 @@ class Grid:
 
 
 def values_of(number: Number) -> Any:
-    return number.values if isinstance(number, Term) else number
+    return number.values if isinstance(number, Expression) else number
 
 
 def op(name: str, *operands: Number, dtype: Any = None) -> Number:
@@ -137,20 +137,20 @@ def op(name: str, *operands: Number, dtype: Any = None) -> Number:
             result = np.asarray(function(*map(values_of, operands)))
             return result.astype(dtype or result.dtype)
 
-    grid = next((operand.grid for operand in operands if isinstance(operand, Term)), None)
+    grid = next((operand.grid for operand in operands if isinstance(operand, Expression)), None)
     if grid is None:
         return compute().item()
     key = (name, operands, tuple(map(type, operands)), dtype)
     if key not in grid.results:
         bare = pattern == "{}" or pattern.endswith(")")
-        grid.results[key] = grid.term(
+        grid.results[key] = grid.expression(
             compute(), pattern.format(*(_text(o, bare) for o in operands))
         )
     return grid.results[key]
 
 
 def _text(number: Number, bare: bool) -> str:
-    if not isinstance(number, Term):
+    if not isinstance(number, Expression):
         return f"{number:.7g}"
     whole = bare or not any(len(word) < 4 and word[-1] != "," for word in number.text.split()[1:])
     return number.text if whole else f"({number.text})"

@@ -1,0 +1,91 @@
+"""Turns what the bench finds into the run's records. Each case is recorded once."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from qualify.bench.bench import Bench
+from qualify.bench.bundled_cases import BundledCases
+from qualify.bench.criteria import caveats_on, criteria
+from qualify.bench.predictions import in_words, predictions
+from qualify.bench.shown_rows import ShownRows, shown_row
+from qualify.bench.trial import Trial
+from qualify.cases.batches import Batch
+from qualify.cases.case import Case, case_id
+from qualify.evidence import Caveat, Criteria, Record
+from qualify.portable.arrays import describe_shape
+from qualify.portable.judge.constants import WIDEST_TIE
+from qualify.portable.judge.result import Result
+from qualify.portable.judge.rule import Expectation
+from qualify.run import Run, step
+
+
+class Recorder:
+    def __init__(self, bench: Bench, run: Run) -> None:
+        self.bench, self._run = bench, run
+        self.results: dict[str, Result] = {}
+        self.answers: dict[str, list[list[str | None]]] = {}  # By case: each side's, for each row.
+        self._bundled, self._shown = BundledCases(), ShownRows()
+
+    def send(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._run.send(record)
+
+    @step
+    def criteria(self) -> Criteria:
+        found = criteria(self.bench)
+        self.send([found, *caveats_on(self.bench)])
+        return found
+
+    def result(self, case: Case) -> Result:
+        if known := self.results.get(case_id(case)):
+            return known
+        bench, rules = self.bench, self.criteria.plan.rules
+        outcome, facts = bench.outcome(case), bench.reference.facts
+        trial, plan = outcome.whole, bench.plan
+        result = replace(outcome.result, group=plan.group_of(case), branches=plan.ways_of(case))
+        self.results[result.id] = result
+        self.send([result, *_caveats(case, result, trial)])
+        both = [trial.expectation.outputs, trial.actual]
+        calls = {call.index[0]: call for call in reversed([*self._shown.wanted(result)])}
+        self.send(shown_row(call, case, trial.batch, both, facts, rules) for call in calls.values())
+        if result.sample and trial.result.worst.measured:
+            valid, rows = trial.expectation.valid, len(trial.batch.rows)
+            columns = (predictions(rules, facts.labels, side, valid, rows) for side in both)
+            firsts = (next(iter(side.values())) for side in columns)
+            self.answers[result.id] = [list(map(in_words, first)) for first in firsts]
+        if result.inside and result.judged and not result.fault:
+            self.bundle(case, result.group, trial.batch, trial.expectation)
+        return result
+
+    def leave_to_device(self, case: Case) -> None:
+        self.bundle(case, "device-only", *self.bench.trials[0].expect(case))
+
+    def bundle(self, case: Case, group: str, batch: Batch, expected: Expectation) -> None:
+        """Offer a case to the replay."""
+        plan, name = self.criteria.plan, case_id(case)
+        if self._bundled.wants(name, group):
+            implied = {key: a for key, a in batch.implied.items() if key in plan.binding.inputs}
+            expected = self.bench.trials[0].without_ties(batch, expected)
+            sample, inputs = self.bench.plan.is_sample(case), batch.inputs | implied
+            self._run.send(
+                *self._bundled.take(name, group, batch.shape, sample, inputs, expected, plan.rules)
+            )
+
+
+def _caveats(case: Case, result: Result, trial: Trial) -> Iterator[Caveat]:
+    shape, limits = describe_shape(result.shape), trial.expectation.limits
+    if not result.inside:  # TensorRT's profile would refuse it.
+        yield Caveat(f"A case outside `axes` is not replayed: {shape}.")
+    elif not result.judged:
+        content = f" with {case.content} content" if case.shape else ""
+        noise = f"PyTorch's own rounding noise is too large at {shape}{content}"
+        yield Caveat(f"Unable to judge: {noise}.")
+    elif not result.fault:
+        if any(deviation.misses for deviation in result.deviations):
+            yield Caveat("INT8 threw a few rows past their limit, which `agreement` allows.")
+        widened = any(limit.noise for limit in limits.values())
+        if widened and trial.under({n: trial.question.limit(n) for n in limits}).result.fault:
+            yield Caveat(
+                "On some cases PyTorch's own rounding noise is past the tolerance, so the limit "
+                f"there is wider, by at most {WIDEST_TIE:.0%} of each value's scale."
+            )

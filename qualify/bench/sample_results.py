@@ -1,0 +1,101 @@
+"""What the samples showed, and the checks on many results together."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from qualify.bench import baseline
+from qualify.bench.accuracy import Marking
+from qualify.bench.inspections import moves_with_batch_mates
+from qualify.bench.recorder import Recorder
+from qualify.errors import MISMATCH, Failure, Unjudged
+from qualify.evidence import Caveat, Criteria, Record, SampleCount
+from qualify.portable.judge.agreement import Agreement
+from qualify.portable.judge.pooled import disagreement
+from qualify.portable.judge.result import Result
+from qualify.portable.judge.rule import Rule
+
+
+def assert_right_together(criteria: Criteria, results: list[Result]) -> None:
+    found = sorted(criteria.shortfalls(results), key=lambda item: not item.requirement.rejects)
+    for requirement, title, facts in found:
+        raise (Failure if requirement.rejects else Unjudged)(title, facts)
+
+
+def assert_case_agrees(rules: dict[str, Rule], result: Result) -> None:
+    for deviation in result.deviations:
+        name, tally = deviation.output, deviation.agreement
+        if tally.total and tally.is_below(least := rules[name].policy.agreement):
+            _, title, facts = disagreement(f"Decisions on {name}", tally, least)
+            raise Failure(title, facts, cause=MISMATCH)
+
+
+class SampleResults:
+    """What `Export.compare_samples` returns."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._bench = recorder, recorder.bench
+        self._results = list(map(recorder.result, self._bench.plan.group("samples")))
+        self._agreement = Agreement.over(result.agreement for result in self._results)
+        self._used, self.decisions = recorder.criteria.plan.samples, self._agreement.total
+        recorder.send(self._records())
+        self._marking = Marking(recorder)
+
+    def assert_accuracy(self, least: float) -> None:
+        """The file gives this share of the samples' labels."""
+        self._marking.assert_accuracy(least)
+
+    def assert_no_worse_than(self, bundle: Path, margin: float | None = None) -> None:
+        """Accuracy has not fallen below that bundle's by more than the margin, or else chance."""
+        baseline.assert_keeps(self._recorder, self._marking.labelled("baseline"), bundle, margin)
+
+    def assert_agreement(self) -> None:
+        """Each output decides as PyTorch's does, and does better than a constant would."""
+        rules = self._bench.rules
+        for result in self._results:
+            flipped = (d.output for d in result.deviations if d.agreement.flips)
+            if not all(rules[name].limit.flips_allowed for name in flipped):
+                assert_case_agrees(rules, result)
+        assert_right_together(self._recorder.criteria, self._results)
+
+    def _records(self) -> Iterator[Record]:
+        bench, used, agreement = self._bench, self._used, self._agreement
+        read, runs = bench.reference.samples, bench.reference.runs
+        cut = sum(runs.batch(case).truncated for case in bench.plan.group("samples"))
+        yield SampleCount(
+            read.source, read.found, used, cut, read.columns, read.skipped, read.sha256
+        )
+        if not used:
+            yield Caveat("No real inputs were run: the task has none. Set `samples`.")
+        if cut:
+            yield Caveat(f"{cut} of {used} samples were larger than `axes`, and were cut to fit.")
+        for output, classes in agreement.classes.items():
+            if len(classes) == 1:
+                weak = "PyTorch picks the same class for every sample"
+                yield Caveat(f"The agreement check on {output} was weak: {weak}.")
+        if 2 * agreement.ties > agreement.total:
+            tied = f"{agreement.ties} of {agreement.total} decisions on the samples"
+            yield Caveat(f"The agreement check was weak: {tied} differ, but only within the limit.")
+        if bench.candidate.policy.quantised:
+            yield from map(Caveat, self._about_int8())
+
+    def _about_int8(self) -> Iterator[str]:
+        bench, agreement, least = (
+            self._bench,
+            self._agreement,
+            self._recorder.criteria.plan.least_agreement,
+        )
+        low, high = agreement.interval(self._used)
+        if agreement.total:
+            interval = f"95% confidence interval {low:.1%} to {high:.1%}, on {self._used} samples"
+            yield f"INT8 decisions: {agreement.rate:.1%} agree ({interval})."
+        if agreement.total and low < least:
+            yield f"The INT8 interval reaches below {least:.0%}. More samples would narrow it."
+        if self._used and not bench.entry.samples:
+            yield "INT8 was judged on the task's built-in samples only. Set `samples` to yours."
+        cases = [*bench.plan.group("samples")[1:3], *bench.plan.group("ragged")]
+        trials = (bench.outcome(case).whole for case in cases)
+        if moved := max(moves_with_batch_mates(bench, trial) for trial in trials):
+            yield (
+                f"A row's outputs depend on the other rows in its batch: one moved by {moved:.2g}. "
+                "Dynamic quantisation does this."
+            )

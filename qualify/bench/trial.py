@@ -1,0 +1,148 @@
+"""Runs one case for one question. A miss stands unless ties, noise or chance explain it."""
+
+from dataclasses import dataclass, replace
+
+from qualify.bench.question import Question
+from qualify.cases.batches import Batch
+from qualify.cases.case import Case
+from qualify.errors import raise_if_the_machines_fault
+from qualify.portable.arrays import Arrays
+from qualify.portable.judge.compare import compare
+from qualify.portable.judge.constants import MARGIN, NOISE_MARGIN, REDRAWS, WIDEST_TIE
+from qualify.portable.judge.limit import Limit, Noise
+from qualify.portable.judge.result import Deviation, Result
+from qualify.portable.judge.rule import Expectation
+from qualify.portable.runners.runner import Runner, RuntimeFault
+from qualify.reference.reference import Reference
+
+
+@dataclass
+class Trial:
+    """A result, and the arrays behind it."""
+
+    question: Question
+    batch: Batch
+    expectation: Expectation
+    actual: Arrays
+    result: Result
+
+    @staticmethod
+    def of(question: Question, batch: Batch, expectation: Expectation, actual: Arrays) -> "Trial":
+        result = compare(expectation, actual, question.rules)
+        return Trial(question, batch, expectation, actual, result)
+
+    def against(self, expectation: Expectation, actual: Arrays | None = None) -> "Trial":
+        same_limits = replace(expectation, limits=self.expectation.limits)
+        return Trial.of(self.question, self.batch, same_limits, actual or self.actual)
+
+    def under(self, limits: dict[str, Limit]) -> "Trial":
+        changed = replace(self.expectation, limits=self.expectation.limits | limits)
+        return Trial.of(self.question, self.batch, changed, self.actual) if limits else self
+
+
+class Trials:
+    def __init__(self, question: Question, reference: Reference, picks: bool) -> None:
+        """`picks` says whether the graph has a TopK or an ArgMax."""
+        self.question, self._picks = question, picks
+        self._runs, self._facts = reference.runs, reference.facts
+        policies = [rule.policy for rule in question.rules.values()] + [question.form.policy]
+        self._tie = min(WIDEST_TIE, max(WIDEST_TIE if p.quantised else p.rtol for p in policies))
+
+    def expect(self, case: Case, sample: bool = False) -> tuple[Batch, Expectation]:
+        batch, question = self._runs.batch(case), self.question
+        # No calibration covers inputs beyond the processor's, so they show only the graph.
+        wild = case.content.partition(":")[0] not in (*self._facts.space.contents, "tokens")
+        limits = {
+            name: question.limit(
+                name, case.content != "natural", sample or (wild and not question.on_samples)
+            )
+            for name in question.rules
+        }
+        return batch, replace(self._runs.expect(batch), limits=limits)
+
+    def run(self, case: Case, sample: bool = False, runner: Runner | None = None) -> Trial:
+        trial = self._once(case, sample, runner)
+        if not trial.result.worst.measured:
+            return trial
+        return self._allowing_chance(case, self._allowing_noise(trial), runner)
+
+    def _once(self, case: Case, sample: bool, runner: Runner | None) -> Trial:
+        question, (batch, expectation) = self.question, self.expect(case, sample)
+        try:
+            trial = Trial.of(question, batch, expectation, question.outputs(batch, runner))
+        except RuntimeFault as fault:
+            raise_if_the_machines_fault(str(fault))
+            # If PyTorch cannot run the batch either, this raises, and `axes` takes the blame.
+            expectation = replace(self._runs.expect(batch, whole=True), limits=expectation.limits)
+            return Trial(question, batch, expectation, {}, Result.of_crash(str(fault)))
+        if trial.result.fault and self._runs.by_rows(batch):  # A shortcut never condemns a file.
+            trial = trial.against(self._runs.expect(batch, whole=True))
+        if self._picks and any(d.fault or d.misses for d in trial.result.deviations):
+            actual, picks = question.outputs_and_picks(batch)
+            trial = trial.against(self._runs.following(batch, picks, self._tie), actual)
+        return trial
+
+    def without_ties(self, batch: Batch, expectation: Expectation) -> Expectation:
+        """For another runtime, which may break ties in yet another way."""
+        undecided = self._runs.undecided(batch, self._tie) if self._picks else {}
+        left = {
+            name: expectation.valid[name] & ~mask
+            for name, mask in undecided.items()
+            if mask.shape == expectation.outputs[name].shape
+        }
+        valid = expectation.valid | left
+        return (
+            replace(expectation, valid=valid)
+            if any(m.any() for m in valid.values())
+            else expectation
+        )
+
+    def _allowing_noise(self, trial: Trial) -> Trial:
+        """Some inputs make the model amplify rounding, as a constant does under a norm. No export
+        can follow PyTorch more closely there than PyTorch follows itself.
+        """
+        # A case that is near its limit here could cross it on the device's processor.
+        near = [d for d in trial.result.deviations if d.fault or MARGIN * d.ratio > 1]
+        noises = {d.output: noise for d in near if (noise := self._noise(d.output, trial))}
+        wider = trial.under({n: self.question.limit(n, noise=noises[n]) for n in noises})
+
+        def settled(before: Deviation, after: Deviation) -> Deviation:
+            name, noise = after.output, noises.get(after.output)
+            if (
+                not (after.fault and noise)
+                or noise.ratio <= wider.expectation.limits[name].noise_multiple
+            ):
+                return after
+            if before.ratio > 1 + noise.ratio or before.error > before.limit + noise.error:
+                return after
+            return Deviation(name, "", f"PyTorch's own {name} is too unsteady", judged=False)
+
+        found = map(settled, trial.result.deviations, wider.result.deviations)
+        return replace(wider, result=Result(list(found)))
+
+    def _noise(self, name: str, trial: Trial) -> Noise | None:
+        rule, expected = self.question.rules[name], trial.expectation
+        if rule.policy.quantised or rule.policy.written or not rule.policy.rtol:
+            return None
+        moved = self._runs.jittered(trial.batch, rule.policy.noise / NOISE_MARGIN)
+        found = compare(expected, moved, {name: rule}).worst
+        noise = Noise(NOISE_MARGIN * found.error, NOISE_MARGIN * found.ratio)
+        return noise if found.measured else None
+
+    def _allowing_chance(self, case: Case, trial: Trial, runner: Runner | None) -> Trial:
+        """INT8 throws a row far off now and then. A fault does so with other content too."""
+        missed = {d.output: self._rows(d) for d in trial.result.deviations if d.fault and d.by_row}
+        missed = {name: rows for name, rows in missed.items() if rows and case.shape}
+        for draw in range(REDRAWS):
+            if any(missed.values()):
+                again = self._once(replace(case, seed=case.seed + draw + 1), False, runner).result
+                for deviation in again.deviations:
+                    if deviation.measured and deviation.output in missed:
+                        missed[deviation.output] &= self._rows(deviation)
+        unusual, by_chance = case.content != "natural", (n for n in missed if not missed[n])
+        return trial.under({name: self.question.limit(name, unusual, True) for name in by_chance})
+
+    def _rows(self, deviation: Deviation) -> set[int]:
+        """The entries of a flat list have no fixed places."""
+        by_batch = self._facts.outputs[deviation.output].axes[:1] == ("batch",)
+        return {row * by_batch for row in deviation.misses}

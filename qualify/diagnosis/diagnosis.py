@@ -1,0 +1,92 @@
+"""Explains a failed case in one screen."""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from qualify.bench.bench import Bench
+from qualify.cases.case import Case, case_id, serialise
+from qualify.diagnosis.causes import Causes
+from qualify.diagnosis.mismatch import title_of
+from qualify.diagnosis.modules import locate
+from qualify.diagnosis.shrinking import Shrinker
+from qualify.portable.arrays import describe_shape
+from qualify.portable.judge.result import Result
+
+_WIDTH = 100
+
+
+@dataclass
+class Diagnosis:
+    text: str
+    smallest: Case
+    files: dict[str, bytes]  # That case, saved.
+
+
+def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis:
+    smallest = Shrinker(bench).shrink(seen)
+    case, first, outcome = smallest.case, bench.result(seen), bench.outcome(smallest.case)
+    result, trial, worst = outcome.result, outcome.worst, outcome.result.worst
+    lines = [("shape", "; ".join(smallest.boundary) + _rows(case))]
+    if worst.fault == "crash":
+        lines.append(("crash", worst.summary))
+    else:
+        digits = 1 if worst.ratio < 10 else 0
+        times = f" ({worst.ratio:,.{digits}f}x)" if 1 < worst.ratio < 1e9 else ""
+        run = ", with the Q/DQ pairs taken out" * result.graph_is_wrong
+        lines += [("value", worst.summary + times), ("limit", worst.why and worst.why + run)]
+        lines.append(("decision", _decision(trial.result, first)))
+    ran, causes = worst.fault not in ("crash", "shape"), Causes(bench, smallest, trial)
+    cause = causes.of_precision(seen)
+    location = locate(bench.reference, trial) if ran and not cause else None
+    lines.append(("where", str(location or "")))
+    if smallest.needs_content and bench.candidate.stale_tokens() == []:
+        lines.append(("checked", "the token table is right"))
+    lines.append(("cause", cause or causes.likely(location)))
+    if smallest.needs_shape or not ran:
+        lines += [("tracer", text) for text in bench.candidate.artifact.origin.warnings[:2]]
+    if first.shape != result.shape:
+        lines.append(("seen at", f"{describe_shape(first.shape)}: {first.worst.summary}"))
+
+    name, (data, arrays) = f"{bench.entry.name}-{case_id(case)[:8]}", serialise(case)
+    files = {f"{name}.json": json.dumps(data, indent=1).encode(), f"{name}.npz": arrays}
+    text = [title_of(result)]
+    for heading, body in lines:
+        wrapped = textwrap.wrap(body, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
+        text += [f"  {'' if at else heading:<9}{line}" for at, line in enumerate(wrapped)]
+    text.append(f"  rerun    {rerun(name)}")
+    text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
+    text.append(_regression_test(bench.entry.name, name, case, bool(arrays)))
+    return Diagnosis("\n".join(text), case, {key: blob for key, blob in files.items() if blob})
+
+
+def _rows(case: Case) -> str:
+    return "".join(f". Rows have {axis} {list(sizes)[:8]}" for axis, sizes in case.rows.items())
+
+
+def _decision(smallest: Result, first: Result) -> str:
+    for result, where in ((smallest, ""), (first, " where first seen")):
+        if flipped := result.agreement.flipped:
+            return f"changed{where}: {flipped[0]}"
+    return "unchanged" if smallest.agreement.total else ""
+
+
+def _regression_test(model: str, name: str, case: Case, has_arrays: bool) -> str:
+    head = ["import pytest", "from qualify import Case"]
+    source = repr(Case(**serialise(case)[0]["case"]))
+    if has_arrays or len(source) > 400:
+        head.insert(0, "from pathlib import Path")
+        head.append(f"# Copy {name}.* from reports/_failures to this folder.")
+        source = f'Case.load(Path(__file__).with_name("{name}.json"))'
+    return "\n".join(
+        [
+            *head,
+            "",
+            f'@pytest.mark.model("{model}")',
+            f"def test_{re.sub(r'[^a-z0-9]', '_', name.lower())}(export):",
+            f"    case = {source}",
+            "    export.compare(case).assert_parity()",
+        ]
+    )

@@ -1,0 +1,54 @@
+"""Every number that can change a verdict, with its reason. docs/checks.md explains their use.
+
+An error is a share of its element's scale (see scale.py) unless it says otherwise.
+"""
+
+# Facts of the formats, which nobody chose.
+FP32_STEP = 2.0**-23
+FP16_STEP = 2.0**-11
+INT8_STEP = 1 / 127
+TINY, HUGE = 1e-30, 1e30  # They keep quotients and differences finite in float32.
+
+# FP32. Healthy exports of deep models use about a tenth of these.
+FP32_ATOL = 1e-6  # Kernels for sigmoid and the like are only this exact near zero.
+FP32_RTOL = 3e-4
+FP32_COSINE = 0.9999
+
+# FP16. Independent roundings add as a root, until the model's norms damp them.
+FP16_RTOL_OF_ONE_ROUNDING = 5e-3  # Ten steps.
+FP16_ATOL = 1e-3
+FP16_RTOL = 4e-2
+FP16_COSINE = 0.995
+GAIN = 0.015  # Rounding is not biased, so over many cases it hardly changes an output's size.
+
+# INT8, whose rounding is too coarse to be judged value by value.
+INT8_AGREEMENT = 0.95  # Of decisions, and of rows within their limit. It is also the least cosine.
+INT8_SAMPLES = 50  # With fewer, a single flip is worth over 2%.
+INT8_GAIN = 0.1  # Clipped outliers do bias it.
+CAP = 0.45  # Of a row's size. Half of the right output must fail.
+REDRAWS = 3  # A row that misses by chance does not miss again with other content.
+
+# How far one error must exceed another to be of a different kind, and no tail of the same.
+MARGIN = 4
+WINDOW_STEP = 20  # Rounding error grows slowly with size, but a wrong mask makes it jump.
+
+# Inputs on which PyTorch itself amplifies rounding.
+NOISE_MARGIN = 10  # One jittered run is a rough measure, and kernels round more than once.
+WIDEST_TIE = 0.05  # No noise excuses more, and two values further apart are never tied.
+
+# Statistics.
+WILSON_Z = 1.96  # For a 95% confidence interval.
+STANDARD_ERRORS = 3  # For a test that is made of each of many channels.
+LEAST_VALUES = 16  # Fewer show no trend.
+CLASS_AGREEMENT = 0.8  # Edges are a large share of a small class, and rounding moves them.
+CLEAR_VARIATION = 0.03  # Of an output's size. Even 8 bits can follow this.
+MOST_LOST = 0.8  # Of that variation. A constant loses all of it.
+
+# Scales.
+ALIKE = 8  # Sizes within this factor are of one kind of value, and share their rounding error.
+MASK = -999.0  # At or below this, a value may only mean "masked".
+MOST_POSITIONS = 1024  # Of an axis or a list of objects, to bound time and the sign-off's size.
+
+# Detections.
+SAME_BOX = 0.9  # Below this overlap, suppression may have kept a neighbour instead.
+FINEST_TIE = 1e-3  # Of a score from 0 to 1, or of an overlap.

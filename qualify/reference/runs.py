@@ -1,0 +1,107 @@
+"""PyTorch's side of each case. The memo keeps it."""
+
+from functools import partial
+from typing import Any
+
+from qualify.cache.digest import digest
+from qualify.cases.batches import Batch
+from qualify.cases.case import Case, case_id
+from qualify.errors import Unjudged
+from qualify.portable.arrays import Arrays, describe_shape
+from qualify.portable.judge.rule import Expectation
+from qualify.reference import branches, ties
+from qualify.reference.facts import Facts, row_by_row
+from qualify.reference.model import Around, Model
+from qualify.reference.noise import jittered
+from qualify.reference.refusals import with_steps
+
+_CALL_TOKENS = 50  # What one more call to PyTorch costs, in tokens.
+
+
+class Runs:
+    def __init__(self, model: Model, facts: Facts) -> None:
+        self._model, self._memo, self._facts, self._space = model, model.memo, facts, facts.space
+
+    def batch(self, case: Case) -> Batch:
+        def compute() -> tuple[Any, Arrays]:
+            made = self._model.batch(case)
+            rest = [made.shape, made.rows, made.padded_left, made.truncated]
+            return [list(made.implied), rest], made.inputs | made.implied
+
+        (implied, rest), arrays = self._memo.arrays(["batch", case_id(case)], compute)
+        return Batch(arrays, {name: arrays.pop(name) for name in implied}, *rest)
+
+    def by_rows(self, batch: Batch) -> bool:
+        """Whether leaving the padding out saves more than the extra calls cost."""
+        live = sum(self._space.tokens(sizes | {"batch": 1}) for sizes in batch.rows)
+        saved, calls = self._space.tokens(batch.shape) - live, len(batch.rows) - 1
+        return self._facts.rows_independent and saved > calls * _CALL_TOKENS
+
+    def expect(self, batch: Batch, whole: bool = False) -> Expectation:
+        """Row by row where that is quicker, unless it must be the `whole` batch."""
+        if self.by_rows(batch) and not whole:
+            return self._masked(batch, row_by_row(self._facts, batch, self._outputs))
+        return self._masked(batch, self._outputs(batch.inputs))
+
+    def _masked(self, batch: Batch, outputs: Arrays) -> Expectation:
+        tensors = self._facts.outputs
+        valid = {name: batch.valid(tensors[name].axes, a.shape) for name, a in outputs.items()}
+        return Expectation(outputs, valid)
+
+    def _outputs(self, inputs: Arrays) -> Arrays:
+        key = ["outputs", digest(inputs)]
+        return self._memo.arrays(key, lambda: (None, self._answer(inputs)))[1]
+
+    def _answer(self, inputs: Arrays) -> Arrays:
+        """A refusal is laid to `axes` only if other content of that shape is refused too."""
+        try:
+            return self._model.forward(inputs)
+        except Unjudged as refusal:
+            shape = self._model.shape_of(inputs)
+            if refusal.cause == "axes" and self._model.runs(shape):
+                title = f"PyTorch itself cannot run this input of {describe_shape(shape)}"
+                facts = [refusal.facts[0], "It does run other content of that shape."]
+                raise Unjudged(title, facts, cause="content") from None
+            if refusal.cause == "axes" and self._space.holds(shape):
+                raise with_steps(refusal, self._space, self._model.runs) or refusal from None
+            raise
+
+    def _special(self, batch: Batch, around: Around, *key: object) -> Arrays:
+        def compute() -> tuple[None, Arrays]:
+            return None, self._model.forward(batch.inputs, around)
+
+        return self._memo.arrays([*key, digest(batch.inputs)], compute)[1]
+
+    def jittered(self, batch: Batch, step: float) -> Arrays:
+        """The outputs when every module rounds its result differently."""
+        model = self._model
+        return self._special(batch, lambda _, run: jittered(model.module, run, step), "noise", step)
+
+    def following(self, batch: Batch, picks: Arrays, width: float) -> Expectation:
+        """What PyTorch gives when it breaks its ties as the file did."""
+        around = partial(ties.choosing, partial(ties.follow, list(picks.values()), width))
+        return self._masked(batch, self._special(batch, around, "ties", width, digest(picks)))
+
+    def undecided(self, batch: Batch, width: float) -> Arrays:
+        """Masks of the elements that depend on how a tie is broken."""
+
+        def compute() -> tuple[None, Arrays]:
+            return None, ties.undecided(partial(self._model.forward, batch.inputs), width)
+
+        return self._memo.arrays(["undecided", width, digest(batch.inputs)], compute)[1]
+
+    def ways(self, batch: Batch, turned: str = "") -> list[branches.Way] | None:
+        """How PyTorch goes at each branch on values. None if it refuses the batch."""
+
+        def compute() -> list[branches.Way] | None:
+            watch = branches.Watch(type(self._model.task).__module__, turned)
+            try:
+                self._model.forward(batch.inputs, watch)
+                if watch.needs_another_pass:
+                    self._model.forward(batch.inputs, watch)
+            except Unjudged:
+                return None
+            return list(watch.ways.values())
+
+        kind: Any = list[branches.Way] | None
+        return self._memo.value(["ways", turned, digest(batch.inputs)], kind, compute)

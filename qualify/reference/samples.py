@@ -1,0 +1,79 @@
+"""The real inputs that judge a file, and those that a conversion learns from."""
+
+from dataclasses import replace
+from typing import Any
+
+from qualify.cache.digest import digest
+from qualify.cases.case import Case, case_id
+from qualify.cases.storage import from_data, to_data
+from qualify.config.entry import Entry
+from qualify.config.samples import Sample, Samples, read_samples
+from qualify.errors import Unjudged
+from qualify.portable.arrays import Arrays
+from qualify.portable.judge.constants import LEAST_VALUES
+from qualify.reference.loading import task_class
+from qualify.reference.model import Model
+from qualify.reference.quiet import quiet
+from qualify.run import Run
+
+_EVERY = 3
+_MOST_TO_CALIBRATE = 128
+
+
+def judging_and_calibrating(entry: Entry, run: Run, model: Model) -> tuple[Samples, Samples]:
+    """No input is in both, or twice in one, under any name. The files' order changes nothing."""
+
+    def read(key: str) -> Samples:
+        samples = read_samples(entry, key, task_class(entry).sample_form)
+        run.progress(f"{key}: {samples}")
+        return samples
+
+    given = read("calibration") if entry.converts and entry.calibration else None
+    samples = read("samples") if entry.samples else _built_in(model)
+    judging, calibrating = _distinct(samples, model), {}
+    if given:
+        calibrating = _distinct(given, model)
+    elif entry.converts:
+        calibrating = dict([*judging.items()][_EVERY - 1 :: _EVERY])
+    calibrating = dict([*calibrating.items()][:_MOST_TO_CALIBRATE])
+    rest = tuple(sample for key, sample in judging.items() if key not in calibrating)
+    if entry.converts and entry.policy.quantised:
+        _require_enough(entry, len(rest), len(calibrating))
+    given = given or replace(samples, source=f"a third of {samples.source}")
+    return replace(samples, used=rest), replace(given, used=tuple(calibrating.values()))
+
+
+def _built_in(model: Model) -> Samples:
+    def compute() -> tuple[Any, Arrays]:
+        with quiet():
+            samples = model.task.samples()
+        arrays: Arrays = {}
+        return to_data(samples, arrays), arrays
+
+    values = tuple(map(Sample, from_data(*model.memo.arrays("samples", compute))))
+    return Samples(values, len(values), "built-in")
+
+
+def _distinct(samples: Samples, model: Model) -> dict[str, Sample]:
+    """By the hash of what the model gets, in the order of those hashes."""
+    cases = [Case(inputs=[sample.value]) for sample in samples.used]
+    names = list(map(case_id, cases))
+    hashes = model.memo.value(
+        ["encoded", names], list[str], lambda: [digest(model.batch(c).inputs) for c in cases]
+    )
+    rows = zip(hashes, names, samples.used)
+    return {
+        key: sample for key, _, sample in sorted(rows, key=lambda r: (*r[:2], r[2].label or ""))
+    }
+
+
+def _require_enough(entry: Entry, judging: int, calibrating: int) -> None:
+    needed = entry.amend(entry.policy).min_samples
+    if judging < needed or calibrating < LEAST_VALUES:
+        title = f"INT8 needs {needed} samples to judge it and {LEAST_VALUES} others to calibrate it"
+        least = max(needed * _EVERY // (_EVERY - 1), _EVERY * LEAST_VALUES)
+        advice = f"Give at least {least} in {entry.where('samples')}, or add `calibration`."
+        if entry.calibration:
+            advice = "An input that is in both `samples` and `calibration` only calibrates."
+        facts = [f"There are {judging} and {calibrating}. Copies count once.", advice]
+        raise Unjudged(title, facts, blocking=True)

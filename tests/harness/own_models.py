@@ -1,0 +1,162 @@
+"""Models of the kinds that users write themselves. `options.model` chooses one."""
+
+import numpy as np
+import torch
+
+from qualify import Output, Task
+
+ROW = ("batch",)
+
+
+class Base(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inner, self.outer = torch.nn.Linear(8, 64), torch.nn.Linear(64, 6)
+
+    def steps(self, x):
+        return self.outer(self.inner(x).tanh())
+
+    def forward(self, x):
+        return self.steps(x).mean(1)
+
+
+class Limiter(Base):
+    def forward(self, x):
+        if x.abs().max() > 6:
+            x = x / x.abs().max()
+        return super().forward(x)
+
+
+class LimiterOnANumber(Base):
+    def forward(self, x):
+        peak = x.abs().max().item()
+        return super().forward(x / 6 if peak / 2 > 3 else x)
+
+
+class LimiterOnAFloat(Base):
+    def forward(self, x):
+        return super().forward(x.tanh() if float(x.mean()) < -5 else x)
+
+
+class MendedLimiter(Base):
+    def forward(self, x):
+        return super().forward(torch.where(x.abs().max() > 6, x / x.abs().max(), x))
+
+
+class Guarded(Base):
+    def forward(self, x):
+        assert not x.isnan().any()
+        if self.inner.weight.sum() > 1e9 or torch.ones_like(x).sum() < 0:  # Neither reads values.
+            x = -x
+        return super().forward(x)
+
+
+class Sentinel(Base):
+    def forward(self, x):
+        if (x[:, 0, 0] == 1234).any():
+            x = x.clamp(max=1234)
+        return super().forward(x) + x.amax((1, 2))[:, None]
+
+
+class Stateful(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("past", torch.zeros(1, 4, 8))
+
+    def forward(self, x):
+        joined = torch.cat([self.past.expand(x.shape[0], -1, -1), x], 1)
+        self.past = joined[:, -4:]
+        return super().forward(joined)
+
+
+class Best(Base):
+    outputs = {"scores": Output(ROW, "none"), "ids": Output(ROW, "none")}
+
+    def forward(self, x):
+        return tuple(super().forward(x).relu().topk(4))
+
+
+class Peaks(Base):
+    outputs = {"scores": Output(ROW, "none"), "places": Output(ROW, "none")}
+
+    def forward(self, x):
+        heat = self.steps(x).sigmoid()[:, None]
+        peaks = heat * (torch.nn.functional.max_pool2d(heat, 3, 1, 1) == heat)
+        scores, at = peaks.flatten(1).topk(10)
+        return scores, torch.stack([at // 6, at % 6], -1).float()
+
+
+class Labeller(Base):
+    outputs = {"labels": Output(("batch", "time"), "none")}
+
+    def forward(self, x):
+        return self.steps(x).argmax(-1)
+
+
+class Named(Base):
+    outputs = {"y": Output(), "size": Output(ROW, "none")}
+
+    def forward(self, x):
+        return {"spare": x, "size": x.abs().mean((1, 2)), "y": super().forward(x)}
+
+
+class Score(Base):
+    outputs, one_row = {"y": Output((), "none")}, True
+
+    def forward(self, x):
+        return super().forward(x).sum()
+
+
+class Faint(Base):
+    outputs = {"y": Output(ROW, "none")}
+
+    def forward(self, x):
+        return super().forward(x) * 1e-8
+
+
+class Regression(Base):
+    outputs = {"y": Output(ROW, "none")}
+
+    def forward(self, x):
+        return self.steps(x)[:, 0] * torch.tensor([1, 1, 1 / 400, 1, 1, 1])
+
+
+class Own(Task):
+    inputs = {"x": ("batch", "time")}
+    axes = {"batch": (1, 3), "time": (2, 24)}
+
+    def load(self):
+        model = globals()[self.options["model"]]()
+        self.outputs = getattr(model, "outputs", {"y": Output()})
+        self.returns_one_row = getattr(model, "one_row", False)
+        return model
+
+    def generate(self, sizes, content, rng):
+        return {"x": rng.standard_normal((sizes["time"], 8), np.float32)}
+
+    def samples(self):
+        rng = np.random.default_rng(1)
+        return [rng.standard_normal((rng.integers(4, 21), 8), np.float32) for _ in range(90)]
+
+
+def entry(root, model, **keys):
+    (root / "weights").touch()
+    return {"checkpoint": "weights", "task": "own_models:Own", "options": {"model": model}} | keys
+
+
+def supplied(root, model, change=lambda *outputs: outputs):
+    """The keys for a file of that model, whose outputs pass through `change`."""
+    from exporting import export
+
+    task = Own(root, {"model": model})
+    module = task.load()
+
+    def forward(module, x):
+        results = module(x)
+        return change(*results) if isinstance(results, tuple) else change(results)
+
+    outputs = {name: dict(enumerate(output.axes)) for name, output in task.outputs.items()}
+    example, axes = {"x": torch.randn(2, 11, 8)}, {0: "batch", 1: "time"}
+    path = export(root / "file/m.onnx", module, example, forward, outputs, axes)
+    return entry(root, model, onnx=path)
