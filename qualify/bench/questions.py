@@ -18,7 +18,7 @@ from qualify.portable.judge.limit import SampleError
 from qualify.portable.judge.result import Deviation
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.reference import Reference
-from qualify.reference.rules import rules_for, with_constant
+from qualify.reference.rules import knowing_samples, rules_for
 from qualify.reference.runs import Runs
 
 
@@ -30,13 +30,14 @@ def questions(
 
     def of(form: Form) -> Question:
         rules = rules_for(facts.outputs, reference.entry, form.policies, form.unrounded)
+        for name in (
+            name for name, rule in rules.items() if rule.limit.flips_allowed or rule.limit.row
+        ):
+            expected = (runs.expect(runs.batch(case)) for case in samples)
+            rules[name] = knowing_samples(name, rules[name], expected)
         return Question(form, binding, rules, {})
 
     whole = of(candidate.form)
-    for name, rule in whole.rules.items():
-        if rule.limit.flips_allowed:
-            expected = (runs.expect(runs.batch(case)) for case in samples)
-            whole.rules[name] = with_constant(name, rule, expected)
     if candidate.unrounded and not facts.rounds:
         graph, probe = of(candidate.unrounded), facts.space.ragged(facts.space.example(2, 19))
         if _pairs_only_round(whole, graph, runs, [probe, *samples[:2]]):

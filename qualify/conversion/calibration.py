@@ -16,6 +16,7 @@ from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Expectation, Rule
 from qualify.portable.runners.runner import Runner, RuntimeFault
 from qualify.reference.reference import Reference
+from qualify.reference.rules import knowing_samples
 
 _SEED = -1  # No sweep or boundary has it, so these rows are never judged.
 _MOST_TOKENS = 2048
@@ -48,7 +49,7 @@ class Calibration:
     def __init__(
         self, reference: Reference, rules: dict[str, Rule], full: Runner, taken: set[str | None]
     ) -> None:
-        self.rules, self.space = rules, reference.space
+        self.space = reference.space
         self.lessons: list[Lesson] = []
         for case in calibration_cases(reference):
             batch = reference.runs.batch(case)
@@ -59,6 +60,8 @@ class Calibration:
                 axes = {name: tensor.axes for name, tensor in reference.facts.outputs.items()}
                 valid = {name: batch.valid(axes[name], outputs[name].shape) for name in axes}
                 self.lessons.append(Lesson(case, batch, Expectation(outputs, valid)))
+        real = [lesson.expectation for lesson in self.lessons if not lesson.case.shape]
+        self.rules = {name: knowing_samples(name, rule, real) for name, rule in rules.items()}
 
     @property
     def natural(self) -> list[Lesson]:

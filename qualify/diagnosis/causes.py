@@ -237,10 +237,24 @@ class Causes:
                 "such thing: a size, or the end of a table, is frozen into the file."
             )
 
-    def _everywhere(self, where: Location) -> Iterator[str]:
+    def _permuted(self) -> bool:
+        """Whether the order that fits the worst output also mends it on another input."""
         name, wanted, got = self._worst_output()
-        sortable = wanted.shape == got.shape and wanted.ndim > 1
-        if sortable and self._explains(name, np.sort(wanted), np.sort(got)):
+        if wanted.shape != got.shape or wanted.ndim < 2 or not wanted.size:
+            return False
+        ours, theirs = (self.rules[name].classes_last(side) for side in (wanted, got))
+        ours, theirs = (side.reshape(-1, side.shape[-1])[0] for side in (ours, theirs))
+        order, rule = ours.argsort()[theirs.argsort().argsort()], self.rules[name]
+        other = self.bench.outcome(replace(self.facts.space.traced, seed=1)).worst
+        if not (other.result.fault and other.result.worst.measured):
+            return False
+        expected = other.expectation
+        moved = rule.classes_back(rule.classes_last(expected.outputs[name])[..., order])
+        found = compare(Expectation({name: moved}, expected.valid), other.actual, {name: rule})
+        return not found.fault
+
+    def _everywhere(self, where: Location) -> Iterator[str]:
+        if self._permuted():
             yield "the values are right but in another order, so the labels are permuted."
         if where.output_is:
             yield f"the file returns the output of {where.output_is}: the wrong layer."

@@ -1,4 +1,4 @@
-"""Each output's rule. It comes from PyTorch, the entry and the precision, never from a run."""
+"""Each output's rule. It comes from PyTorch, the entry and the precision, never from the file."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -41,14 +41,17 @@ def rule_for(tensor: Tensor, policy: Policy) -> Rule:
     return replace(rule, sizes=tensor.sizes.evened(rule.decider.shares_a_unit))
 
 
-def with_constant(name: str, rule: Rule, samples: Iterable[Expectation]) -> Rule:
-    """Adds the answer that a file must beat: the median vector of PyTorch's outputs."""
-    middles, most = [], MARGIN * MOST_POSITIONS  # For a wider output, zeros serve.
+def knowing_samples(name: str, rule: Rule, samples: Iterable[Expectation]) -> Rule:
+    """Adds what PyTorch gives for them: a row's size, and the constant that a file must beat."""
+    middles, rows, most = [], [], MARGIN * MOST_POSITIONS  # For a wider output, zeros serve.
     for expectation in samples:
         wanted, _, valid = aligned(name, rule, expectation, expectation.outputs)
         if valid.any() and np.isfinite(wanted).all():
             vectors = rule.classes_last(wanted)[rule.classes_last(valid).any(axis=-1)]
             middles.append(np.median(vectors[:, : most + 1], axis=0))
+            rows += rule.sizes.of_rows(wanted, valid, rule.sizes.scales(wanted, valid)).tolist()
     widths = {len(middle) for middle in middles}
     fits = len(widths) == 1 and max(widths) <= most
-    return replace(rule, constant=np.median(middles, axis=0).tolist() if fits else [0.0])
+    row = float(np.quantile([size for size in rows if size] or [rule.sizes.row], 1 / MARGIN))
+    constant = np.median(middles, axis=0).tolist() if fits else [0.0]
+    return replace(rule, sizes=replace(rule.sizes, row=row), constant=constant)

@@ -45,6 +45,7 @@ def judge(root, explain=False, **keys):
         mock.patch.dict(os.environ, settings),
         mock.patch.object(sys, "path", [*sys.path]),
         mock.patch.object(Ledger, "add", noting),
+        mock.patch("gc.collect"),  # With PyTorch loaded, it would take half of the time.
         mock.patch.object(running, "_explained", running._explained if explain else str),
     ):
         options = ["-p", "qualify.plugin.entry", "-s", "--models-file=../models.toml"]

@@ -19,6 +19,7 @@ from qualify.portable.judge.scale import learn_sizes
 from qualify.portable.judge.verdict import decide
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.replay.saved_cases import pack, unpack
+from qualify.reference.rules import knowing_samples
 
 ROWS = 64
 HARMS = {
@@ -57,9 +58,9 @@ def outputs(scale, width, smallest=1):
 def rule_for(wanted, policy, allowances, decision="none"):
     sizes = learn_sizes([(wanted[:12], np.ones(wanted[:12].shape, bool))], [False, True])
     rule = Rule(decision, sizes, policy, limit_for(policy, sizes.typical, **allowances))
-    return (
-        replace(rule, sizes=sizes.evened(rule.decider.shares_a_unit)) if policy.quantised else rule
-    )
+    if policy.quantised:
+        rule = replace(rule, sizes=sizes.evened(rule.decider.shares_a_unit))
+    return knowing_samples("y", rule, [Expectation({"y": wanted}, {})])
 
 
 def rejects(rule, wanted, got):
@@ -85,7 +86,8 @@ def test_no_limit_lets_harm_through(harm, policy, allowances, scale, width, data
 def test_one_harmed_row_fails_its_case(harm, policy, allowances, scale):
     wanted = outputs(scale, 40)
     rule = rule_for(wanted, policy, allowances | {"by_rate": False})
-    got = np.concatenate([HARMS[harm](wanted)[:1], wanted[1:]])
+    got, middling = wanted.copy(), np.square(wanted, dtype=float).sum(1).argsort()[ROWS // 2]
+    got[middling] = HARMS[harm](wanted)[middling]
     assert compare(Expectation({"y": wanted}, {}), {"y": np.float32(got)}, {"y": rule}).fault
 
 
@@ -101,7 +103,8 @@ def test_thinned_case_keeps_the_limit_that_it_had(tmp_path, harm):
     policy = policy_for([Arithmetic(quantised=True)])
     sizes = learn_sizes([(wanted, np.ones(wanted.shape, bool))], [False, False, True])
     limits = {"y": limit_for(policy, sizes.typical, on_samples=SampleError(9, 9), unusual=True)}
-    rules = {"y": Rule("none", sizes, policy, limit_for(policy, sizes.typical))}
+    rule = Rule("none", sizes, policy, limit_for(policy, sizes.typical))
+    rules = {"y": knowing_samples("y", rule, [Expectation({"y": wanted}, {})])}
     (tmp_path / "case.npz").write_bytes(pack({}, Expectation({"y": wanted}, {}, limits), rules))
     _, saved = unpack(tmp_path, SavedCase("case.npz", "", {}, limits=limits))
     assert saved.valid["y"].mean() < 0.25 and not compare(saved, {"y": wanted * 1.2}, rules).fault

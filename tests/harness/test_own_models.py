@@ -106,7 +106,7 @@ def test_channel_that_int8_kills(tmp_path, step, verdict):
     )
     found = judge(tmp_path, **keys)
     assert found.verdict == verdict, found.told
-    assert verdict == "qualified" or ("position 2" in found.told and "too coarse" in found.told)
+    assert verdict == "qualified" or (", 2]: PyTorch" in found.told and "too coarse" in found.told)
 
 
 def test_copies_count_once_and_order_changes_nothing(tmp_path):

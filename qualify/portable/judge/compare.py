@@ -14,7 +14,7 @@ from .joint import Closeness, JointDecision
 from .limit import Limit
 from .result import Deviation, Result
 from .rule import Expectation, Rule, as_decided
-from .scale import Sizes, as_rows, masked, row_sizes
+from .scale import Sizes, as_rows, row_sizes
 from .sums import channel_sums
 
 
@@ -120,9 +120,8 @@ def _row_errors(pair: Pair, scale: np.ndarray, errors: np.ndarray, sizes: Sizes)
         scaled, size = (errors > 0).astype(float), np.ones(len(errors))
     else:
         scaled = np.minimum(errors / scale.astype(float), HUGE)
-        values = np.where(masked(pair.wanted, sizes.usual(scale.shape)), 0, pair.wanted / scale)
         # Rounding error does not shrink with a row that happens to be near zero.
-        size = np.maximum(row_sizes(values, pair.valid), sizes.row / 2)
+        size = np.maximum(sizes.of_rows(pair.wanted, pair.valid, scale), sizes.row)
     worst = scaled.reshape(len(scaled), -1).max(axis=1)
     return np.stack([worst, row_sizes(scaled, pair.valid) / size])
 

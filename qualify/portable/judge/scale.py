@@ -21,7 +21,7 @@ class Sizes:
     typical: float
     by_position: list[list[float]] = field(default_factory=list)  # For each fixed axis.
     least: float = 0.0  # Below this, the task says that rounding error shrinks no further.
-    row: float = 1.0  # A row's root mean square, in scales.
+    row: float = 0.5  # The root mean square, in scales, that most samples' rows reach.
 
     def usual(self, shape: tuple[int, ...]) -> np.ndarray:
         """An array that broadcasts to this shape."""
@@ -42,6 +42,11 @@ class Sizes:
         middle = np.take_along_axis(ordered, (counted.sum(-1, keepdims=True) - 1) // 2, axis=-1)
         level = np.where(np.isfinite(middle), np.clip(2 * middle, 1, HUGE), 1).astype(np.float32)
         return np.maximum(np.abs(wanted), usual * level)
+
+    def of_rows(self, wanted: np.ndarray, valid: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        """The size of each row, in scales. A mask has none."""
+        live = valid & ~masked(wanted, self.usual(wanted.shape))
+        return row_sizes(np.where(live, wanted / scales, 0), live)
 
     def evened(self, one_unit: bool) -> Sizes:
         """For INT8, whose noise reaches a nearly dead feature as it does any other."""
@@ -69,13 +74,7 @@ def learn_sizes(
             own = np.array([_usual(line) or typical for line in np.concatenate(lines, axis=1)])
         profiles.append([max(least, float(f"{own[own <= ALIKE * n].max():.3g}")) for n in own])
     typical = max((max(profile) for profile in profiles if profile), default=typical)
-    found, rows = Sizes(max(typical, least), profiles, least), []
-    for values, (_, valid) in zip(map(as_rows, finite), runs):
-        if values.size:
-            rows += row_sizes(
-                values / found.scales(values, as_rows(valid)), as_rows(valid)
-            ).tolist()
-    return replace(found, row=float(np.median(rows or [0])) or 1.0)
+    return Sizes(max(typical, least), profiles, least)
 
 
 def _usual(sizes: np.ndarray) -> float:
