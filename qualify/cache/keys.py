@@ -61,7 +61,7 @@ def reference_key(entry: Entry, *contents: str) -> str:
 
 
 def export_key(reference: str, settings: object) -> str:
-    code = own_code("candidate/exporters.py", "graph/editing.py")
+    code = own_code("candidate/exporters.py", "candidate/local_paths.py", "graph/editing.py")
     return digest(reference, settings, code)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from qualify.cache.usage import used_files, watching
 from qualify.candidate.artifact import ExportSettings
+from qualify.candidate.local_paths import strip_paths
 from qualify.cases.batches import build_batch
 from qualify.cases.space import Space
 from qualify.config.entry import Entry
@@ -61,6 +62,7 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
     if len(list(folder.iterdir())) > 2:
         _gather_data(path)
     task.save_processor(folder)
+    strip_paths(folder)
     return Origin(
         exporter=exporter, traced_shape=dict(space.traced.shape), warnings=_tracer_warnings(caught)
     )

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from qualify.candidate.artifact import Artifact
+from qualify.candidate.local_paths import strip_paths
 from qualify.errors import brief, raise_if_the_machines_fault
 from qualify.portable.files import changed_files, hash_folder, write_atomic
 from qualify.reference.loading import quiet
@@ -20,6 +21,7 @@ def saved_processor(reference: Reference) -> Path:
         folder.mkdir(exist_ok=True)
         with quiet(), tempfile.TemporaryDirectory() as scratch:
             reference.loaded[0].save_processor(Path(scratch))
+            strip_paths(Path(scratch))
             hashes = hash_folder(Path(scratch))
             for name in hashes:
                 write_atomic(folder / name, Path(scratch, name).read_bytes())

@@ -20,7 +20,7 @@ from qualify.config.toml_lines import toml
 from qualify.errors import ConfigError
 from qualify.graph.outline import Outline
 from qualify.reference import training
-from qualify.reference.checkpoint import configuration_folder
+from qualify.reference.checkpoint import base_revision, configuration_folder
 from qualify.task import Axis
 from qualify.tasks._shared.tokenizer_check import VOCABULARY_FILES
 
@@ -96,7 +96,7 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
         raise ConfigError(f"{args.checkpoint} holds no model itself.\n  {advice}\n  Run: {command}")
     model = folder
     if base := training.base_model(folder, Path.cwd()):
-        model = configuration_folder(probe, base)
+        model = configuration_folder(probe, base, revision=base_revision(folder))
     if bare := folder.is_file() and not args.task:
         found = _for_bare_weights(name, folder, args.checkpoint)
     else:
@@ -156,7 +156,7 @@ def _task_source(name: str, weights: Path, outline: Outline | None) -> str:
 
 def _extras(entry: Entry) -> list[str]:
     """What a pipeline must install for this entry."""
-    folder = configuration_folder(entry, entry.checkpoint)
+    folder = configuration_folder(entry, entry.checkpoint, revision=entry.revision)
     config = training.read_json(folder / "config.json")
     needs = {
         "laya": entry.task == "laya",

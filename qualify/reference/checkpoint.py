@@ -51,12 +51,13 @@ def resolve(entry: Entry, run: Run) -> Checkpoint:
     if entry.task in TASKS and (advice := training.choose_a_step(found.path, entry.checkpoint)):
         raise _unavailable(entry, "checkpoint", entry.checkpoint, advice)
     base = training.base_model(found.path, entry.file.parent)
-    for role, key, name in (
-        ("base", "checkpoint", base),
-        ("tokenizer", "tokenizer", entry.tokenizer),
+    for role, key, name, revision in (
+        ("base", "checkpoint", base, base_revision(found.path)),
+        ("tokenizer", "tokenizer", entry.tokenizer, None),
     ):
         if name:
-            part = _identified(entry, key, Request(name, None, role == "base", request.code), run)
+            wanted = Request(name, revision, role == "base", request.code)
+            part = _identified(entry, key, wanted, run)
             found = replace(
                 found,
                 digest=digest(found.digest, part.digest),
@@ -68,9 +69,16 @@ def resolve(entry: Entry, run: Run) -> Checkpoint:
     return found
 
 
-def configuration_folder(entry: Entry, name: str, key: str = "checkpoint") -> Path:
+def base_revision(adapter: Path) -> str | None:
+    """The revision of its base model that an adapter was trained on, which peft loads too."""
+    return training.read_json(adapter / "adapter_config.json").get("revision")
+
+
+def configuration_folder(
+    entry: Entry, name: str, key: str = "checkpoint", revision: str | None = None
+) -> Path:
     """A folder with the small files in it, but perhaps no weights."""
-    return _located(entry, key, Request(name, weights=False), lambda text: None)[0]
+    return _located(entry, key, Request(name, revision, weights=False), lambda text: None)[0]
 
 
 def _located(

@@ -112,7 +112,8 @@ def _status(error: Exception) -> int:
 
 def _problem(request: Request, error: Exception) -> str:
     if type(error).__name__ == "RevisionNotFoundError":
-        return f"The hub has no revision {request.revision!r}. Correct `revision`."
+        advice = "Correct `revision` in the entry or, for a base model, in adapter_config.json."
+        return f"The hub has no revision {request.revision!r}. {advice}"
     if type(error).__name__ == "GatedRepoError":
         return "It is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
     if (status := _status(error)) in (401, 403, 404):

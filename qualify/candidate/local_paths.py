@@ -1,0 +1,48 @@
+"""Takes this machine's paths out of the files that ship."""
+
+import json
+import mmap
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"
+# Where transformers notes the place that a model or a tokenizer was loaded from.
+_ORIGIN_KEY = re.compile(r".*(name_or_path|_file)|cache_dir")
+
+
+def strip_paths(folder: Path) -> None:
+    for path in folder.glob("model.onnx"):
+        _strip_stack_traces(path)
+    for path in folder.rglob("*config.json"):
+        try:
+            written = json.loads(path.read_bytes())
+        except ValueError:  # A custom task's own format.
+            continue
+        if (clean := _without_origins(written)) != written:
+            path.write_text(json.dumps(clean, indent=2) + "\n")
+
+
+def _strip_stack_traces(path: Path) -> None:
+    """The dynamo exporter gives one to each node. Weights in another file are not touched."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(_STACK_TRACE.encode()) < 0:  # Far cheaper than parsing the weights.
+            return
+    import onnx_ir as ir
+
+    model = ir.load(path)
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
+            node.metadata_props.pop(_STACK_TRACE, None)
+    path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _without_origins(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_origins(item)
+        for key, item in value.items()
+        if not (_ORIGIN_KEY.fullmatch(key) and isinstance(item, str) and os.path.isabs(item))
+    }
