@@ -50,25 +50,34 @@ jobs:
         with:
           report_paths: reports/*/junit.xml
           annotate_only: true
-      - name: Keep the bundle
+      - name: Keep JUnit
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6
         with:
+          name: junit
+          path: reports/*/junit.xml
+          retention-days: 30
+      # The bundle holds your samples and is as large as the model, so only a release uploads it.
+      - name: Keep the bundle
+        if: startsWith(github.ref, 'refs/tags/v')
+        uses: actions/upload-artifact@v6
+        with:
           name: bundle
-          path: reports/
+          path: reports/modernbert/
+          retention-days: 7
 
   # Register the Jetson as a self-hosted runner, with numpy for the system's Python.
   # Then set the repository variable JETSON_RUNNER to true. Do so only in a private repository:
   # a fork's pull request can rewrite this file, and so run its own code on that runner.
   replay:
     needs: gate
-    if: vars.JETSON_RUNNER == 'true' && github.event_name == 'push'
+    if: vars.JETSON_RUNNER == 'true' && startsWith(github.ref, 'refs/tags/v')
     runs-on: [self-hosted, linux, ARM64]
     steps:
       - uses: actions/download-artifact@v7
         with:
           name: bundle
-          path: ${{ runner.temp }}/reports
+          path: ${{ runner.temp }}/reports/modernbert
       - run: python3 "$RUNNER_TEMP/reports/modernbert/replay.pyz" --runtime tensorrt
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6
@@ -77,11 +86,11 @@ jobs:
           path: |
             ${{ runner.temp }}/reports/modernbert/device/signoff.json
             ${{ runner.temp }}/reports/modernbert/device/junit.xml
-            ${{ runner.temp }}/reports/modernbert/device/model.engine
+            ${{ runner.temp }}/reports/modernbert/device/*.engine
+          retention-days: 7
 
   deploy:
     needs: replay
-    if: github.ref_name == github.event.repository.default_branch
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v5
@@ -91,7 +100,7 @@ jobs:
       - uses: actions/download-artifact@v7
         with:
           name: bundle
-          path: reports
+          path: reports/modernbert
       - uses: actions/download-artifact@v7
         with:
           name: device

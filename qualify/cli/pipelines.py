@@ -5,7 +5,6 @@ import re
 import shlex
 from importlib import metadata
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from qualify.cli.writing import create, render
 from qualify.errors import ConfigError
@@ -15,15 +14,31 @@ _PIPELINES = {
     "github": (".github/workflows/qualify.yml", ".github/workflows/qualify-{}.yml"),
     "gitlab": (".gitlab-ci.yml", ".gitlab/qualify.yml", ".gitlab/qualify-{}.yml"),
 }
+_SECRET_KEY = re.compile(r"(?i)[^=]*(token|pass|pwd|secret|key|sig|credential|auth|jwt)[^=]*=")
 
 
 def install_source(given: str | None) -> str:
-    source = given or _origin()
+    source = _without_secrets(given or _origin())
     # Both services expand these before any shell sees its quotes.
     if not source.isprintable() or "${{" in source or "$[[" in source:
         problem = "holds a line break, a control character or an expression of the CI service"
         raise ConfigError(f"--install-from: {source!r} {problem}. Give a plain URL or path.")
     return source
+
+
+def _without_secrets(source: str) -> str:
+    """The pipeline gets committed. A token can be a password, a user's name or part of a query."""
+    if re.search(r"://[^/@:\[]*:(?![0-9]*/)[^@]*[/?#][^@]*@", source):
+        # Where such a password ends cannot be told, so the URL is not even shown.
+        raise ConfigError("--install-from: the URL seems to hold a password. Give it without.")
+    clean = re.sub(r"(?i)(?<!ssh)://[^/]*@", "://", source)
+    clean = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", clean)  # ssh needs the user's name.
+    if found := re.search(r"://[^?#]*\?([^#]*)", clean):
+        query = "&".join(part for part in found[1].split("&") if not _SECRET_KEY.match(part))
+        clean = clean[: found.start(1) - 1] + f"?{query}" * bool(query) + clean[found.end(1) :]
+    if clean != source:
+        print("note    the URL's credentials were left out; give them to CI as a secret")
+    return clean
 
 
 def write_pipeline(ci: str, name: str, extras: list[str], source: str) -> None:
@@ -49,8 +64,5 @@ def _origin() -> str:
     if not record:
         raise ConfigError("this copy does not record where it came from. Pass --install-from URL.")
     origin = json.loads(record)
-    url = origin["url"]
-    if urlsplit(url).scheme.startswith("http"):  # Keep a token out of a committed file.
-        url = re.sub(r"//[^/@]*@", "//", url, count=1)
-    vcs = origin.get("vcs_info")
+    url, vcs = origin["url"], origin.get("vcs_info")
     return f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
