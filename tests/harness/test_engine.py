@@ -11,6 +11,7 @@ import pytest
 from doubles import VERSIONS, engine_settings, tensorrt_environment, user_engine
 from test_replay import ORIN, edit_json
 
+from qualify.portable.files import sha256
 from qualify.portable.jetson import jetpack_of
 
 # JetPack 5's Python where .ci/run has built it.
@@ -88,6 +89,8 @@ def test_entry_chooses_the_runtime_and_the_command_line_overrides_it(copied):
     )
     assert replay(copied, "--provider=cpu")["runtime"] == "onnxruntime"
     assert not saved_engine(copied).exists()
+    (kept,) = copied.reports.glob("tiny/device/earlier/*/model.engine")
+    assert json.loads(kept.with_name("signoff.json").read_text())["runtime"] == "tensorrt"
 
 
 @pytest.mark.parametrize(
@@ -119,6 +122,20 @@ def test_gate_passes_only_the_engine_that_was_replayed(copied):
     replay(copied, "--provider=cpu")
     on_a_jetson(copied)
     assert "judged no engine" in verify(copied, "--engine", "models.toml").stdout
+
+
+def test_failed_replays_leave_the_good_engine_and_lose_none(copied):
+    def hashes(pattern):
+        return [sha256(path) for path in sorted(copied.reports.glob(f"tiny/device/{pattern}"))]
+
+    good = replay(copied)["engine"]["sha256"]
+    bad = [replay(copied, status=1, scale=scale)["engine"]["sha256"] for scale in (1.01, 1.02)]
+    assert hashes("model.engine") == [good] and hashes("**/candidate.engine") == bad[::-1]
+    assert copied.qualify("verify", "reports/tiny").returncode == 1
+    candidate = saved_engine(copied).with_name("candidate.engine")
+    assert replay(copied, "--engine", candidate, status=1)["engine"]["sha256"] == bad[1]
+    assert [replay(copied)["engine"]["sha256"]] == hashes("model.engine") != [good]
+    assert hashes("earlier/001_*/model.engine") == [good] and len(hashes("**/signoff.json")) == 5
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from ..runners.onnxruntime import OnnxRuntimeRunner, session_options
 from ..runners.providers import PROVIDERS, node_shares, provider_list
 from ..runners.runner import RuntimeFault
 from .plan import ReplayPlan
-from .report import ENGINE, DeviceReport
+from .report import CANDIDATE, DeviceReport
 
 
 @dataclass
@@ -55,8 +55,8 @@ class Native:
             build = job.plan.build(report["tf32"])
             report["trtexec"] = build.trtexec(version)
             engine = tensorrt.build_engine(job.bundle / "model/model.onnx", build, job.progress)
+        write_atomic(job.bundle / "device" / CANDIDATE, engine)
         self.runner = tensorrt.TensorRTRunner(engine)
-        write_atomic(job.bundle / "device" / ENGINE, engine)
         report["engine"] = {
             "sha256": hashlib.sha256(engine).hexdigest(),
             "bytes": len(engine),

@@ -14,7 +14,8 @@ from ..files import FORMAT, BundleError, hash_of, read_signoff, tampering, write
 from ..jetson import identify
 from ..junit import Check
 from ..power import power_mode
-from .report import ENGINE, DeviceReport
+from .history import promote_engine, shelve_result, terms_of
+from .report import CANDIDATE, ENGINE, DeviceReport
 
 
 def main() -> int:
@@ -53,14 +54,11 @@ def _replay(
     runtime: str | None = None,
     engine: Path | None = None,
 ) -> int:
-    for name in ("signoff.json", "junit.xml"):
-        (bundle / "device" / name).unlink(missing_ok=True)
-    earlier = bundle / "device" / ENGINE
-    kept = earlier.with_name(f"previous.{ENGINE}")  # It cannot be built again bit for bit.
-    if earlier.is_file() and not (
-        engine and engine.resolve() in (earlier.resolve(), kept.resolve())
-    ):
-        earlier.replace(kept)
+    device, given = bundle / "device", engine.resolve() if engine else None
+    moved = shelve_result(device)
+    engine = moved.get(given, given) if given else None
+    for place in list(moved.values())[:1]:
+        print(junit.printable(f"moved the last result to {place.parent}"))
     host = read_signoff(bundle)
     stored = host.get("replay") or {}
     report: DeviceReport = {
@@ -69,6 +67,7 @@ def _replay(
         "host_verdict": host["verdict"],
         "files": host["files"],
         "host_signoff": hash_of(host),
+        "host_terms": terms_of(host),
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "provider": provider or stored.get("provider", "cpu"),
         "tf32": tf32,
@@ -108,6 +107,8 @@ def _replay(
         if report.get("agreement") == "-" and host["agreement"]["total"]:
             unfinished = "The saved cases hold no decision. Run the whole suite on the host."
     _write(bundle, report, results, unfinished)
+    if report["verdict"] == "qualified" and (kept := promote_engine(device)):
+        print(junit.printable(f"moved the last engine to {kept}"))
     print(_summary(report, bundle))
     return 0 if report["verdict"] == "qualified" else 1
 
@@ -140,9 +141,12 @@ def _summary(report: DeviceReport, bundle: Path) -> str:
         lines.append(f"{name} shape ({shape}): p50 {ms['p50']:.1f} ms, p95 {ms['p95']:.1f} ms")
     if engine := report.get("engine"):
         mode = f", power mode {report['power_mode']}" if report["power_mode"] else ""
+        file = ENGINE if report["verdict"] == "qualified" else CANDIDATE
         lines.append(
-            f"{ENGINE}: SHA-256 {engine['sha256'][:16]}, TensorRT {engine['tensorrt']}{mode}"
+            f"{file}: SHA-256 {engine['sha256'][:16]}, TensorRT {engine['tensorrt']}{mode}"
         )
+    if report["verdict"] != "qualified" and (bundle / "device" / ENGINE).is_file():
+        lines.append(f"{ENGINE} is an earlier replay's. To sign it again, pass it with --engine.")
     for name, share in report.get("node_shares", {}).items():
         lines.append(f"{name}: {share['nodes']:.0%} of nodes, {share['time']:.0%} of time")
     lines += [f"caveat: {caveat}" for caveat in report["caveats"]]

@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # A device without numpy gets a report too.
 
 
 ENGINE = "model.engine"
+CANDIDATE = "candidate.engine"  # Its name until it has passed.
 
 
 class Engine(TypedDict):
@@ -35,6 +36,7 @@ class DeviceReport(TypedDict, total=False):
     caveats: list[str]
     host_verdict: str
     host_signoff: str
+    host_terms: str
     files: dict[str, str]
     machine: Machine
     versions: dict[str, str]

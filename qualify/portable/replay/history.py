@@ -1,0 +1,73 @@
+"""Keeps every device result and engine. An engine cannot be built again bit for bit."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from ..files import BundleError, hash_of, read_signoff, sha256
+from .report import CANDIDATE, ENGINE
+
+
+def terms_of(host: Any) -> str:
+    """A hash of what a replay rests on. An unchanged rerun on the host gives the same one."""
+    # The first has each test's time, and the replay reads neither.
+    files = {k: v for k, v in host["files"].items() if k not in ("junit.xml", "answers.json")}
+    return hash_of([host.get("model"), host["verdict"], files, host.get("replay")])
+
+
+def numbered_folders(shelf: Path) -> list[Path]:
+    """The newest first. The number orders them, because a device's clock may be unset."""
+    found = [p for p in shelf.glob("*") if re.fullmatch(r"[0-9]+_[0-9-]{10}_[0-9]{6}", p.name)]
+    return sorted(found, key=_number, reverse=True)
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name.partition("_")[0])
+
+
+def next_folder(shelf: Path) -> Path:
+    number = max(map(_number, numbered_folders(shelf)), default=0) + 1
+    folder = shelf / f"{number:03}_{datetime.now(timezone.utc):%Y-%m-%d_%H%M%S}"
+    folder.mkdir(parents=True)
+    return folder
+
+
+def shelve_result(device: Path) -> dict[Path, Path]:
+    """Moves the last replay's files to earlier/, except a good engine. Returns each new place."""
+    paths = [device / name for name in ("signoff.json", "junit.xml", CANDIDATE)]
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        return {}
+    folder = next_folder(device / "earlier")
+    moved = {path.resolve(): folder / path.name for path in paths}
+    for path in paths:
+        path.rename(folder / path.name)
+    return moved
+
+
+def promote_engine(device: Path) -> Path | None:
+    """After a pass, model.engine is that replay's, or absent. Returns where the old one went."""
+    old, new, kept = device / ENGINE, device / CANDIDATE, None
+    if old.is_file():
+        digest = sha256(old)
+        if not (new.is_file() and sha256(new) == digest):
+            kept = _folder_for(digest, device / "earlier") / ENGINE
+            old.rename(kept)
+    if new.is_file():
+        new.replace(old)
+    return kept
+
+
+def _folder_for(digest: str, shelf: Path) -> Path:
+    """An engine joins the result that signed it."""
+    for folder in numbered_folders(shelf):
+        with contextlib.suppress(BundleError, KeyError, TypeError):
+            result = read_signoff(folder)
+            signed = result["verdict"] == "qualified" and result["engine"]["sha256"] == digest
+            if signed and not (folder / ENGINE).exists():
+                return folder
+    return next_folder(shelf)
