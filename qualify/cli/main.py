@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="URL",
         help="where the pipeline installs qualify from; default: where this copy came from",
     )
-    verify = commands.add_parser("verify", help="exit 0 only if a bundle is qualified and intact")
+    verify = commands.add_parser("verify", help="exit 0 only if a bundle is fit to deploy")
     verify.add_argument("bundle", type=Path, help="a reports/<model> folder")
     verify.add_argument("--model", metavar="NAME", help="also demand that it is this model's")
     verify.add_argument(

@@ -9,7 +9,7 @@ from qualify.portable.files import read_signoff, tampering, well_formed
 from qualify.portable.junit import printable
 from qualify.portable.seal import disagreements
 from qualify.report import page, terminal
-from qualify.report.gate import device_caveats, device_problems, engine_problems, read_device
+from qualify.report.gate import device_caveats, device_objections, device_problems, read_device
 from qualify.report.stored import Signoff
 
 
@@ -34,16 +34,18 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
     changed = tampering(bundle, signoff["files"]) if qualified else []
     if qualified and not changed:
         changed = disagreements(bundle, signoff)
-    unvouched = device_problems(bundle, signoff, device)
-    if engine and device:
-        unvouched = list(dict.fromkeys([*unvouched, *engine_problems(engine, device)]))
+    unvouched = device_problems(bundle, signoff, device, engine)
     require_device = require_device or bool(engine)
     problems = (
         []
         if qualified
         else [f"the verdict is {signoff['verdict']}", *signoff.get("reasons", [])[:3]]
     )
-    problems += changed + (unvouched if require_device else [])
+    if seeded := signoff.get("untrained"):
+        advice = "Qualify a trained checkpoint."
+        problems.append(f"{len(seeded)} weights are untrained, such as {seeded[0]}. {advice}")
+    problems += changed
+    problems += unvouched if require_device else device_objections(bundle, signoff, device)
 
     name = signoff.get("model", bundle.name)
     if model not in (None, name):
@@ -60,12 +62,13 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
             lines.append(
                 f"engine {replayed['sha256'][:12]}, TensorRT {replayed['tensorrt']}: {which}"
             )
-    elif not require_device:
-        lines.append(f"device (not required): {'; '.join(unvouched)}")
+    elif untold := [text for text in unvouched if text not in problems]:
+        lines.append(f"device (not required): {'; '.join(untold)}")
+    lines += [f"on the device: {text}" for text in device.get("reasons", [])[:3]] if device else []
     lines += [f"caveat: {text}" for text in (*device_caveats(signoff, device), *signoff["caveats"])]
     print(printable("\n  ".join(lines)))
     try:
-        page.write_report(bundle, signoff, changed)
+        page.write_report(bundle, signoff, changed, engine)
     except Exception as error:  # A read-only bundle is still a good one.
         print(f"report.html was not redrawn: {brief(error)}", file=sys.stderr)
     return 1 if problems else 0

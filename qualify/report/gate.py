@@ -6,21 +6,26 @@ from pathlib import Path
 
 from qualify.portable.files import BundleError, hash_of, read_signoff, sha256
 from qualify.portable.jetson import is_later_patch, is_release
+from qualify.portable.replay.history import numbered_folders, terms_of
 from qualify.portable.replay.report import ENGINE, DeviceReport
 from qualify.report.stored import Signoff
 
 
 def read_device(folder: Path) -> DeviceReport | None:
+    return _readable(folder / "device")
+
+
+def _readable(place: Path) -> DeviceReport | None:
     with contextlib.suppress(BundleError):
-        return _device(folder)
+        return _result(place)
     return None
 
 
-def _device(folder: Path) -> DeviceReport:
-    device = read_signoff(folder / "device")
+def _result(place: Path) -> DeviceReport:
+    device = read_signoff(place)
     for key, kind in (("machine", dict), ("provider", str), ("tests", list)):
         if not isinstance(device.get(key), kind):
-            path = folder / "device/signoff.json"
+            path = place / "signoff.json"
             raise BundleError(f"{path} has no valid {key!r}. Copy the folder again.")
     return device
 
@@ -28,7 +33,7 @@ def _device(folder: Path) -> DeviceReport:
 def _why_absent(folder: Path) -> str:
     try:
         if (folder / "device/signoff.json").exists():
-            _device(folder)
+            _result(folder / "device")
     except BundleError as error:
         return f"the device result is damaged: {error}"
     return (
@@ -43,22 +48,71 @@ def _unproven(host: Signoff, device: DeviceReport) -> bool:
     return len(passed) < len(device["tests"]) or not cases <= passed
 
 
-def device_problems(folder: Path, host: Signoff, device: DeviceReport | None) -> list[str]:
-    if device is None:
-        return [_why_absent(folder)]
-    problems, machine, target = [], device["machine"], host.get("target")
+def _other_bundle(host: Signoff, device: DeviceReport) -> list[str]:
+    if device.get("host_terms") == terms_of(host):
+        return []
     if device["files"] != host["files"]:
-        problems.append("the device result is for other files: replay this bundle")
-    elif device.get("host_signoff", hash_of(host)) != hash_of(host):
-        problems.append("the device result is for another signoff.json: replay this bundle")
+        return ["the device result is for other files, cases or limits: replay this bundle"]
+    same = device.get("host_signoff", hash_of(host)) == hash_of(host)
+    return [] if same else ["the device result is for another signoff.json: replay this bundle"]
+
+
+def _standing_rejection(folder: Path, host: Signoff) -> list[str]:
+    """A replay that is cut short, or that runs elsewhere, does not answer a Jetson's rejection."""
+    provider = (host.get("target") or {}).get("provider")
+    earlier = numbered_folders(folder / "device/earlier")
+    for place in (folder / "device", *earlier):
+        found = _readable(place)
+        if not found or found["verdict"] == "incomplete" or _other_bundle(host, found):
+            continue
+        if found["machine"].get("jetson") and provider in (None, found["provider"]):
+            stands = found["verdict"] == "rejected" and place in earlier
+            return [f"the last replay that finished on a Jetson rejected it: {place}"] * stands
+    return []
+
+
+def device_objections(
+    folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None = None
+) -> list[str]:
+    """What device/ holds against the bundle. It counts even where no replay is required."""
+    return _last_result(folder, host, device, engine) or _standing_rejection(folder, host)
+
+
+def _last_result(
+    folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None
+) -> list[str]:
+    saved = folder / "device" / ENGINE
+    unsigned = [f"no passing replay of this bundle signed {saved}"] * saved.exists()
+    if device is None:
+        return [_why_absent(folder)] if (folder / "device/signoff.json").exists() else unsigned
+    if _other_bundle(host, device) or device["verdict"] == "incomplete":
+        return unsigned
     if device["verdict"] != "qualified":
-        problems.append(f"the device's verdict is {device['verdict']}")
-    elif device["files"] == host["files"] and _unproven(host, device):
-        problems.append("the device's verdict is qualified, but its tests did not all pass")
+        return [f"the device's verdict is {device['verdict']}"]
+    if _unproven(host, device):
+        return ["the device's verdict is qualified, but its tests did not all pass"]
+    if "engine" not in device:
+        return unsigned
+    if saved.is_file():
+        return engine_problems(saved, device)
+    return [] if engine else [f"{saved} is missing: copy it back, or name it with --engine"]
+
+
+def device_problems(
+    folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None = None
+) -> list[str]:
+    """Why the device result does not vouch for the bundle."""
+    objections = device_objections(folder, host, device, engine)
+    if device is None:
+        return list(dict.fromkeys([_why_absent(folder), *objections]))
+    problems, machine, target = _other_bundle(host, device), device["machine"], host.get("target")
+    if device["verdict"] == "incomplete":
+        problems.append("the device's verdict is incomplete")
+    problems += objections
+    if engine:
+        problems += [found for found in engine_problems(engine, device) if found not in problems]
     if not machine.get("jetson"):
         problems.append("the replay did not run on a Jetson")
-    if "engine" in device and (folder / "device" / ENGINE).is_file():
-        problems += engine_problems(folder / "device" / ENGINE, device)
     if not target:
         return [*problems, "the entry has no `target` to hold the device to"]
     l4t = str(machine.get("l4t"))

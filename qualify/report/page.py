@@ -48,9 +48,11 @@ def _write(path: Path, **values: Any) -> None:
     write_atomic(path, html.encode())
 
 
-def write_report(folder: Path, signoff: Signoff, tampering: list[str] | None = None) -> None:
+def write_report(
+    folder: Path, signoff: Signoff, tampering: list[str] | None = None, engine: Path | None = None
+) -> None:
     device = read_device(folder)
-    problems = device_problems(folder, signoff, device)
+    problems = device_problems(folder, signoff, device, engine)
     _write(
         folder / "report.html",
         s=signoff,

@@ -138,7 +138,7 @@ def test_require_device_wants_these_files_on_that_jetpack_and_provider(copied):
     changes = [
         {},
         {"provider": "cuda"},
-        {"files": {}},
+        {"files": {}, "host_terms": ""},
         {"verdict": "rejected"},
         {"machine": ORIN | {"l4t": "36.3.0"}},
     ]
