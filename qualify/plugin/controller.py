@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +11,12 @@ import pytest
 
 from qualify.errors import ConfigError, machines_fault
 from qualify.evidence import Gap, TestOutcome
-from qualify.plugin.settings import Settings
+from qualify.plugin.settings import Settings, only_looks
 from qualify.plugin.transport import Collected, Message, open_channel
 from qualify.portable.junit import printable
 from qualify.report import terminal
 from qualify.report.ledger import Ledger
+from qualify.report.ownership import is_foreign_index
 from qualify.report.publishing import begin, publish, publish_overview
 from qualify.report.reservation import reserve
 from qualify.report.stored import Signoff
@@ -34,16 +35,13 @@ class Controller:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self._models: dict[str, str] = {}  # Test id -> model.
+        self._torn_down: set[str] = set()
         self._gaps: dict[str, list[str]] = {}
         self._ledgers: dict[str, Ledger] = {}
         self._signoffs: dict[str, Signoff] = {}
         self._lock = threading.RLock()  # Each worker's evidence arrives on a thread of its own.
         self._closed, self._reserved = False, contextlib.ExitStack()
-        option = config.option
-        self._runs_tests = not (option.collectonly or option.setuponly or option.setupplan)
-        self._runs_tests &= not (
-            option.showfixtures or option.show_fixtures_per_test or option.cacheshow
-        )
+        self._runs_tests = not only_looks(config.option)
         self._crashes: list[str] = []
         self._reserve = [
             bytes(_RESERVE_BYTES)
@@ -58,6 +56,8 @@ class Controller:
                     settings.entries[model], folder, settings.depth, settings.seed
                 )
                 begin(self._ledgers[model])
+                if aside := self._ledgers[model].aside:
+                    self._show(f"{model}: moved the last bundle to {settings.shown(aside)}")
             return self._ledgers[model]
 
     @pytest.hookimpl(tryfirst=True)
@@ -87,6 +87,7 @@ class Controller:
                 self._show(f"{model}: {message.text}")
             elif not self._closed:
                 self._ledger(model).add(message, blob)
+                self._signoffs.pop(model, None)  # Late evidence needs a new sign-off.
 
     def _show(self, line: str) -> None:
         plugins = self._config.pluginmanager
@@ -140,10 +141,36 @@ class Controller:
         notes = getattr(report, "qualify", {})
         if report.nodeid in self._models and self._runs_tests:
             self.receive(self._models[report.nodeid], _outcome(report, notes), b"")
+            if report.when == "teardown":
+                self._finish(report.nodeid)
         yield
         if "title" in notes:  # After --junitxml has taken the whole text as its message.
             report.longrepr = explanation = _Explanation(printable(str(report.longrepr)))
             explanation.reprcrash = SimpleNamespace(message=printable(notes["title"]))
+
+    def _tests_of(self, model: str) -> list[str]:
+        return [test for test, owner in self._models.items() if owner == model]
+
+    def _finish(self, test: str) -> None:
+        """A model is signed off after its last test, so that a later kill does not undo it."""
+        with self._lock:
+            self._torn_down.add(test)
+            model, repeats = self._models[test], self._config.getoption("dist", "") == "each"
+            if not repeats and self._torn_down.issuperset(self._tests_of(model)):
+                self._sign_off(model, [])
+
+    def _sign_off(self, model: str, mishaps: list[str]) -> None:
+        settings, ledger = self._settings, self._ledgers[model]
+        gaps = [*self._gaps.get(model, ()), *mishaps]
+        if settings.narrowed_by:
+            gaps.append(f"the run was narrowed by {settings.narrowed_by}")
+        elif settings.depth == "smoke" or settings.saved_case:
+            gaps.append("a setting adds --depth smoke or --case, which never signs off")
+        for gap in gaps:
+            ledger.add(Gap(gap))
+        for test in self._tests_of(model):
+            ledger.add(TestOutcome(test, started=False))
+        self._signoffs[model] = publish(ledger)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
@@ -165,16 +192,9 @@ class Controller:
         hit_maxfail = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
         if exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) and not hit_maxfail:
             gaps.append("the run was interrupted")
-        if settings.narrowed_by:
-            gaps.append(f"the run was narrowed by {settings.narrowed_by}")
-        elif settings.depth == "smoke" or settings.saved_case:
-            gaps.append("a setting adds --depth smoke or --case, which never signs off")
-        for model, ledger in self._ledgers.items():
-            for gap in (*self._gaps.get(model, ()), *gaps):
-                ledger.add(Gap(gap))
-            for test in (test for test, owner in self._models.items() if owner == model):
-                ledger.add(TestOutcome(test, started=False))
-            self._signoffs[model] = publish(ledger)
+        for model in self._ledgers:
+            if model not in self._signoffs:
+                self._sign_off(model, gaps)
         if self._signoffs:
             publish_overview(settings.reports, list(self._signoffs.values()))
             settings.cache.release()
@@ -191,11 +211,24 @@ class Controller:
         settings = self._settings
         signoffs = [self._signoffs[model] for model in settings.entries if model in self._signoffs]
         terminalreporter.write_sep("=", "qualify")
-        for line in terminal.notes(signoffs):
+        for line in (*map(printable, self._whereabouts()), *terminal.notes(signoffs)):
             terminalreporter.write_line(line)
         colours = {"qualified": "green", "rejected": "red", "incomplete": "yellow", "": "bold"}
         for verdict, line in terminal.table(signoffs, settings.shown(settings.reports)):
             terminalreporter.write_line(line, **{colours[verdict]: True})
+
+    def _whereabouts(self) -> Iterator[str]:
+        """Of what the run found in its folder."""
+        settings = self._settings
+        for model, ledger in self._ledgers.items():
+            if ledger.device_kept:
+                yield f"{model}: Its files, cases and limits are as replayed, so device/ is kept."
+            elif ledger.aside and (ledger.aside / "device").exists():
+                place = settings.shown(ledger.aside / "device")
+                yield f"{model}: The last device result is now in {place}."
+        if is_foreign_index(settings.reports):
+            index = settings.shown(settings.reports / "index.html")
+            yield f"{index} is not qualify's, so it was left as it is."
 
 
 def _outcome(report: pytest.TestReport, notes: Any) -> TestOutcome:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from qualify.plugin.project_root import find_models_file
+
 VALUE_OPTIONS = (
     "--model",
     "--models-file",
@@ -20,19 +22,7 @@ VALUE_OPTIONS = (
     "--baseline",
     "--case",
 )
-_PROJECT_MARKS = (".git", "pyproject.toml", "pytest.ini", "pytest.toml", "setup.cfg", "tox.ini")
 _PLUGIN = "qualify.plugin.main"
-
-
-def find_models_file(config: pytest.Config) -> Path | None:
-    start = config.invocation_params.dir
-    for folder in (start, *start.parents):
-        if (folder / "models.toml").is_file():
-            return folder / "models.toml"
-        if any((folder / mark).exists() for mark in _PROJECT_MARKS):
-            break
-    beside_root = config.rootpath / "models.toml"
-    return beside_root if beside_root.is_file() else None
 
 
 def _looks_ours(path: Path | None) -> bool:
@@ -72,7 +62,7 @@ def pytest_load_initial_conftests(
         yield
     except Exception:  # A conftest.py does not import.
         if ours and parser.parse_known_and_unknown_args(["--model=probe"])[1]:
-            from qualify.plugin.false_start import withdraw
+            from qualify.plugin.stale_signoffs import withdraw
 
             early_config.pluginmanager.import_plugin(_PLUGIN)
             withdraw(early_config, parser, args)

@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
         settings = read_settings(config, *_parser)
     except ConfigError as error:
         if not isinstance(error, WouldBeLost):
-            from qualify.plugin.false_start import withdraw
+            from qualify.plugin.stale_signoffs import withdraw
 
             withdraw(
                 config, _parser[0], [*config.getini("addopts"), *config.invocation_params.args]

@@ -14,7 +14,9 @@ from qualify.cases.case import Case
 from qualify.config.entry import Entry
 from qualify.config.models_file import ModelsFile
 from qualify.errors import ConfigError
-from qualify.plugin.entry import find_models_file
+from qualify.plugin.project_root import find_models_file
+from qualify.report.earlier import shelf_of
+from qualify.report.ownership import is_foreign
 
 # The attribute for each way of running fewer tests, and its flag.
 _FILTERS = {
@@ -42,7 +44,7 @@ _LOOKING = {
 
 
 class WouldBeLost(ConfigError):
-    """The run would write over one of its own inputs."""
+    """The run would write over one of its own inputs, or over a folder that is not a bundle."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     option, cwd = config.option, config.invocation_params.dir
     typed = parser.parse_known_args(config.invocation_params.args)
     for name, flag in _LOOKING.items():
-        if getattr(option, name, None) and not (getattr(typed, name) or typed.setupplan):
+        if getattr(option, name, None) and not (
+            getattr(typed, name) or vars(typed).get("setupplan")
+        ):
             raise ConfigError(
                 f"{flag} is in addopts or PYTEST_ADDOPTS, so no test would run. Remove it."
             )
@@ -111,6 +115,12 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     if reports.exists() and not reports.is_dir():
         raise ConfigError(f"--reports: {reports} is a file. Give a folder.")
     _protect_inputs(entries, reports)
+    for name, entry in entries.items():
+        if is_foreign(entry, reports / name):
+            raise WouldBeLost(
+                f"{reports / name} is not a bundle of qualify's, so nothing was changed. "
+                "Move it elsewhere, or pass another --reports."
+            )
 
     paths_given = config.args_source == pytest.Config.ArgsSource.ARGS
     whole_project = not typed.file_or_dir or any(absolute(arg) == root for arg in typed.file_or_dir)
@@ -142,9 +152,13 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     )
 
 
+def only_looks(option: argparse.Namespace) -> bool:
+    """An option is absent when its plugin is turned off."""
+    return any(getattr(option, name, None) for name in (*_LOOKING, "help", "version"))
+
+
 def is_full_run(typed: argparse.Namespace) -> bool:
-    looks = any(getattr(typed, name, None) for name in (*_LOOKING, "help", "version"))
-    return not (looks or _narrowing(typed) or set(typed.file_or_dir) - {"."})
+    return not (only_looks(typed) or _narrowing(typed) or set(typed.file_or_dir) - {"."})
 
 
 def _narrowing(typed: argparse.Namespace) -> str:
@@ -153,6 +167,8 @@ def _narrowing(typed: argparse.Namespace) -> str:
 
 
 def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:
+    bundles = [reports / name for name in entries]
+    rewritten = [folder.resolve() for folder in (*bundles, *map(shelf_of, bundles))]
     for entry in entries.values():
         inputs = {"checkpoint": entry.checkpoint, "onnx": entry.onnx}
         inputs |= {"baseline": entry.baseline, "tokenizer": entry.tokenizer}
@@ -160,8 +176,7 @@ def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:
         inputs["calibration"] = entry.calibration.path if entry.calibration else None
         for key, value in inputs.items():
             path = entry.path(value).resolve() if value else reports
-            for name in entries:
-                folder = (reports / name).resolve()
+            for folder in rewritten:
                 in_place = key == "onnx" and path == folder / "model/model.onnx"
                 if path.is_relative_to(folder) and not in_place and path.exists():
                     raise WouldBeLost(

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import shutil
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
@@ -13,67 +12,47 @@ from qualify.evidence import Answers, FileUnderTest, Gap
 from qualify.portable.files import ANSWERS, FORMAT, hash_folder, sha256, write_atomic, write_json
 from qualify.portable.replay.plan import SavedCase
 from qualify.report.ledger import Ledger
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def holds_own_input(ledger: Ledger) -> bool:
-    """Whether the user asked to qualify the bundle's own model, which then is theirs to keep."""
-    supplied = ledger.entry.supplied
-    return bool(supplied and supplied.resolve().is_relative_to(ledger.folder.resolve()))
+from qualify.report.ownership import holds_own_input
 
 
 def write_bundle(ledger: Ledger) -> dict[str, str]:
-    """Returns the hashes of what was written."""
-    folder = ledger.folder
-    hashes = _write_model(ledger)
+    """Returns the hashes of what was written. Nothing moves in until all of it is staged."""
+    folder, staging = ledger.folder, ledger.staging
+    hashes, cases = _stage_model(ledger), ledger.evidence.all(SavedCase)
     if (answers := ledger.evidence.last(Answers)) and answers.rows:
-        write_json(folder / ANSWERS, {"format": FORMAT, "answers": list(map(asdict, answers.rows))})
-        hashes[ANSWERS] = sha256(folder / ANSWERS)
-    remove(folder / "cases")
-    if ledger.evidence.last(SavedCase):
-        os.replace(ledger.staging / "cases", folder / "cases")
-        hashes |= {
-            f"cases/{name}": digest for name, digest in hash_folder(folder / "cases").items()
-        }
-        write_atomic(folder / "replay.pyz", replay_archive())
-        hashes["replay.pyz"] = sha256(folder / "replay.pyz")
+        rows = list(map(asdict, answers.rows))
+        write_json(staging / ANSWERS, {"format": FORMAT, "answers": rows})
+        hashes[ANSWERS] = sha256(staging / ANSWERS)
+    if cases:
+        write_atomic(staging / "replay.pyz", replay_archive())
+        for name in (*sorted(case.file for case in cases), "replay.pyz"):
+            # A test that runs late has the bundle written again, and its cases are then in place.
+            hashes[name] = sha256((staging if (staging / name).exists() else folder) / name)
+    for name in hashes:
+        if (staging / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(staging / name, folder / name)
     return hashes
 
 
-def _write_model(ledger: Ledger) -> dict[str, str]:
+def _stage_model(ledger: Ledger) -> dict[str, str]:
     folder, hashes = ledger.folder / "model", {}
-    in_place = holds_own_input(ledger)
     file = ledger.evidence.last(FileUnderTest)
     sources = {name: Path(path) for name, path in file.sources.items()} if file else {}
     for name, digest in file.hashes.items() if file else ():
-        source, target = sources[name], folder / name
-        if target.is_file() and sha256(target) == digest:
-            # The copy is right, but the user's own file must not have moved on either.
-            intact = not ledger.entry.onnx or (source.is_file() and sha256(source) == digest)
-        elif in_place and target.exists():
-            intact = False
+        source, target, staged = sources[name], folder / name, ledger.staging / "model" / name
+        if target.exists():
+            # The copy must be right, and the user's own file must not have moved on either.
+            copies = {target, source} if ledger.entry.onnx else {target}
+            intact = all(copy.is_file() and sha256(copy) == digest for copy in copies)
         else:
-            staged = ledger.staging / "model" / name
             intact = source.is_file() and _copy(source, staged) == digest
-            if intact:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                os.replace(staged, target)
         if intact:
             hashes[f"model/{name}"] = digest
         else:
             ledger.add(Gap(f"{source} changed while it was being tested"))
-    for path in [path for path in folder.rglob("*") if not path.is_dir()]:
-        name = path.relative_to(ledger.folder).as_posix()
-        if name not in hashes and in_place:
-            hashes[name] = sha256(path)
-        elif name not in hashes:
-            path.unlink()
+    if holds_own_input(ledger.entry, ledger.folder):
+        hashes = {f"model/{name}": digest for name, digest in hash_folder(folder).items()} | hashes
     return hashes
 
 

@@ -23,6 +23,9 @@ class Ledger:
     def __init__(self, entry: Entry, folder: Path, depth: str, seed: int) -> None:
         self.entry, self.folder, self.depth, self.seed = entry, folder, depth, seed
         self.staging = folder / f".partial-{os.getpid()}"
+        self.cleared = False  # Whether the last bundle is out of the way.
+        self.aside: Path | None = None  # Where it went.
+        self.device_kept = False
         self._records: list[Record] = []
 
     @property

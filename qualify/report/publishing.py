@@ -3,59 +3,70 @@
 import contextlib
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 from qualify.evidence import TestOutcome
 from qualify.portable import junit
-from qualify.portable.files import ANSWERS, write_atomic, write_json
+from qualify.portable.files import write_atomic, write_json
 from qualify.portable.seal import seal
 from qualify.report import page, terminal
-from qualify.report.bundle import remove, write_bundle
+from qualify.report.bundle import write_bundle
+from qualify.report.earlier import bring_back_device, set_aside
 from qualify.report.ledger import Ledger
+from qualify.report.ownership import STAGING, holds_own_input, is_foreign_index
 from qualify.report.signoff import build
 from qualify.report.stored import Signoff
 from qualify.report.verdict import Verdict, decide
 
-_CLAIMS = ("signoff.json", "junit.xml", "report.html", "device/signoff.json", "device/junit.xml")
-
-
-def _withdraw(folder: Path) -> None:
-    # Deleting needs no free space, so it works on a full disk.
-    for name in _CLAIMS:
-        remove(folder / name)
-    remove(folder.parent / "index.html")
+_CLAIMS = ("signoff.json", "junit.xml", "report.html")
 
 
 def begin(ledger: Ledger, why: str = "the run did not finish") -> None:
-    """Replace the old results with `incomplete`, which stands if the run is killed."""
+    """Move the last bundle aside for an `incomplete` one, which stands if the run is killed."""
+    folder = ledger.folder
     try:
-        _withdraw(ledger.folder)
-        for name in ("cases", "replay.pyz", "device", ANSWERS):
-            remove(ledger.folder / name)
-        for partial in ledger.folder.glob(".partial-*"):
-            remove(partial)
+        if not is_foreign_index(folder.parent):
+            (folder.parent / "index.html").unlink(missing_ok=True)
+        for partial in folder.glob(STAGING):
+            shutil.rmtree(partial, ignore_errors=True)
+        ledger.staging.mkdir(parents=True, exist_ok=True)  # It marks the folder as qualify's.
+        ledger.aside = set_aside(folder, holds_own_input(ledger.entry, folder))
+        ledger.cleared = True
+    except OSError as error:
+        ledger.note_write_error(error)
+        for name in _CLAIMS:  # A new name needs no free space, so it works on a full disk.
+            with contextlib.suppress(OSError):
+                (folder / name).rename(folder / f"withdrawn-{os.getpid()}-{name}")
+    try:
         _write_claims(ledger, build(ledger, Verdict("incomplete", [why])))
+        with contextlib.suppress(OSError):
+            ledger.staging.rmdir()
     except OSError as error:
         ledger.note_write_error(error)
 
 
 def publish(ledger: Ledger) -> Signoff:
+    files: dict[str, str] = {}
     try:
-        _withdraw(ledger.folder)
-        files = write_bundle(ledger)
+        files = write_bundle(ledger) if ledger.cleared else {}
         signoff = build(ledger, decide(ledger.evidence))
-        signoff["files"] = files
+        signoff["files"] = dict(files)
         _write_claims(ledger, signoff)
+        ledger.device_kept |= bring_back_device(ledger.folder, signoff)
         page.write_report(ledger.folder, signoff)
     except (OSError, MemoryError) as error:
         ledger.note_write_error(error)
         signoff = build(ledger, decide(ledger.evidence))
+        signoff["files"] = files
+        shutil.rmtree(ledger.staging, ignore_errors=True)
         with contextlib.suppress(OSError):
-            _withdraw(ledger.folder)
-            remove(ledger.staging)
+            for name in _CLAIMS if ledger.cleared else ():  # They are this run's own.
+                (ledger.folder / name).unlink(missing_ok=True)
+            ledger.staging.mkdir(exist_ok=True)
             _write_claims(ledger, signoff)
-    with contextlib.suppress(OSError):
-        remove(ledger.staging)
+    if (ledger.folder / "signoff.json").exists():
+        shutil.rmtree(ledger.staging, ignore_errors=True)
     return signoff
 
 
@@ -82,7 +93,8 @@ def _write_claims(ledger: Ledger, signoff: Signoff) -> None:
 def publish_overview(reports: Path, signoffs: list[Signoff]) -> None:
     """The index, and the job's page under GitHub Actions. Neither bears on a verdict."""
     with contextlib.suppress(OSError, MemoryError):
-        page.write_index(reports)
+        if not is_foreign_index(reports):
+            page.write_index(reports)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with contextlib.suppress(OSError), open(summary, "a", encoding="utf-8") as stream:
             stream.write(terminal.markdown(signoffs))

@@ -1,6 +1,8 @@
 """A full run that stops before it has its settings still takes back its models' sign-offs."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,9 +12,11 @@ import pytest
 from qualify.config.entry import Entry
 from qualify.config.models_file import read_toml
 from qualify.errors import ConfigError
-from qualify.plugin.entry import find_models_file
+from qualify.plugin.project_root import find_models_file
 from qualify.plugin.settings import is_full_run
+from qualify.portable.junit import printable
 from qualify.report.ledger import Ledger
+from qualify.report.ownership import signoff_in, supplied_in_place
 from qualify.report.publishing import begin
 from qualify.report.reservation import reserve
 
@@ -31,14 +35,22 @@ def withdraw(config: pytest.Config, parser: pytest.Parser, args: Sequence[str]) 
     file = cwd / option.models_file if option.models_file else root / "models.toml"
     reports = cwd / Path(option.reports).expanduser() if option.reports else root / "reports"
     names = [path.parent.name for path in reports.glob("*/signoff.json")]
+    names = [name for name in names if signoff_in(reports / name)]
     patterns = ",".join(option.model or _default_selection(file, names)).split(",")
     for name in names:
         if any(
             pattern.strip() == "all" or fnmatchcase(name, pattern.strip()) for pattern in patterns
         ):
-            ledger = Ledger(Entry(name=name, file=file), reports / name, option.depth, 0)
+            # A model that is qualified in place stays there, for the corrected command.
+            typed = str(cwd / option.onnx) if option.onnx else None
+            onnx = typed or supplied_in_place(signoff_in(reports / name))
+            entry = Entry(name=name, file=file, onnx=onnx)
+            ledger = Ledger(entry, reports / name, option.depth, 0)
             with contextlib.suppress(ConfigError), reserve(ledger.folder, ""):
                 begin(ledger, "the run stopped before its tests")
+            if ledger.aside:
+                place = os.path.relpath(ledger.aside, cwd)
+                print(printable(f"{name}: moved the last bundle to {place}"), file=sys.stderr)
 
 
 def _default_selection(file: Path, signed: list[str]) -> list[str]:

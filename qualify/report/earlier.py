@@ -1,0 +1,53 @@
+"""reports/_earlier/<model>/: the bundles that a run has moved out of its way."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from qualify.portable.replay.history import next_folder, numbered_folders, terms_of
+from qualify.report.gate import read_device
+from qualify.report.ownership import STAGING, is_replaceable, signoff_in
+from qualify.report.stored import Signoff
+
+
+def shelf_of(folder: Path) -> Path:
+    return folder.parent / "_earlier" / folder.name
+
+
+def set_aside(folder: Path, model_stays: bool) -> Path | None:
+    """Returns where the bundle went, unless it was not worth keeping."""
+    # The contents move, because the folder may be a link or a mount point. The sign-off goes first.
+    parts = [path for path in folder.glob("*") if not path.match(STAGING)]
+    parts.sort(key=lambda path: (path.name != "signoff.json", path.name == "model"))
+    if not parts or (model_stays and parts == [folder / "model"]):
+        return None
+    aside = next_folder(shelf_of(folder))
+    for path in parts:
+        if model_stays and path.name == "model":
+            shutil.copytree(path, aside / path.name)
+        else:
+            shutil.move(path, aside / path.name)
+    _prune(shelf_of(folder))
+    return aside if aside.exists() else None
+
+
+def _prune(shelf: Path) -> None:
+    """The last qualified bundle stays, since it may be the one in service."""
+    bundles = numbered_folders(shelf)
+    last_good = next((b for b in bundles if signoff_in(b).get("verdict") == "qualified"), None)
+    for bundle in bundles:
+        with contextlib.suppress(OSError):
+            if bundle != last_good and is_replaceable(bundle):
+                shutil.rmtree(bundle)
+
+
+def bring_back_device(folder: Path, signoff: Signoff) -> bool:
+    """Moves in the newest device result that is for these very files, cases and limits."""
+    if (folder / "device").exists():
+        return False
+    terms = terms_of(signoff)
+    for bundle in numbered_folders(shelf_of(folder)):
+        if (device := read_device(bundle)) and device.get("host_terms") == terms:
+            shutil.move(bundle / "device", folder / "device")
+            return True
+    return False

@@ -1,0 +1,60 @@
+"""Tells what qualify wrote from what it must leave alone."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from qualify.config.entry import Entry
+from qualify.portable.files import BundleError, changed_files, read_signoff
+from qualify.report.stored import Signoff
+
+STAGING = ".partial-[0-9]*"  # Where a run gathers its files, by its process id.
+
+
+def signoff_in(folder: Path) -> Signoff:
+    """Empty where there is none to read."""
+    with contextlib.suppress(BundleError):
+        return read_signoff(folder)
+    return {}
+
+
+def holds_own_input(entry: Entry, folder: Path) -> bool:
+    """Whether the user asked to qualify the bundle's own model, which then is theirs to keep."""
+    return bool(entry.supplied and entry.supplied.resolve().is_relative_to(folder.resolve()))
+
+
+def is_foreign(entry: Entry, folder: Path) -> bool:
+    """Whether something other than a bundle has the model's place."""
+    if not os.path.isdir(folder):
+        return os.path.lexists(folder)
+    names = {path.name for path in folder.glob("*")}
+    if holds_own_input(entry, folder):
+        names.discard("model")
+    marked = "replay.pyz" in names or any(folder.glob(STAGING)) or signoff_in(folder)
+    return bool(names) and not marked
+
+
+def is_foreign_index(reports: Path) -> bool:
+    path = reports / "index.html"
+    with contextlib.suppress(OSError):
+        text = path.read_bytes()
+        return not (b"<title>qualify</title>" in text and b"<h1>Models</h1>" in text)
+    return os.path.lexists(path)
+
+
+def supplied_in_place(signoff: Signoff) -> str | None:
+    """The `onnx` of a run that qualified the bundle's own model."""
+    onnx = str((signoff.get("entry") or {}).get("onnx"))
+    return onnx if onnx.endswith(f"{signoff.get('model')}/model/model.onnx") else None
+
+
+def is_replaceable(bundle: Path) -> bool:
+    """Whether every file is one that a run on the host wrote, and is still as it was written."""
+    signoff = signoff_in(bundle)
+    if not signoff or supplied_in_place(signoff):
+        return False
+    paths = [path for path in bundle.rglob("*") if path.is_symlink() or not path.is_dir()]
+    names = {path.relative_to(bundle).as_posix() for path in paths}
+    names -= {"signoff.json", "report.html"}
+    listed = signoff["files"]
+    return names <= listed.keys() and not changed_files(bundle, {n: listed[n] for n in names})
