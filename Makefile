@@ -31,5 +31,5 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[laya,lora,parquet,dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[laya,lora,parquet,tensorrt,dev]"
 	touch $@

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from qualify.api import Comparison as Comparison
     from qualify.api import Export as Export
     from qualify.bench.plan import Plan as Plan
+    from qualify.builder.host_build import HostBuild as HostBuild
     from qualify.candidate.candidate import Candidate as Candidate
     from qualify.cases.case import Case as Case
     from qualify.config.entry import Entry as Entry
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api": ("Comparison", "Export"),
     "bench.plan": ("Plan",),
+    "builder.host_build": ("HostBuild",),
     "candidate.candidate": ("Candidate",),
     "cases.case": ("Case",),
     "config.entry": ("Entry",),

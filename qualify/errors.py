@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import errno
 import re
+import textwrap
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
@@ -64,6 +65,13 @@ def assert_none(
         found[12:] = [f"... and {len(found) - 12} more"]
     if found:
         raise Failure(title, found, cause=cause, blocking=blocking)
+
+
+def labelled(lines: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Facts under their headings, to fit a screen. Empty ones are left out."""
+    for heading, body in lines:
+        wrapped = textwrap.wrap(body, 89, break_long_words=False, break_on_hyphens=False)
+        yield from (f"{'' if at else heading:<9}{line}" for at, line in enumerate(wrapped))
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -228,6 +228,34 @@ class ShownRow:
 
 
 @dataclass(frozen=True)
+class CompiledPlan:
+    kernels: int
+    products: dict[str, int]  # Matrix products and convolutions by precision, attention apart.
+    fused_attentions: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    node: str
+    module: str
+    reason: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class EngineBuild:
+    """What NVIDIA's builder made of the file on the host."""
+
+    builder: str
+    gpu: str
+    engine_bytes: int = 0
+    plan: CompiledPlan | None = None
+    attentions: int = 0  # In the graph.
+    left_out: list[str] = field(default_factory=list)
+    refusal: Refusal | None = None
+
+
+@dataclass(frozen=True)
 class TargetCheck:
     check: str
     findings: list[Finding]
@@ -239,6 +267,7 @@ Record = (
     | Answers
     | Caveat
     | ShownRow
+    | EngineBuild
     | FileUnderTest
     | Footprint
     | WorkShares

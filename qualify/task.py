@@ -32,11 +32,12 @@ class Axis:
     stride: int = 1  # How many units make one token or frame.
     window: int | None = None  # Attention's, at whose edges exports go wrong.
     needs: tuple[str, int, int] | None = None  # (other, each, more): size >= other x each + more.
+    opt: int | None = None  # What TensorRT tunes its kernels for. Absent: a typical sample's size.
 
     @staticmethod
     def of(given: Axis | Sequence[int] | Mapping[str, int]) -> Axis:
         if isinstance(given, Mapping):
-            return Axis(given["min"], given["max"], given.get("step", 1))
+            return Axis(given["min"], given["max"], given.get("step", 1), opt=given.get("opt"))
         return given if isinstance(given, Axis) else Axis(*given)  # type: ignore[arg-type]
 
     @property

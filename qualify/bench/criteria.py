@@ -17,12 +17,7 @@ def criteria(bench: Bench) -> Criteria:
     whole, *graph = (trials.question for trials in bench.trials)
     entry, space, candidate = bench.entry, bench.reference.space, bench.candidate
     signature, outline = candidate.signature, candidate.graph
-    bounds = {
-        "min": signature.dims_at(next(space.corners())),
-        "opt": signature.dims_at(space.usual),
-        "max": signature.dims_at(space.largest),
-    }
-    ranges = {name: {bound: dims[name] for bound, dims in bounds.items()} for name in bounds["min"]}
+    ranges = signature.profile(space, bench.reference.typical_shape)
     dynamic = {name: dims for name, dims in ranges.items() if signature.is_dynamic(name)}
     plan = ReplayPlan(
         signature.binding,

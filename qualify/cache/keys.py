@@ -24,6 +24,7 @@ _REPORTED = (
         "onnx",
         "onnxscript",
         "onnx-ir",
+        "tensorrt-rtx",
     ),
 )
 # Whole packages, so that no module that computes a cached result can be forgotten.
@@ -31,7 +32,7 @@ _REFERENCE_CODE = ("task.py", "tasks", "cases", "reference", "portable/judge")
 
 
 @cache
-def _version(name: str) -> str | None:
+def version_of(name: str) -> str | None:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -39,7 +40,7 @@ def _version(name: str) -> str | None:
 
 
 def versions() -> dict[str, str]:
-    return {name: version for name in _REPORTED if (version := _version(name))}
+    return {name: version for name in _REPORTED if (version := version_of(name))}
 
 
 @cache

@@ -37,6 +37,9 @@ class Memo:
         data, _ = self.arrays(key, lambda: (json.dumps(codec.dump_python(compute())), {}))
         return codec.validate_python(json.loads(data))
 
+    def holds(self, key: Any) -> bool:
+        return not self._fresh and (self.folder / f"{digest(key)}.npz").is_file()
+
     def arrays(self, key: Any, compute: Callable[[], tuple[Any, Arrays]]) -> tuple[Any, Arrays]:
         name = digest(key)
         path = self.folder / f"{name}.npz"

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from qualify.cases.space import Space
 from qualify.graph.outline import Declared, Outline
+from qualify.portable.arrays import Shape
+from qualify.portable.runners.build import BOUNDS, Profile
 from qualify.portable.runners.runner import Binding
 from qualify.reference.facts import Tensor
 
@@ -176,6 +179,12 @@ class Signature:
     def dims_at(self, shape: dict[str, int]) -> dict[str, list[int]]:
         """The dimensions of each of the file's inputs, for a batch of this shape."""
         return {theirs: tensor.dims_at(shape) for theirs, tensor, _ in self._pairs("inputs")}
+
+    def profile(self, space: Space, typical: Shape) -> Profile:
+        """For each of the file's inputs: its least, typical and greatest dimensions."""
+        shapes = zip(BOUNDS, (next(space.corners()), typical, space.largest))
+        bounds = {bound: self.dims_at(shape) for bound, shape in shapes}
+        return {name: {bound: bounds[bound][name] for bound in BOUNDS} for name in bounds["min"]}
 
     def is_dynamic(self, name: str) -> bool:
         return any(isinstance(dim, str) for dim in self.graph.inputs[name].dims or [""])

@@ -39,6 +39,7 @@ class Steps(Table):
     min: int = Field(ge=1, description="The least size.")
     max: int = Field(ge=1, description="The greatest size.")
     step: int = _key("The distance between sizes.", 1, ge=1)
+    opt: int | None = _key("The size that TensorRT tunes for. Absent: a typical sample's.", ge=1)
 
 
 def _pair_or_steps(given: Any) -> Any:
@@ -87,7 +88,9 @@ class EntryKeys(Table):
     precision: Literal["fp32", "fp16", "int8"] | None = _key("The file's precision.")
     engine: Literal["typed", "fp16"] = _key("Keep the file's types, or build with --fp16.", "typed")
     runtime: Literal["tensorrt", "onnxruntime"] | None = _key("What the replay runs TensorRT with.")
-    axes: dict[str, Sizes] = _key("The sizes to serve, as [min, max] or { min, max, step }.", {})
+    axes: dict[str, Sizes] = _key(
+        "The sizes to serve, as [min, max] or { min, max, step, opt }.", {}
+    )
     tolerance: Tolerance = _key("Limits. A table under an output's name sets its own.", Tolerance())
     samples: Annotated[SampleKeys, _path_or_table] | None = _key("Real inputs: a path or a table.")
     calibration: Annotated[SampleKeys, _path_or_table] | None = _key("Inputs for a conversion.")

@@ -2,7 +2,6 @@
 
 import json
 import re
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,10 +11,9 @@ from qualify.diagnosis.causes import Causes
 from qualify.diagnosis.mismatch import title_of
 from qualify.diagnosis.modules import locate
 from qualify.diagnosis.shrinking import Shrinker
+from qualify.errors import labelled
 from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.result import Result
-
-_WIDTH = 100
 
 
 @dataclass
@@ -52,10 +50,7 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
 
     name, (data, arrays) = f"{bench.entry.name}-{case_id(case)[:8]}", serialise(case)
     files = {f"{name}.json": json.dumps(data, indent=1).encode(), f"{name}.npz": arrays}
-    text = [title_of(result)]
-    for heading, body in lines:
-        wrapped = textwrap.wrap(body, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
-        text += [f"  {'' if at else heading:<9}{line}" for at, line in enumerate(wrapped)]
+    text = [title_of(result), *(f"  {line}" for line in labelled(lines))]
     text.append(f"  rerun    {rerun(name)}")
     text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
     text.append(_regression_test(bench.entry.name, name, case, bool(arrays)))

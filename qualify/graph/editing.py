@@ -75,14 +75,13 @@ def name_of(node: ir.Node) -> str:
     return node.name or node.outputs[0].name or ""
 
 
-def modules_of(node: ir.Node) -> list[str]:
-    """The modules that it came from, outermost first, without the exporter's own wrapper."""
+def modules_of(node: ir.Node, wrapped: bool = True) -> list[str]:
+    """The modules that it came from, outermost first, without qualify's own wrapper."""
     if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
-        return [
-            path.partition(".")[2] for path in re.findall(r"'(.*?)'", scopes)[:-1] if "." in path
-        ]
+        paths = re.findall(r"'(.*?)'", scopes)[:-1]
+        return [*filter(None, (path.partition(".")[2] if wrapped else path for path in paths))]
     # TorchScript writes the module `layers.0` inside a list as /layers/layers.0.
-    steps = re.sub(r"/([^/]+)(?=/\1\.)", "", node.name or "").split("/")[2:-1]
+    steps = re.sub(r"/([^/]+)(?=/\1\.)", "", node.name or "").split("/")[1 + wrapped : -1]
     return [".".join(steps[: depth + 1]) for depth in range(len(steps))]
 
 
@@ -99,6 +98,13 @@ def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the results of its branches or body."""
     graphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
     return [*filter(None, node.inputs), *(value for graph in graphs for value in graph.outputs)]
+
+
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The tensors of its own graph that a node reads, from inside its branches or body too."""
+    graphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    inner = [node, *(part for graph in graphs for part in graph.all_nodes())]
+    return [value for part in inner for value in part.inputs if value and value.graph is node.graph]
 
 
 def feeding(wanted: Iterable[ir.Value]) -> set[ir.Value]:

@@ -18,6 +18,7 @@ from qualify.graph.taps import pickers
 from qualify.graph.unrounding import remove_pairs
 
 _RANDOM = re.compile(r"Random|Bernoulli|Multinomial")
+_AFTER_SOFTMAX = ("Cast", "Identity", "Dropout", "Where", "Reshape", *QDQ)
 
 
 class NotOnnx(Exception):
@@ -58,6 +59,7 @@ class ModelFile:
             arithmetic=arithmetic(self.model, self.types),
             unrounded=arithmetic(bare, editing.element_types(bare)) if pairs else {},
             picks=bool(pickers(self.model, self.types)),
+            attentions=sum(map(_is_attention, graph.all_nodes())),
             dtypes=sorted({kind.name for kind in self.types.values()}),
             full_nodes=full_nodes(self.model, self.types),
             has_qdq=has_qdq,
@@ -74,6 +76,19 @@ def checker_problems(path: Path) -> list[str]:
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         return [" ".join(str(error).split())[:600]]
     return []
+
+
+def _is_attention(node: ir.Node) -> bool:
+    """A softmax whose result weighs other values, or the operator that does it all."""
+
+    def reaches_a_product(step: ir.Node) -> bool:
+        return any(
+            reader.op_type in ("MatMul", "Einsum")
+            or (reader.op_type in _AFTER_SOFTMAX and reaches_a_product(reader))
+            for reader in step.successors()
+        )
+
+    return "Attention" in node.op_type or (node.op_type == "Softmax" and reaches_a_product(node))
 
 
 def _most_kept(weight: ir.Value) -> int:

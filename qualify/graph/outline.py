@@ -23,6 +23,7 @@ class Outline:
     arithmetic: dict[str, Arithmetic]  # By output.
     unrounded: dict[str, Arithmetic]  # The same without its Q/DQ pairs. Empty if it has none.
     picks: bool  # It picks among floats, as TopK and ArgMax do.
+    attentions: int
     dtypes: list[str]
     full_nodes: list[str]
     has_qdq: bool

@@ -29,6 +29,7 @@ _MODULES = (
     "sweep",
     "modes",
     "whole",
+    "engine",  # The builder has been at work since the first test.
 )
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 import qualify
-from qualify.errors import not_the_files_fault
+from qualify.errors import Failure, not_the_files_fault
 
 if TYPE_CHECKING:
-    from qualify import Candidate, Entry, Export, Plan, Reference
+    from qualify import Candidate, Entry, Export, HostBuild, Plan, Reference
 
 T = TypeVar("T")
 
@@ -62,7 +62,21 @@ def qualify_plan(qualify_reference: Reference, qualify_file: Candidate) -> Plan:
 
 
 @pytest.fixture(scope="session")
-def export(qualify_reference: Reference, qualify_file: Candidate, qualify_plan: Plan) -> Export:
+def qualify_build(
+    request: pytest.FixtureRequest, qualify_reference: Reference, qualify_file: Candidate
+) -> Iterator[HostBuild]:
+    """The engine that NVIDIA's builder makes on this machine, beside the other tests."""
+    with contextlib.closing(qualify.HostBuild(qualify_reference, qualify_file)) as build:
+        if any(item.name.startswith("test_engine_builds") for item in request.session.items):
+            with contextlib.suppress(Failure):  # That test reports it.
+                build.start()
+        yield build
+
+
+@pytest.fixture(scope="session")
+def export(
+    qualify_reference: Reference, qualify_file: Candidate, qualify_plan: Plan, qualify_build: object
+) -> Export:
     """The ONNX export of one selected entry of models.toml, on the bench beside PyTorch."""
     from qualify.bench.bench import Bench
     from qualify.bench.recorder import Recorder

@@ -179,6 +179,10 @@ def _settle_axes(entry: Entry, task: Task) -> None:
             fix = f"Write [{axis.least}, {max(high, axis.least)}]."
             who = "PyTorch itself needs" if axis.least > 1 else "qualify's cases have"
             raise wrong(name, f"{who} at least {axis.least}, not {low}. {fix}")
+        if axis.opt and axis.opt not in axis.sizes:
+            raise wrong(
+                name, f"opt = {axis.opt} is not among its sizes. Write {axis.nearest(axis.opt)}."
+            )
         if axis.needs and high < (needed := Space.of(task).needed(name, {})):
             raise wrong(name, f"the fewest {axis.needs[0]} need {needed}. Raise the maximum.")
 
@@ -187,4 +191,4 @@ def _ranged(own: Any, written: Any) -> Axis:
     """The task's axis with the written range, and step if there is one."""
     base, given = Axis.of(own or written), Axis.of(written or own)
     step = given.step if given.step > 1 else base.step
-    return replace(base, low=given.low, high=given.high, step=step)
+    return replace(base, low=given.low, high=given.high, step=step, opt=given.opt)

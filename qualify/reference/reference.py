@@ -8,6 +8,7 @@ from qualify.config.entry import Entry
 from qualify.config.samples import Samples
 from qualify.errors import Unjudged
 from qualify.evidence import Caveat, Source, Untrained
+from qualify.portable.arrays import Shape
 from qualify.reference import weights
 from qualify.reference.facts import Facts, learn
 from qualify.reference.loading import load
@@ -15,7 +16,7 @@ from qualify.reference.model import Model
 from qualify.reference.quiet import quiet
 from qualify.reference.refusals import first_refusal
 from qualify.reference.runs import Runs
-from qualify.reference.samples import judging_and_calibrating
+from qualify.reference.samples import SampleSets, sample_sets
 from qualify.run import Run, step
 
 
@@ -91,15 +92,21 @@ class Reference:
     @property
     def samples(self) -> Samples:
         """The real inputs that judge the file."""
-        return self._split[0]
+        return self._sets.judging
 
     @property
     def calibration(self) -> Samples:
-        return self._split[1]
+        return self._sets.calibrating
+
+    @property
+    def typical_shape(self) -> Shape:
+        """What TensorRT is to tune for: each axis's `opt`, or else the typical sample's size."""
+        written = {name: axis.opt for name, axis in self.space.axes.items() if axis.opt}
+        return self.space.nearest((self._sets.typical or self.space.usual) | written)
 
     @step
-    def _split(self) -> tuple[Samples, Samples]:
-        return judging_and_calibrating(self.entry, self.run, self.model)
+    def _sets(self) -> SampleSets:
+        return sample_sets(self.entry, self.run, self.model)
 
 
 def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:

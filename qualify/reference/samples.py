@@ -1,7 +1,8 @@
 """The real inputs that judge a file, and those that a conversion learns from."""
 
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from qualify.cache.digest import digest
 from qualify.cases.case import Case, case_id
@@ -9,7 +10,7 @@ from qualify.cases.storage import from_data, to_data
 from qualify.config.entry import Entry
 from qualify.config.samples import Sample, Samples, read_samples
 from qualify.errors import Unjudged
-from qualify.portable.arrays import Arrays
+from qualify.portable.arrays import Arrays, Shape
 from qualify.portable.judge.constants import LEAST_VALUES
 from qualify.reference.loading import task_class
 from qualify.reference.model import Model
@@ -20,7 +21,18 @@ _EVERY = 3
 _MOST_TO_CALIBRATE = 128
 
 
-def judging_and_calibrating(entry: Entry, run: Run, model: Model) -> tuple[Samples, Samples]:
+class SampleSets(NamedTuple):
+    judging: Samples  # The one of typical size comes first.
+    calibrating: Samples
+    typical: Shape  # That sample's. It is empty if there is none.
+
+
+class _Encoded(NamedTuple):
+    sample: Sample
+    shape: Shape
+
+
+def sample_sets(entry: Entry, run: Run, model: Model) -> SampleSets:
     """No input is in both, or twice in one, under any name. The files' order changes nothing."""
 
     def read(key: str) -> Samples:
@@ -36,11 +48,18 @@ def judging_and_calibrating(entry: Entry, run: Run, model: Model) -> tuple[Sampl
     elif entry.converts:
         calibrating = dict([*judging.items()][_EVERY - 1 :: _EVERY])
     calibrating = dict([*calibrating.items()][:_MOST_TO_CALIBRATE])
-    rest = tuple(sample for key, sample in judging.items() if key not in calibrating)
+    rest = [item for key, item in judging.items() if key not in calibrating]
+    by_size = sorted(range(len(rest)), key=lambda at: math.prod(rest[at].shape.values()))
+    if rest:
+        rest.insert(0, rest.pop(by_size[len(rest) // 2]))
     if entry.converts and entry.policy.quantised:
         _require_enough(entry, len(rest), len(calibrating))
     given = given or replace(samples, source=f"a third of {samples.source}")
-    return replace(samples, used=rest), replace(given, used=tuple(calibrating.values()))
+    return SampleSets(
+        replace(samples, used=tuple(item.sample for item in rest)),
+        replace(given, used=tuple(item.sample for item in calibrating.values())),
+        rest[0].shape if rest else {},
+    )
 
 
 def _built_in(model: Model) -> Samples:
@@ -54,17 +73,19 @@ def _built_in(model: Model) -> Samples:
     return Samples(values, len(values), "built-in")
 
 
-def _distinct(samples: Samples, model: Model) -> dict[str, Sample]:
+def _distinct(samples: Samples, model: Model) -> dict[str, _Encoded]:
     """By the hash of what the model gets, in the order of those hashes."""
     cases = [Case(inputs=[sample.value]) for sample in samples.used]
     names = list(map(case_id, cases))
-    hashes = model.memo.value(
-        ["encoded", names], list[str], lambda: [digest(model.batch(c).inputs) for c in cases]
+
+    def encode() -> list[tuple[str, Shape]]:
+        return [(digest(batch.inputs), batch.shape) for batch in map(model.batch, cases)]
+
+    encoded = model.memo.value(["encoded", names], list[tuple[str, Shape]], encode)
+    rows = sorted(
+        zip(encoded, names, samples.used), key=lambda r: (r[0][0], r[1], r[2].label or "")
     )
-    rows = zip(hashes, names, samples.used)
-    return {
-        key: sample for key, _, sample in sorted(rows, key=lambda r: (*r[:2], r[2].label or ""))
-    }
+    return {key: _Encoded(sample, shape) for (key, shape), _, sample in rows}
 
 
 def _require_enough(entry: Entry, judging: int, calibrating: int) -> None:

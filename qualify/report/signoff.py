@@ -40,6 +40,7 @@ _KEYS: dict[str, type[records.Record]] = {
     "accuracy": records.Accuracy,
     "baseline": records.AgainstBaseline,
     "fp16": records.Headroom,
+    "engine_build": records.EngineBuild,
     "footprint": Footprint,
     "multiply_adds": records.WorkShares,
 }
@@ -184,7 +185,11 @@ def _standing_caveats(entry: Entry, evidence: Evidence) -> list[str]:
         caveats.append(
             'This does not cover an engine built with --fp16. For that, set engine = "fp16".'
         )
-    untried = "qualify's TensorRT and CUDA paths have not been run on hardware."
+    built, untried = evidence.last(records.EngineBuild), "Nothing has been run on hardware."
+    if built and built.engine_bytes:
+        untried = f"{built.builder} built an engine for {built.gpu}, but no engine was run."
+    elif target and entry.provider == "tensorrt" and not built:
+        untried += " No engine was built: that needs the extra [tensorrt]."
     return [*caveats, f"Run on this host's CPU only. {untried}"]
 
 
@@ -204,8 +209,11 @@ def _basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
         basis["from_tables"].append(f"TensorRT's operators. Source: {target.parser.source}.")
     if target and entry.memory_gb:
         basis["simulated"].append("Memory, estimated from the graph, without TensorRT's workspace.")
+    if (built := evidence.last(records.EngineBuild)) and built.engine_bytes:
+        relative = "a relative of JetPack's TensorRT"
+        basis["measured"].append(f"That {built.builder}, {relative}, builds it for {built.gpu}.")
     basis["not_checked"] = [
-        "Building a TensorRT engine, and results, latency and memory on a GPU. "
+        "Building with the Jetson's own TensorRT, and results, latency and memory on a GPU. "
         "The replay does that.",
         "Shapes outside `axes`, and those inside it that are not listed. Shapes of one regime take "
         "the same path, which is no proof of equal values.",

@@ -28,6 +28,7 @@ class Signoff(TypedDict, total=False):
     accuracy: Any
     checkpoint: Any
     engine: str
+    engine_build: Any
     date: str
     verdict: str
     reasons: list[str]

@@ -33,9 +33,24 @@ def commit(signoff: Signoff) -> str:
     return f"commit {git['commit'][:12]}{', with uncommitted changes' * git['dirty']}"
 
 
+def compiled(signoff: Signoff) -> str:
+    """The plan of the engine that the host built, or nothing."""
+    built = signoff.get("engine_build") or {}
+    if not (plan := built.get("plan")):
+        return ""
+    products = ", ".join(f"{count} {name.upper()}" for name, count in plan["products"].items())
+    fused = f"{plan['fused_attentions']} of {built['attentions']} attentions fused"
+    parts = [f"{plan['kernels']} kernels", *[fused] * bool(built["attentions"])]
+    parts += [f"products: {products}"] * bool(products)
+    return "; ".join([*parts, f"{built['engine_bytes'] / 1e6:,.1f} MB"])
+
+
 def _remarks(signoff: Signoff) -> list[str]:
     if signoff["verdict"] == "qualified":
-        return signoff["caveats"]
+        plan = compiled(signoff)
+        return [f"Compiled plan: {plan}. Kernels are no measure of time."] * bool(plan) + signoff[
+            "caveats"
+        ]
     return [*signoff["reasons"][:3], *signoff["urgent"]]
 
 

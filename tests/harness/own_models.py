@@ -94,6 +94,15 @@ class Labeller(Base):
         return self.steps(x).argmax(-1)
 
 
+class Dilated(Base):
+    def __init__(self):
+        super().__init__()
+        self.pool = torch.nn.MaxPool1d(2, dilation=2)
+
+    def forward(self, x):
+        return self.pool(self.steps(x)).mean(1)
+
+
 class Named(Base):
     outputs = {"y": Output(), "size": Output(ROW, "none")}
 

@@ -1,0 +1,1 @@
+"""Private. Builds the file with TensorRT-RTX, which needs no GPU. It never runs the engine."""

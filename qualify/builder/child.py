@@ -1,0 +1,118 @@
+"""Parses and builds one file. Run as a process, because the builder may abort or run away."""
+
+import json
+import os
+import re
+import sys
+import threading
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import tensorrt_rtx as trt
+
+from qualify.builder.log import compiled_plan, plain
+from qualify.evidence import EngineBuild, Refusal
+from qualify.portable.runners.build import Profile
+from qualify.portable.runners.tensorrt_builder import add_profile
+
+
+@dataclass
+class Job:
+    path: str
+    profile: Profile
+    gpu: str
+    plugins: list[str]
+    own_export: bool
+
+
+class Refused(Exception):
+    def __init__(self, reason: str, node: str = "", operator: str = "") -> None:
+        self.reason, self.node, self.operator = reason, node, operator
+
+
+class _Logger(trt.ILogger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[str] = []
+        self.layers = ""
+
+    def log(self, severity: Any, message: str) -> None:
+        if int(severity) <= int(trt.ILogger.ERROR):
+            self.errors.append(message)
+        elif "LayerType: " in message:
+            self.layers += f"{message}\n"
+
+
+_LOGGER = _Logger()  # TensorRT goes on using the first that it is given.
+
+
+def _compile(path: str, job: Job) -> EngineBuild:
+    builder = trt.Builder(_LOGGER)
+    network = builder.create_network()
+    parser = trt.OnnxParser(network, _LOGGER)
+    if not parser.parse_from_file(path):
+        if not parser.num_errors:
+            raise RuntimeError("; ".join(_LOGGER.errors) or "the parser gave no reason")
+        error = parser.get_error(0)
+        operator = error.node_operator() or error.func().removeprefix("import")
+        raise Refused(plain(error.desc()), error.node_name(), operator)
+    config = builder.create_builder_config()
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(getattr(trt.ComputeCapability, job.gpu), 0)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.clear_flag(trt.BuilderFlag.TF32)
+    add_profile(builder, network, config, job.profile)
+    _LOGGER.errors.clear()
+    engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        raise Refused(plain("\n".join(_LOGGER.errors[:2])))
+    plan = compiled_plan(_LOGGER.layers)
+    return EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu, engine.nbytes, plan)
+
+
+def build(job: Job, scratch: Path) -> EngineBuild:
+    try:
+        return _compile(job.path, job)
+    except Refused as refused:
+        first = refused
+    # Only a refusal needs the graph, which is slow to load.
+    from qualify.builder import knowledge
+    from qualify.graph import editing
+
+    model = editing.load(Path(job.path))
+    nodes = list(model.graph.all_nodes())
+    left_out, unbuilt = [], EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu)
+    if any(knowledge.why_left_out(node, job.plugins) for node in model.graph):
+        left_out = knowledge.cut(model, job.plugins)
+        if not model.graph.outputs:
+            return replace(unbuilt, left_out=left_out)
+        editing.save(model, scratch / "model.onnx", external=True)
+        try:
+            return replace(_compile(str(scratch / "model.onnx"), job), left_out=left_out)
+        except Refused as refused:
+            first = refused
+    if not first.reason or re.search("out of memory|bad_alloc|OutOfMemory", first.reason):
+        raise RuntimeError(first.reason or "it gave no reason but the absence of a GPU")
+    named = (n for n in nodes if n.name and (n.name == first.node or n.name in first.reason))
+    node = max(named, key=lambda node: len(node.name or ""), default=None)
+    node = node or next((node for node in nodes if node.op_type == first.operator), None)
+    modules = editing.modules_of(node, job.own_export) if node else []
+    advice = knowledge.advice(node.op_type if node else "", first.reason)
+    refusal = Refusal(
+        editing.label(node) if node else "", "".join(modules[-1:]), first.reason, advice
+    )
+    return replace(unbuilt, left_out=left_out, refusal=refusal)
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    folder = Path(sys.argv[1])
+    built = build(Job(**json.loads((folder / "job.json").read_bytes())), folder)
+    (folder / "result.json").write_text(json.dumps(asdict(built)))
+    os._exit(0)

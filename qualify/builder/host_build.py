@@ -1,0 +1,102 @@
+"""The file's engine, as NVIDIA's builder makes it on this machine. `HostBuild` is public."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from qualify.cache.keys import about_file, own_code, version_of
+from qualify.candidate.candidate import Candidate
+from qualify.errors import Failure, labelled
+from qualify.evidence import Caveat, EngineBuild
+from qualify.reference.reference import Reference
+from qualify.run import step
+
+if TYPE_CHECKING:
+    from qualify.builder.process import BuilderProcess
+
+INSTALL = "NVIDIA's builder is not installed. Get it with the extra: pytest-qualify[tensorrt]"
+
+
+class HostBuild:
+    def __init__(self, reference: Reference, candidate: Candidate) -> None:
+        self._reference, self._candidate, self._entry = reference, candidate, reference.entry
+        self._process: BuilderProcess | None = None
+
+    @property
+    def why_not(self) -> str:
+        """Why there is no build, or an empty string."""
+        if not (self._entry.profile and self._entry.provider == "tensorrt"):
+            return "the entry has no `target` that runs TensorRT"
+        return "" if version_of("tensorrt-rtx") else INSTALL
+
+    @step
+    def _job(self) -> dict[str, object]:
+        file, target = self._candidate, self._entry.profile
+        assert target is not None
+        file.assert_data_whole()
+        file.assert_names()
+        return {
+            "profile": file.signature.profile(self._reference.space, self._reference.typical_shape),
+            # It offers no Jetson's GPU. These are the nearest to Orin's and to Thor's.
+            "gpu": "SM86" if target.before("10.13") else "SM120",
+            "plugins": target.plugins,
+            "own_export": not self._entry.onnx,
+        }
+
+    @property
+    def _key(self) -> list[object]:
+        hashes = self._candidate.artifact.hashes
+        return about_file(hashes, self._job, own_code("builder", "portable/runners"))
+
+    def start(self) -> None:
+        """Begin now, unless the cache has the result."""
+        if not (self.why_not or self._process or self._reference.memo.holds(self._key)):
+            self._process = self._started()
+
+    def _started(self) -> BuilderProcess:
+        from qualify.builder.process import BuilderProcess
+
+        self._reference.run.progress("building the engine with NVIDIA's builder")
+        return BuilderProcess(self._job | {"path": str(self._candidate.path)})
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+
+    @step
+    def result(self) -> EngineBuild:
+        def wait() -> EngineBuild:
+            self._process = self._process or self._started()
+            return self._process.result()
+
+        built = self._reference.memo.value(self._key, EngineBuild, wait)
+        # It has no --fp16, so its plan is not the one that the device will make.
+        plan = None if self._entry.engine == "fp16" else built.plan
+        return replace(built, plan=plan, attentions=self._candidate.graph.attentions)
+
+    def assert_builds(self) -> None:
+        built = self.result
+        self._reference.run.send(built)
+        for caveat in self._caveats(built):
+            self._reference.run.send(caveat)
+        if refusal := built.refusal:
+            lines = {
+                "node": refusal.node,
+                "module": refusal.module,
+                "reason": refusal.reason,
+                "instead": refusal.advice,
+                "builder": f"{built.builder} for {built.gpu}, a relative of JetPack's TensorRT",
+            }
+            raise Failure("NVIDIA's builder refuses the file", labelled(lines.items()))
+
+    def _caveats(self, built: EngineBuild) -> Iterator[Caveat]:
+        if built.left_out:
+            where = "; ".join(built.left_out)
+            yield Caveat(
+                f"The host built the graph only as far as {where}. Tables judged the rest."
+            )
+        if built.engine_bytes and not built.plan:
+            why = "it has no --fp16" if self._entry.engine == "fp16" else "its log cannot be read"
+            yield Caveat(f"NVIDIA's builder took the file, but no plan is shown: {why}.")

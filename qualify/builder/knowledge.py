@@ -1,0 +1,56 @@
+"""How TensorRT-RTX differs from JetPack's TensorRT, and what to write when it refuses a node."""
+
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from qualify.graph import editing
+from qualify.graph.qdq import QDQ
+
+_KNOWN = tomllib.loads(Path(__file__).with_name("knowledge.toml").read_text(encoding="utf-8"))
+
+
+def advice(operator: str, reason: str) -> str:
+    fitting = (a for a in _KNOWN["advice"] if re.search(a["pattern"], f"{operator}: {reason}"))
+    return str(next(fitting)["text"])
+
+
+def why_left_out(node: ir.Node, plugins: Collection[str]) -> str:
+    """Empty for a node on which the builder's word counts."""
+    for known in _KNOWN["differences"]:
+        given = node.attributes.get_string(known.get("attribute", ""), "none")
+        if known["operator"] == node.op_type and ("attribute" not in known or given != "none"):
+            return f"{node.op_type} ({known['why']})"
+    if node.op_type in plugins:
+        return f"{node.op_type} (your plugin provides it)"
+    if node.domain == "com.microsoft" and node.op_type not in QDQ:
+        return f"{node.op_type} (it is onnxruntime's own)"
+    bodies = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return next(filter(None, (why_left_out(n, plugins) for body in bodies for n in body)), "")
+
+
+def cut(model: ir.Model, plugins: Collection[str]) -> list[str]:
+    """Keep only what comes before the nodes that are left out. Returns why each was."""
+    graph, kinds = model.graph, editing.element_types(model)
+    reasons = {node: why for node in graph if (why := why_left_out(node, plugins))}
+    lost: set[ir.Value] = set()
+    ends = list(graph.outputs)
+    for node in graph:
+        read = editing.captured(node)
+        if node in reasons or lost.intersection(read):
+            lost.update(node.outputs)
+            ends += read
+    graph.outputs.clear()
+    for value in dict.fromkeys(ends):
+        kind = kinds.get(value.name, editing.FULL)
+        computed = value.producer() and editing.constant(value) is None
+        # An integer may be a shape, which TensorRT treats apart.
+        if value not in lost and computed and (kind.is_floating_point() or kind.name == "BOOL"):
+            value.dtype = kind
+            graph.outputs.append(value)
+    RemoveUnusedNodesPass()(model)
+    return list(dict.fromkeys(reasons.values()))
