@@ -33,7 +33,7 @@ jobs:
       - name: Install
         run: |
           pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-          pip install .
+          pip install '.[tensorrt]'
       - name: Qualify
         run: pytest -n auto --model modernbert
         env:
@@ -108,7 +108,7 @@ jobs:
       - name: Install what verify needs
         run: |
           pip install jinja2 numpy
-          pip install --no-deps .
+          pip install --no-deps '.[tensorrt]'
       - name: Verify
         run: qualify verify reports/modernbert --model modernbert --require-device --engine reports/modernbert/device/model.engine
       - name: Deploy

@@ -162,6 +162,7 @@ def _extras(entry: Entry) -> list[str]:
         "laya": entry.task == "laya",
         "lora": (folder / "adapter_config.json").is_file(),
         "parquet": entry.samples and entry.samples.path.lower().endswith(".parquet"),
+        "tensorrt": entry.provider == "tensorrt",
         "timm": "pretrained_cfg" in config
         or config.get("use_timm_backbone")
         or config.get("backbone"),

@@ -99,7 +99,7 @@ class ModelsFile:
         table.pop("extends", None)
         overrides = overrides or {}
         if "checkpoint" in overrides:
-            table = {key: table[key] for key in table if key not in ("revision", "untrained")}
+            table = {key: table[key] for key in table if key not in ("revision", "untrained", "unused")}
         table |= overrides
         if "target" in overrides and table["target"] not in self._targets:
             advice = suggest(table["target"], self._targets)

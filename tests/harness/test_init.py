@@ -78,7 +78,7 @@ def test_pipeline(project, checkpoints, ci, path):
     project.qualify("init", checkpoints["bert"], "--ci", ci, "--install-from", source)
     pipeline = str(yaml.safe_load((project.root / path).read_text()))
     for step in (
-        f"pytest-qualify @ {source}",
+        f"pytest-qualify[tensorrt] @ {source}",
         "--model bert",
         "junit.xml",
         "replay.pyz",
@@ -168,4 +168,4 @@ def test_each_model_gets_jobs_of_its_own(project, checkpoints):
 
 def test_this_repository_uses_the_same_workflow():
     own = (REPOSITORY / ".github/workflows/qualify.yml").read_text()
-    assert own == render("github.yml", name="modernbert", install=".")
+    assert own == render("github.yml", name="modernbert", install="'.[tensorrt]'")
