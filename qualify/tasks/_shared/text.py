@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Sequence
 from functools import cached_property
@@ -173,7 +174,13 @@ class TextTask(PretrainedTask):
 
     def save_processor(self, folder: Path) -> None:
         super().save_processor(folder)
-        self._tokenizer.save_pretrained(folder)
+        saved = copy.deepcopy(self._tokenizer)
+        saved.model_max_length = self._longest
+        # Programs on the device read tokenizer.json, which holds settings of its own.
+        if raw := getattr(saved, "backend_tokenizer", None):
+            raw.enable_truncation(self._longest, direction=saved.truncation_side)
+            raw.no_padding()
+        saved.save_pretrained(folder)
 
     def processor_differences(self, folder: Path) -> list[str]:
         def load() -> Any:

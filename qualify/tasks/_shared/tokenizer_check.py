@@ -78,9 +78,10 @@ def tokenizer_caveats(
 ) -> Iterator[str]:
     """Where the saved settings do not yield what the file needs, up to its longest input."""
     raw, settings = _read(folder / "tokenizer.json"), _read(folder / "tokenizer_config.json")
-    if (cut := (raw.get("truncation") or {}).get("max_length", longest)) < longest:
+    if raw and (cut := (raw.get("truncation") or {}).get("max_length")) != longest:
+        cuts = f"cuts texts at {cut} tokens" if cut else "never cuts a text"
         yield (
-            f"tokenizer.json cuts texts at {cut} tokens, and `axes` reaches {longest}. "
+            f"tokenizer.json {cuts}, and `axes` ends at {longest}. "
             f"A program that reads it directly must call enable_truncation({longest})."
         )
     strategy = (raw.get("padding") or {}).get("strategy")
@@ -89,8 +90,11 @@ def tokenizer_caveats(
             f"tokenizer.json pads every text to {strategy['Fixed']} tokens, and `axes` ends at "
             f"{longest}. A program that reads it directly must call enable_padding() again."
         )
-    if (cut := settings.get("model_max_length") or longest) < longest:
-        yield f"The tokenizer's model_max_length is {cut}, so pass max_length={longest}."
+    if settings and settings.get("model_max_length") != longest:
+        yield (
+            f"The tokenizer's model_max_length is not {longest}, where `axes` ends, so pass "
+            f"truncation=True and max_length={longest}."
+        )
     if original.pad_token_id is None:
         side = original.padding_side
         yield f"The tokenizer has no padding token. Pad with id {pad}, on the {side}."
