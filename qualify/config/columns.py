@@ -3,18 +3,20 @@
 import re
 from dataclasses import dataclass
 
+from qualify.config.keys import SampleKeys
+from qualify.config.sample_file import SampleError
 from qualify.errors import suggest
 
-FILES = ("file", "filename", "filepath", "path", "audio", "image")
+FILES = (
+    *("file", "filename", "filepath", "path", "audio", "image"),
+    *("audiofilepath", "audiopath", "imagepath"),
+)
 TEXTS = ("text", "text1", "texta", "sentence", "sentence1", "input", "query", "premise", "question")
+WORDS = ("tokens", "words")
 _PAIRS = ("textpair", "pair", "text2", "textb", "sentence2", "passage", "document", "hypothesis")
 _LABELS = ("label", "labels", "class", "target", "transcript")
 _OTHER_LABELS = ("transcription", "intent", "category", "sentiment")
-KNOWN = {*FILES, *TEXTS, *_PAIRS, *_LABELS, *_OTHER_LABELS, "context", "id"}
-
-
-class SampleError(Exception):
-    """What is wrong with a sample file, worded to follow its name."""
+KNOWN = {*FILES, *TEXTS, *WORDS, *_PAIRS, *_LABELS, *_OTHER_LABELS, "context", "id"}
 
 
 def plain(name: str) -> str:
@@ -23,24 +25,25 @@ def plain(name: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    text: str | None
-    pair: str | None
-    label: str | None
-    names_file: bool
+    text: str | None = None  # None: the task reads the record whole.
+    pair: str | None = None
+    label: str | None = None
+    names_file: bool = False
 
     @classmethod
-    def find(cls, header: list[str], chosen: dict[str, str], wants_files: bool) -> "Columns":
-        taken = {plain(chosen[key]) for key in ("text", "pair", "label") if key in chosen}
+    def find(cls, header: list[str], keys: SampleKeys, form: str) -> "Columns":
+        chosen = {key: name for key in ("text", "pair", "label") if (name := getattr(keys, key))}
+        taken = set(map(plain, chosen.values()))
 
         def column(key: str, *tiers: tuple[str, ...]) -> str | None:
             for usual in tiers:
                 wanted = {plain(chosen[key])} if key in chosen else set(usual) - taken
                 matches = [name for name in header if plain(name) in wanted]
+                matches = [chosen[key]] if chosen.get(key) in matches else matches
                 if len(matches) > 1:
-                    raise SampleError(
-                        f"is ambiguous: {' and '.join(map(repr, matches))} could each be the "
-                        f'{key}. Choose with samples = {{ path = "...", {key} = "{matches[0]}" }}.'
-                    )
+                    names = " and ".join(map(repr, matches))
+                    problem = f"is ambiguous: {names} could each be the {key}. Choose, as in:"
+                    raise SampleError(problem, **{key: matches[0]})
                 if matches:
                     taken.add(plain(matches[0]))
                     return matches[0]
@@ -48,18 +51,16 @@ class Columns:
                 raise SampleError(f"has no column {chosen[key]!r}. {suggest(chosen[key], header)}")
             return None
 
-        text = column("text", *((FILES, TEXTS) if wants_files else (TEXTS, FILES)))
-        names_file = plain(text or "") in FILES
+        fields = {plain(name) for name in header} - {"label", "id"} - taken
+        lone = len(fields) == 1 and fields <= {*TEXTS, *FILES} - {"question"}
+        if form == "record" and not (keys.text or lone):
+            return cls(label=column("label", _LABELS))
+        text = column("text", *((FILES, TEXTS) if form == "file" else (TEXTS, WORDS, FILES)))
+        names_file = form == "file" or plain(text or "") in FILES
         pair = column("pair", _PAIRS, ("context",) * (plain(text or "") == "question"))
         # Beside a recording, the text is what was said.
         label = column("label", _LABELS, _OTHER_LABELS, ("text", "sentence") * names_file)
-        return cls(text, pair, label, names_file or (wants_files and "text" in chosen))
-
-    @staticmethod
-    def label_among(fields: list[str], chosen: dict[str, str]) -> str | None:
-        """For a record that a task reads whole."""
-        wanted = [plain(chosen["label"])] if "label" in chosen else _LABELS
-        return next((name for usual in wanted for name in fields if plain(name) == usual), None)
+        return cls(text, text and pair, label, names_file)
 
     @property
     def taken(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
 
 from qualify import tasks
 from qualify.config.validation import Table
@@ -51,12 +51,41 @@ def _pair_or_steps(given: Any) -> Any:
 Sizes = Annotated[Any, PlainValidator(_pair_or_steps, Range | Steps)]
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f'unknown encoding {name!r}. Write one such as "cp1252".') from None
+    return name
+
+
+def _class_label(given: Any) -> Any:
+    if type(given) not in (str, int):
+        raise ValueError("each label must be text in quotes or a whole number.")
+    return given
+
+
 class SampleKeys(Table):
     path: Text = Field(description="The file or folder.")
     text: Text | None = _key("The column that holds the input.")
     pair: Text | None = _key("The column that holds the second text.")
     label: Text | None = _key("The column that holds the label.")
     limit: int = _key("How many to use.", 256, ge=1, le=MOST_SAMPLES)
+    format: Literal["lines", "table", "jsonl", "json", "parquet"] | None = _key(
+        "How to read the file. Absent: by its suffix."
+    )
+    encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = _key(
+        'The encoding of the file, such as "cp1250".'
+    )
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = _key(
+        "The one character between the fields of a table."
+    )
+    quotes: bool | None = _key("Whether quotes enclose fields, or are ordinary characters.")
+    columns: list[str] | None = _key("Names for the columns of a file that has no header.")
+    files: Text | None = _key('A pattern for the files of a folder, such as "images/*".')
+    classes: list[Annotated[Any, PlainValidator(_class_label, str | int)]] | None = _key(
+        "The file's label for each of the model's classes, in the model's order."
+    )
 
 
 class Budget(Table):

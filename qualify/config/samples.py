@@ -1,41 +1,31 @@
-"""The user's real inputs, sampled reproducibly in bounded memory."""
+"""The user's real inputs: all of them, or as many as `limit`, chosen by their content."""
 
-import csv
 import hashlib
 import heapq
-import random
-import re
-from collections.abc import Iterator
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from qualify.config import records
-from qualify.config.columns import Columns, SampleError, plain
 from qualify.config.entry import Entry
-from qualify.config.tables import is_table, lines_of, table_records
-from qualify.config.text_files import NOT_UTF8
+from qualify.config.folders import Folder
+from qualify.config.keys import TASKS, SampleKeys
+from qualify.config.media import is_media, require_known_format, require_readable
+from qualify.config.rows import Rows
+from qualify.config.sample_file import SampleError, SampleFile
+from qualify.config.toml_lines import toml
 from qualify.errors import Unjudged
 from qualify.portable.files import sha256
-
-MOST_BYTES = 4 << 30
-_MEDIA = re.compile(
-    r"\.(wav|flac|ogg|oga|opus|mp3|aiff?|png|jpe?g|jpe|jfif|bmp|webp|tiff?|gif|avif|jp2|p[bgp]m)",
-    re.I,
-)
-_UNREAD_MEDIA = re.compile(r"\.(m4a|aac|wma|amr|hei[cf]|jxl|dng|cr[23]|nef|arw)", re.I)
-_CONVERT = "is in a format that is not read. Convert it to WAV, FLAC, PNG or JPEG."
-_RECORDS = {
-    **dict.fromkeys((".jsonl", ".ndjson"), records.json_lines),
-    **dict.fromkeys((".parquet", ".pq"), records.parquet),
-    ".json": records.json_array,
-}
 
 
 @dataclass(frozen=True)
 class Sample:
     value: Any  # Text, a pair of texts, the path of a media file, or a record.
     label: str | None = None
+    place: str = field(default="", compare=False)  # Its file and row, which a log may show.
 
 
 @dataclass(frozen=True)
@@ -44,137 +34,145 @@ class Samples:
     found: int
     source: str
     columns: dict[str, str] = field(default_factory=dict)  # By their role.
-    skipped: int = 0  # Rows without an input, or files that are neither audio nor pictures.
+    skipped: int = 0  # Rows without an input, or files of other kinds.
     sha256: str = ""
+    code_page: str = ""  # Where the file is not Unicode.
 
     def __str__(self) -> str:
         roles = ", ".join(f"{role} from {name!r}" for role, name in self.columns.items())
         count = f"{len(self.used):,} of {self.found:,} from {self.source}"
-        return "; ".join(filter(None, [count, roles, f"{self.skipped:,} skipped"]))
+        read_as = self.code_page and f"read as {self.code_page}"
+        return "; ".join(filter(None, [count, read_as, roles, f"{self.skipped:,} skipped"]))
 
 
 def read_samples(entry: Entry, key: str = "samples", form: str = "text") -> Samples:
     """`form` is the task's `sample_form`."""
-    keys = getattr(entry, key)
-    assert keys is not None
-    path, reader, draw = entry.path(keys.path), _Reader(keys.written(), form), random.Random(0)
-    try:
-        kept = heapq.nsmallest(keys.limit, reader.numbered(path), key=lambda _: draw.random())
-        if not kept:
-            raise SampleError("holds no samples. Add some, or remove the key.")
-        used = tuple(sample for _, sample in sorted(kept))
-        return Samples(
-            used, reader.found, keys.path, reader.columns, reader.skipped, _hash(path, used)
-        )
-    except UnicodeError:
-        problem = NOT_UTF8
-    except OSError as error:
-        problem = f"cannot be read: {error.strerror}. Paths are relative to {entry.file.name}."
-    except csv.Error as error:
-        problem = f"is not valid CSV: {error}. Look for a quote that is never closed."
-    except SampleError as error:
-        problem = str(error)
-    raise Unjudged(f"{entry.where(key)}: {keys.path} {problem}", blocking=True)
+    source = _Source(entry, key, form)
+    home = source.path if source.path.is_dir() else source.path.parent
+    used = tuple(map(source.checked, _chosen(source, source.keys.limit, home)))
+    with source.naming(source.keys.path):
+        digest = _hash(source.path, used)
+    counts = source.found, source.keys.path, source.columns, source.skipped
+    return Samples(used, *counts, digest, source.code_page)
+
+
+def every_sample(entry: Entry, form: str) -> Iterator[Sample]:
+    """Every row of `samples` in the file's order, copies included, one at a time."""
+    source = _Source(entry, "samples", form)
+    return map(source.checked, source)
+
+
+def _chosen(samples: Iterable[Sample], limit: int, home: Path) -> list[Sample]:
+    """The distinct values with the smallest hashes, in the file's order."""
+
+    def spelled(part: Any) -> str:
+        return Path(os.path.relpath(part, home)).as_posix() if isinstance(part, Path) else str(part)
+
+    spell = json.JSONEncoder(sort_keys=True, default=spelled).encode
+    kept: dict[int, tuple[tuple[bool, str], int, Sample]] = {}
+    ranks: list[int] = []  # Negated, so that the heap yields the largest hash.
+    for at, sample in enumerate(samples):
+        rank = -int.from_bytes(hashlib.sha256(spell(sample.value).encode()).digest())
+        # Of copies, the one whose label sorts first stays, wherever it stands.
+        row = (sample.label is None, sample.label or ""), at, sample
+        if rank in kept:
+            kept[rank] = min(kept[rank], row)
+            continue
+        kept[rank] = row
+        heapq.heappush(ranks, rank)
+        if len(ranks) > limit:
+            del kept[heapq.heappop(ranks)]
+    return [sample for _, sample in sorted(row[1:] for row in kept.values())]
 
 
 def _hash(path: Path, used: tuple[Sample, ...]) -> str:
-    """A table's own. Where media files are used, it covers those and their labels."""
-    media = [s for s in used if isinstance(s.value, Path) and s.value.is_file()]
-    listing = "".join(f"{sha256(sample.value)} {sample.label!a}\n" for sample in media)
-    return hashlib.sha256(listing.encode()).hexdigest() if media else sha256(path)
+    """A table's own. Where other files are used, it covers those and their labels."""
+    rows = [[*s.value.values()] if isinstance(s.value, dict) else [s.value] for s in used]
+    if path.is_file() and not any(isinstance(part, Path) for row in rows for part in row):
+        return sha256(path)
+    listing = "".join(
+        f"{sha256(part) if isinstance(part, Path) else ascii(part)} {sample.label!a}\n"
+        for sample, row in zip(used, rows)
+        for part in row
+    )
+    return hashlib.sha256(listing.encode()).hexdigest()
 
 
-class _Reader:
-    def __init__(self, chosen: dict[str, str], form: str) -> None:
-        self._chosen, self._form = chosen, form
+class _Source:
+    """What one key names. It counts as it is read, and words each error for that key."""
+
+    def __init__(self, entry: Entry, key: str, form: str) -> None:
+        self._entry, self._key, self._form = entry, key, form
+        self.keys: SampleKeys = getattr(entry, key)
+        self.path = entry.path(self.keys.path)
         self.found = self.skipped = 0
         self.columns: dict[str, str] = {}
-        self._found_in: tuple[list[str], Columns] | None = None
+        self.code_page = ""
 
-    def numbered(self, path: Path) -> Iterator[tuple[int, Sample]]:
-        for sample in self._read(path):
-            self.found += sample is not None
-            self.skipped += sample is None
-            if sample is not None:
-                yield self.found, sample
+    @contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+            return
+        except OSError as error:
+            relative = f"Paths are relative to {self._entry.file.name}."
+            problem = f"cannot be read: {error.strerror}. {relative}"
+        except SampleError as error:
+            line = f" {self._key} = {toml(self.keys.written() | error.fix)}"
+            problem = f"{error}{line if error.fix else ''}"
+        raise Unjudged(f"{self._entry.where(self._key)}: {name} {problem}", blocking=True)
 
-    def _read(self, path: Path) -> Iterator[Sample | None]:
-        if path.is_dir():
-            return self._folder(path)
-        if path.stat().st_size > MOST_BYTES:
-            raise SampleError(f"is over {MOST_BYTES >> 30} GB. Give a part of it.")
-        suffix = path.suffix.lower()
-        if _MEDIA.fullmatch(suffix):
-            return iter([Sample(path)])
-        if _UNREAD_MEDIA.fullmatch(suffix):
-            raise SampleError(_CONVERT)
-        if suffix in _RECORDS:
-            return (self._item(path, *found) for found in _RECORDS[suffix](path))
-        if suffix in (".xlsx", ".xls", ".ods", ".zip", ".gz"):
-            raise SampleError("is in a format that is not read. Save it as CSV, JSON or Parquet.")
-        if suffix in (".csv", ".tsv") or is_table(path, self._chosen):
-            return (self._row(path, *found) for found in table_records(path, self._chosen))
-        return (Sample(line.strip()) for line in lines_of(path) if line.strip())
+    def checked(self, sample: Sample) -> Sample:
+        """A built-in task would find a bad recording or picture only after the export."""
+        if isinstance(sample.value, Path) and self._entry.task in TASKS:
+            with self.naming(sample.place):
+                require_readable(sample.value, audio=self._entry.task == "ctc")
+        return sample
 
-    @staticmethod
-    def _folder(folder: Path) -> Iterator[Sample | None]:
-        """A file's label is the .txt beside it, or else the subfolder that it is in."""
-        files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-        labelling = {path.with_suffix(".txt") for path in files if _MEDIA.fullmatch(path.suffix)}
-        for path in files:
-            parts, transcript = path.relative_to(folder).parts, path.with_suffix(".txt")
-            if path in labelling or any(part.startswith(".") for part in parts):
-                continue
-            if _UNREAD_MEDIA.fullmatch(path.suffix):
-                raise SampleError(f"holds {'/'.join(parts)}, which {_CONVERT}")
-            if not _MEDIA.fullmatch(path.suffix):
-                yield None
-            elif transcript.is_file():
-                yield Sample(path, " ".join("".join(lines_of(transcript)).split()))
-            else:
-                yield Sample(path, parts[-2] if len(parts) > 1 else None)
+    def __iter__(self) -> Iterator[Sample]:
+        with self.naming(self.keys.path):
+            read = self._folder if self.path.is_dir() else self._file
+            for sample in read(self.path, self.keys.path):
+                self.skipped += sample.value is None
+                if sample.value is not None:
+                    self.found += 1
+                    yield sample
+            if not self.found:
+                wanted = ".txt files" if self._form == "text" else "recordings or pictures"
+                advice = f"Add {wanted if self.path.is_dir() else 'some'}, or remove the key."
+                raise SampleError(f"holds no samples. {advice}")
 
-    def _columns(self, record: dict[str, Any]) -> Columns:
-        if not self._found_in or self._found_in[0] != list(record):
-            self._found_in = (
-                list(record),
-                Columns.find([*record], self._chosen, self._form == "file"),
-            )
-        return self._found_in[1]
+    def _file(self, path: Path, name: str) -> Iterator[Sample]:
+        with self.naming(name):
+            if is_media(path) and self._form != "text":
+                path.stat()
+                require_known_format(path)
+                yield Sample(path, None, name)
+                return
+            file = SampleFile(path, self.keys)
+            rows = Rows(file, self._form, custom=":" in self._entry.task)
+            for number, value, label in rows:
+                yield Sample(value, label, f"{name}, row {number}")
+            self.columns |= rows.taken
+            if rows.kind != "parquet" and not file.encoding.lower().startswith("utf"):
+                self.code_page = file.encoding
 
-    def _item(self, path: Path, line: int, record: Any) -> Sample | None:
-        if not isinstance(record, dict):
-            return None if record is None else Sample(record)
-        # A question with its state, or a custom task's record, is for the task to read.
-        fields = [plain(name) for name in record if plain(name) not in ("label", "id")]
-        if not fields:
-            return None
-        lone = "text" in self._chosen or (len(fields) == 1 and fields != ["question"])
-        whole = "state" in record or (self._form == "record" and not lone)
-        if not whole and self._columns(record).text is not None:
-            return self._row(path, line, record)
-        name = Columns.label_among([*record], self._chosen)
-        self.columns |= {"label": name} if name else {}
-        return Sample(
-            {k: v for k, v in record.items() if k != name}, _label(record.get(name or ""))
-        )
-
-    def _row(self, path: Path, line: int, record: dict[str, Any]) -> Sample | None:
-        columns = self._columns(record)
-        self.columns |= columns.taken
-        value, pair, label = (
-            None if name is None else record[name]
-            for name in (columns.text, columns.pair, columns.label)
-        )
-        if value is None or value == "" or value != value:
-            return None
-        if columns.names_file and not isinstance(value, str):
-            advice = "Save the files in a folder, and give that or their paths."
-            raise SampleError(f"holds no path in {columns.text!r} of record {line}. {advice}")
-        if columns.names_file:
-            return Sample(path.parent / value, _label(label))
-        return Sample((value, pair) if pair and pair == pair else value, _label(label))
-
-
-def _label(value: Any) -> str | None:
-    return None if value is None or value != value else str(value).strip() or None
+    def _folder(self, root: Path, name: str) -> Iterator[Sample]:
+        folder = Folder(root, self.keys)
+        for table in folder.tables:
+            yield from self._file(table, str(PurePosixPath(name, folder.name(table))))
+        if folder.tables:
+            return
+        folder.require_only_inputs()
+        has_media = any(map(is_media, folder.files))
+        texts = self._form == "text" or (self._form == "record" and not has_media)
+        for path in folder.files:
+            place = str(PurePosixPath(name, folder.name(path)))
+            with self.naming(place):
+                if texts and path.suffix.lower() == ".txt":
+                    yield Sample(folder.text(path) or None, folder.subfolder(path), place)
+                elif not texts and is_media(path):
+                    require_known_format(path)
+                    yield Sample(path, folder.label(path), place)
+                elif not folder.is_label(path):
+                    yield Sample(None)

@@ -34,6 +34,14 @@ def read_audio(sample: Any, rate: int, most: int) -> np.ndarray:
     return wave if source_rate == rate else soxr.resample(wave, source_rate, rate)
 
 
+def check_audio(path: Path) -> None:
+    """Raises if `read_audio` could not open it."""
+    import soundfile
+
+    if not soundfile.info(str(path)).frames:
+        raise ValueError("it is empty")
+
+
 def make_audio(
     content: str, length: int, speech: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
