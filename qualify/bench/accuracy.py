@@ -2,6 +2,7 @@
 
 from qualify.bench.bench import Bench
 from qualify.bench.exhibits import caption
+from qualify.bench.labels import Classes, only_names_folders
 from qualify.cases.case import Case, case_id
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import Accuracy, Answer, Answers, Caveat
@@ -19,18 +20,28 @@ class Marking:
         self._bench, facts = bench, bench.reference.facts
         name, rule = next(iter(bench.rules.items()))
         self._spells, self._labels = rule.decider.spells_text, facts.labels
-        self._known = {} if self._spells else {label.casefold(): label for label in facts.labels}
         single = self._spells or (rule.decider.picks_class and len(facts.outputs[name].axes) == 2)
+        if self._spells and only_names_folders(
+            heard
+            for case, samples in bench.plan.sample_batches
+            for heard in zip(samples, bench.answers[case_id(case)][0])
+        ):
+            single = False
+        names = facts.labels if single and not self._spells else ()
+        classes = Classes(bench.entry, names, (s.label for s in bench.reference.samples.used))
+        if classes.caveat:
+            bench.run.send(Caveat(classes.caveat, urgent=True))
+        meaning = str if self._spells else classes.meaning
         numbers = {label: at for at, label in enumerate(facts.labels)}
         answers = [
             Answer(
                 case_id(Case(inputs=[sample.value])),
                 caption(sample.value)[:_LETTERS],
-                self._meaning(sample.label) if single and sample.label is not None else None,
+                meaning(sample.label) if single and sample.label is not None else None,
                 ours,
                 theirs,
                 numbers.get(theirs),
-                self._is_number(sample.label or ""),
+                not self._spells and classes.is_number(sample.label or ""),
             )
             for case, samples in bench.plan.sample_batches
             for sample, ours, theirs in zip(samples, *bench.answers[case_id(case)])
@@ -40,10 +51,11 @@ class Marking:
         self._labelled = [answer for answer in answers if answer.label is not None]
         self._given = any(sample.label is not None for sample in bench.reference.samples.used)
         self._strangers = (
-            sorted({str(a.label) for a in self._labelled} - {*self._labels}) if self._known else []
+            sorted({str(a.label) for a in self._labelled} - {*self._labels}) if names else []
         )
         if self._given and not single:
-            bench.run.caveat("The samples' labels were not used: this task picks no single class.")
+            why = "they name folders" if self._spells else "this task picks no single class"
+            bench.run.caveat(f"The samples' labels were not used: {why}.")
         if self._strangers:
             listed = ", ".join(self._strangers[:5])
             bench.run.caveat(f"Labels that the model lacks count as wrong: {listed}.")
@@ -53,16 +65,6 @@ class Marking:
             bench.run.send(Caveat(text, urgent=True))
         if self._labelled:
             bench.run.send(self._accuracy())
-
-    def _is_number(self, label: str) -> bool:
-        number = label.removesuffix(".0")  # As a spreadsheet may write it.
-        return number.isdecimal() and not (self._spells or {label, number} & self._known.keys())
-
-    def _meaning(self, label: str) -> str:
-        number = label.removesuffix(".0")
-        if self._is_number(label):
-            return self._labels[int(number)] if int(number) < len(self._labels) else number
-        return self._known.get(label.casefold()) or self._known.get(number, label)
 
     def _accuracy(self) -> Accuracy:
         rows = self._labelled
