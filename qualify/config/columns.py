@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from qualify.config.keys import SampleKeys
 from qualify.config.sample_file import SampleError
@@ -19,6 +20,7 @@ _OTHER_LABELS = ("transcription", "intent", "category", "sentiment")
 KNOWN = {*FILES, *TEXTS, *WORDS, *_PAIRS, *_LABELS, *_OTHER_LABELS, "context", "id"}
 
 
+@lru_cache(4096)  # It is asked for each field of each row.
 def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 

@@ -12,6 +12,7 @@ from qualify.config.media import is_media
 from qualify.config.records import format_of, read_records
 from qualify.config.sample_file import TOP_ROWS, SampleError, SampleFile
 
+_LIST_OF_ONE = re.compile(r"""\[(['"]?)([^'",]*)\1\]""")  # As pandas writes it to CSV.
 _NAME_THEM = "Name the items of a row in order, such as text and pair, or:"
 
 
@@ -133,4 +134,4 @@ def _label(value: Any) -> str | None:
     if isinstance(value, list):  # Annotation tools write even one label in a list.
         value = ", ".join(map(str, value))
     text = "" if _is_empty(value) else str(value).strip()
-    return re.sub(r"""^\[(['"]?)([^'",]*)\1\]$""", r"\2", text) or None
+    return (listed[2] if (listed := _LIST_OF_ONE.fullmatch(text)) else text) or None
