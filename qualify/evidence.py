@@ -141,6 +141,7 @@ class Accuracy:
     pytorch: float
     onnx: float
     labelled: int
+    rows: str  # A hash of which samples those are.
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class Answer:
     onnx: str
     onnx_class: int | None  # Classes may be renamed between releases.
     label_is_number: bool
+    place: str  # Its file and row.
 
 
 @dataclass(frozen=True)

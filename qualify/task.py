@@ -105,7 +105,10 @@ class Task:
 
     def encode(self, sample: Any) -> Row:
         """One real input as a row. By default it is already one: a mapping, or the sole input."""
-        given = sample if isinstance(sample, dict) else {next(iter(self.inputs)): sample}
+        first, *others = self.inputs
+        given = sample if isinstance(sample, dict) else {first: sample}
+        if first not in given and not others:  # A table with a column for each feature.
+            given = {first: np.array([*given.values()], float)}
         row = {name: np.asarray(given[name]) for name in self.inputs}
         return {name: a.astype(np.float32) if a.dtype.kind == "f" else a for name, a in row.items()}
 

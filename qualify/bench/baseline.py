@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from qualify.bench.accuracy import is_right
+from qualify.bench.accuracy import is_right, mistake
 from qualify.bench.bench import Bench
 from qualify.bench.recorder import Recorder
 from qualify.errors import Unjudged, assert_that
@@ -54,7 +54,7 @@ def assert_keeps(
         chance >= _CHANCE if margin is None else before - now <= margin * count + 1e-9,
         f"Accuracy fell from {shares[0]:.1%} to {shares[1]:.1%} on {count} shared samples",
         by_chance if margin is None else f"`max_accuracy_drop` allows {margin:.1%}.",
-        *(f"{row.sample!r} is {row.label}, and the file now says {row.onnx}" for row in shown),
+        *map(mistake, shown),
     )
 
 

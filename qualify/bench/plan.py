@@ -121,7 +121,7 @@ class Plan:
         rows = self._reference.space.rows_of_samples(TOKEN_BUDGET)
         used = list(self._reference.samples.used[: 9 if self._run.depth == "smoke" else None])
         # A quantised file is judged on these batches, so they keep their heavy padding.
-        rest = used[1:] if self._policy.quantised else sorted(used[1:], key=_size)
+        rest = used[1:] if self._policy.quantised else sorted(used[1:], key=size_of)
         groups = [used[:1], *(rest[at : at + rows] for at in range(0, len(rest), rows))]
         return [(Case(inputs=[item.value for item in group]), group) for group in groups if group]
 
@@ -143,6 +143,6 @@ class Plan:
             reference.model.threads = run.threads
 
 
-def _size(sample: Sample) -> int:
+def size_of(sample: Sample) -> int:
     value = sample.value
     return len(str(value)) if isinstance(value, str | list | tuple | dict) else 0

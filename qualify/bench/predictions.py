@@ -33,7 +33,15 @@ def predictions(
     return columns
 
 
-def in_words(decision: Any) -> str | None:
+def first_decisions(
+    rules: dict[str, Rule], names: list[str], outputs: Arrays, valid: Arrays, rows: int
+) -> list[str | None]:
+    """The first output's, in words."""
+    first, *_ = predictions(rules, names, outputs, valid, rows).values()
+    return list(map(_in_words, first))
+
+
+def _in_words(decision: Any) -> str | None:
     """None for a score, a vector or a map, which never repeat to the letter."""
     if isinstance(decision, float | np.ndarray):
         return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from qualify.bench.bench import Bench
 from qualify.bench.bundled_cases import BundledCases
 from qualify.bench.criteria import caveats_on, criteria
-from qualify.bench.predictions import in_words, predictions
+from qualify.bench.predictions import first_decisions
 from qualify.bench.shown_rows import ShownRows, shown_row
 from qualify.bench.trial import Trial
 from qualify.cases.batches import Batch
@@ -50,9 +50,8 @@ class Recorder:
         self.send(shown_row(call, case, trial.batch, both, facts, rules) for call in calls.values())
         if result.sample and trial.result.worst.measured:
             valid, rows = trial.expectation.valid, len(trial.batch.rows)
-            columns = (predictions(rules, facts.labels, side, valid, rows) for side in both)
-            firsts = (next(iter(side.values())) for side in columns)
-            self.answers[result.id] = [list(map(in_words, first)) for first in firsts]
+            words = (first_decisions(rules, facts.labels, side, valid, rows) for side in both)
+            self.answers[result.id] = list(words)
         if result.inside and result.judged and not result.fault:
             self.bundle(case, result.group, trial.batch, trial.expectation)
         return result

@@ -123,5 +123,5 @@ def _encoded(task: Task, sample: Any) -> Row:
         row = task.encode(sample)
         return {name: np.asarray(row[name]) for name in task.inputs}
     except Exception as error:
-        title = f"The sample {str(sample)[:160]!r} cannot be encoded. Mend or remove it."
-        raise Unjudged(title, [brief(error)], cause="encode") from None
+        why = brief(error).replace(str(sample), "...")  # A log must not hold its content.
+        raise Unjudged("An input cannot be encoded", [why], cause="encode") from None

@@ -53,7 +53,7 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
     text = [title_of(result), *(f"  {line}" for line in labelled(lines))]
     text.append(f"  rerun    {rerun(name)}")
     text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
-    text.append(_regression_test(bench.entry.name, name, case, bool(arrays)))
+    text.append(_regression_test(bench.entry.name, name, case))
     return Diagnosis("\n".join(text), case, {key: blob for key, blob in files.items() if blob})
 
 
@@ -68,10 +68,10 @@ def _decision(smallest: Result, first: Result) -> str:
     return "unchanged" if smallest.agreement.total else ""
 
 
-def _regression_test(model: str, name: str, case: Case, has_arrays: bool) -> str:
+def _regression_test(model: str, name: str, case: Case) -> str:
     head = ["import pytest", "from qualify import Case"]
     source = repr(Case(**serialise(case)[0]["case"]))
-    if has_arrays or len(source) > 400:
+    if len(case.inputs) or len(source) > 400:  # A log must not hold a sample's content.
         head.insert(0, "from pathlib import Path")
         head.append(f"# Copy {name}.* from reports/_failures to this folder.")
         source = f'Case.load(Path(__file__).with_name("{name}.json"))'

@@ -16,12 +16,15 @@ from qualify.reference.model import Model
 from qualify.reference.quiet import quiet
 from qualify.reference.refusals import first_refusal
 from qualify.reference.runs import Runs
-from qualify.reference.samples import SampleSets, sample_sets
+from qualify.reference.samples import SampleSets, read_files, sample_sets
 from qualify.run import Run, step
 
 
 class Reference:
     def __init__(self, entry: Entry, run: Run) -> None:
+        self._files = read_files(entry)  # A bad one is told of before any model loads.
+        for key, samples in self._files.items():
+            run.progress(f"{key}: {samples}")
         self.entry, self.run, self.model = entry, run, Model(entry, run)
         self.memo, found = self.model.memo, self.model.checkpoint
         if found.caveat:
@@ -106,7 +109,7 @@ class Reference:
 
     @step
     def _sets(self) -> SampleSets:
-        return sample_sets(self.entry, self.run, self.model)
+        return sample_sets(self.entry, self._files, self.model)
 
 
 def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:

@@ -1,10 +1,12 @@
 """The real inputs that judge a file, and those that a conversion learns from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from qualify.cache.digest import digest
+from qualify.cases.batches import Batch
 from qualify.cases.case import Case, case_id
 from qualify.cases.storage import from_data, to_data
 from qualify.config.entry import Entry
@@ -15,7 +17,6 @@ from qualify.portable.judge.constants import LEAST_VALUES
 from qualify.reference.loading import task_class
 from qualify.reference.model import Model
 from qualify.reference.quiet import quiet
-from qualify.run import Run
 
 _EVERY = 3
 _MOST_TO_CALIBRATE = 128
@@ -32,16 +33,27 @@ class _Encoded(NamedTuple):
     shape: Shape
 
 
-def sample_sets(entry: Entry, run: Run, model: Model) -> SampleSets:
+def read_files(entry: Entry) -> dict[str, Samples]:
+    """By the entry's key."""
+    keys = {"samples": entry.samples, "calibration": entry.converts and entry.calibration}
+    return {
+        key: read_samples(entry, key, task_class(entry).sample_form) for key in keys if keys[key]
+    }
+
+
+def encoded(model: Model, samples: Sequence[Sample]) -> Batch:
+    try:
+        return model.batch(Case(inputs=[sample.value for sample in samples]))
+    except Unjudged as failure:
+        for sample in samples if samples[1:] else ():
+            encoded(model, [sample])
+        title = f"The sample at {samples[0].place} cannot be encoded. Mend or remove it."
+        raise Unjudged(title, failure.facts, cause=failure.cause, blocking=True) from None
+
+
+def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> SampleSets:
     """No input is in both, or twice in one, under any name. The files' order changes nothing."""
-
-    def read(key: str) -> Samples:
-        samples = read_samples(entry, key, task_class(entry).sample_form)
-        run.progress(f"{key}: {samples}")
-        return samples
-
-    given = read("calibration") if entry.converts and entry.calibration else None
-    samples = read("samples") if entry.samples else _built_in(model)
+    samples, given = files.get("samples") or _built_in(model), files.get("calibration")
     judging, calibrating = _distinct(samples, model), {}
     if given:
         calibrating = _distinct(given, model)
@@ -69,22 +81,21 @@ def _built_in(model: Model) -> Samples:
         arrays: Arrays = {}
         return to_data(samples, arrays), arrays
 
-    values = tuple(map(Sample, from_data(*model.memo.arrays("samples", compute))))
-    return Samples(values, len(values), "built-in")
+    values = from_data(*model.memo.arrays("samples", compute))
+    rows = (Sample(value, None, f"built-in, row {at + 1}") for at, value in enumerate(values))
+    return Samples(tuple(rows), len(values), "built-in")
 
 
 def _distinct(samples: Samples, model: Model) -> dict[str, _Encoded]:
     """By the hash of what the model gets, in the order of those hashes."""
-    cases = [Case(inputs=[sample.value]) for sample in samples.used]
-    names = list(map(case_id, cases))
+    names = [case_id(Case(inputs=[sample.value])) for sample in samples.used]
 
     def encode() -> list[tuple[str, Shape]]:
-        return [(digest(batch.inputs), batch.shape) for batch in map(model.batch, cases)]
+        batches = (encoded(model, [sample]) for sample in samples.used)
+        return [(digest(batch.inputs), batch.shape) for batch in batches]
 
-    encoded = model.memo.value(["encoded", names], list[tuple[str, Shape]], encode)
-    rows = sorted(
-        zip(encoded, names, samples.used), key=lambda r: (r[0][0], r[1], r[2].label or "")
-    )
+    found = model.memo.value(["encoded", names], list[tuple[str, Shape]], encode)
+    rows = sorted(zip(found, names, samples.used), key=lambda r: (r[0][0], r[1], r[2].label or ""))
     return {key: _Encoded(sample, shape) for (key, shape), _, sample in rows}
 
 

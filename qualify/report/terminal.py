@@ -14,7 +14,11 @@ def cells(signoff: Signoff) -> tuple[str, ...]:
     error = "-" if (worst := signoff.get("worst_error")) is None else f"{worst:.1e}"
     faults = {run["fault"] for run in signoff["runs"]} - {"", "value", "decision"}
     agreement, shapes = signoff["agreement"]["summary"], str(len(signoff["shapes"]))
-    accuracy = f"{found['onnx']:.1%}" if (found := signoff.get("accuracy")) else "-"
+    accuracy = (
+        f"{found['onnx']:.1%} of {found['labelled']:,}"
+        if (found := signoff.get("accuracy"))
+        else "-"
+    )
     error = min(faults, default=error)
     return signoff["model"], signoff["verdict"], error, agreement, shapes, accuracy
 
@@ -60,6 +64,9 @@ def notes(signoffs: list[Signoff]) -> Iterator[str]:
     for signoff in signoffs:
         for text in _remarks(signoff):
             owners.setdefault(text, []).append(signoff["model"])
+    scored = {s["model"]: s["accuracy"].get("rows") for s in signoffs if "accuracy" in s}
+    if len(set(scored.values())) > 1:
+        owners["These accuracies are not all on the same rows."] = list(scored)
     for text, models in owners.items():
         who = ", ".join(models) if len(models) < 4 else f"{len(models)} models"
         yield from textwrap.wrap(

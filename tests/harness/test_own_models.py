@@ -8,7 +8,7 @@ import pytest
 import torch
 from exporting import plain_fp16, static_int8
 from in_process import judge
-from own_models import entry, supplied
+from own_models import Base, entry, supplied
 
 from qualify.portable.judge.compare import compare
 from qualify.portable.replay import main as replay
@@ -124,3 +124,18 @@ def test_copies_count_once_and_order_changes_nothing(tmp_path):
         found[name] = judged.verdict, signoff["files"].get("model/model.onnx"), signoff["runs"]
     assert found["ordered"] == found["shuffled"] and found["ordered"][0] == "qualified"
     assert found["copies"][0] == "incomplete" and "Copies count once" in judged.told
+
+
+def test_gate_on_accuracy_scores_every_row_and_names_none_by_content(tmp_path):
+    inputs = np.random.default_rng(0).standard_normal((200, 3, 8)).round(3).astype(np.float32)
+    labels = Base()(torch.from_numpy(inputs)).argmax(1).numpy()
+    labels[-24:] = (labels[-24:] + 1) % 6
+    rows = [json.dumps({"x": x.tolist(), "label": int(n)}) for x, n in zip(inputs, labels)]
+    (tmp_path / "dev.jsonl").write_text("\n".join([*rows, *rows[:50]]))
+    keys = supplied(tmp_path, "Base") | {"samples": {"path": "dev.jsonl", "limit": 10}}
+    found = judge(tmp_path, **keys, min_accuracy=0.9)
+    assert found.verdict == "rejected" and "Accuracy is 88.0% on 200 samples" in found.told
+    assert re.search(r"dev.jsonl, row \d+", found.told) and "[[" not in found.told
+    saved = json.loads((found.bundle / "answers.json").read_text())["answers"]
+    assert sum(row["sample"] != row["place"] for row in saved) == 10
+    assert_qualifies(tmp_path, **keys, min_accuracy=0.88)
