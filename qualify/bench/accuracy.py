@@ -68,7 +68,7 @@ class Marking:
         more = [(name, s) for (name, label), s in distinct.items() if label and name not in known]
         more.sort(key=lambda pair: (size_of(pair[1]), pair[0], pair[1].label))
         words = score(self._bench, [sample for _, sample in more])
-        return rows + [_Row(*pair, *sides, False) for pair, *sides in zip(more, *words)]
+        return rows + [_Row(*pair, ours, theirs, False) for pair, ours, theirs in zip(more, *words)]
 
     def _mark(self, rows: list[_Row]) -> None:
         names = self._labels if self._single and not self._spells else []
