@@ -36,11 +36,12 @@ class Form:
 
     def graph(self, simulated: bool = True) -> tuple[ir.Model, list[Rounded]]:
         """A copy to change, and the tensors that are rounded to FP16 in it."""
-        from qualify.graph import editing, simulation, unrounding
+        from qualify.graph import editing, simulation, unrounding, unsigned
 
         model, policy = editing.load(self._path), self.policy
         if self.unrounded:
             unrounding.remove_pairs(model)
+        unsigned.make_weights_unsigned(model)
         half = policy.half and simulated
         return model, simulation.simulate_half(model, policy.any_layer_half) if half else []
 
@@ -56,7 +57,7 @@ class Form:
 
     def open(self, optimise: bool = True) -> Runner:
         """A session in which FP16 is not simulated."""
-        if self.unrounded:
+        if self.unrounded or (self.policy.quantised and not optimise):
             return self.open_copy(self.graph(simulated=False)[0])
         try:
             return OnnxRuntimeRunner(self._path, session_options(self._threads, optimise))

@@ -47,7 +47,7 @@ class Location:
 
 
 def locate(reference: Reference, trial: Trial) -> Location | None:
-    outputs = _module_outputs(reference, trial)
+    outputs, every = _module_outputs(reference, trial)
     if not outputs:
         return None
     form, batch = trial.question.form, trial.batch
@@ -65,7 +65,7 @@ def locate(reference: Reference, trial: Trial) -> Location | None:
     wrong = _first_wrong(outputs, held)
     right = [out.module for out, matched in zip(outputs[:wrong], held) if matched]
     returned = next(iter(trial.actual.values()))
-    twin = [o for o in outputs if o.size == returned.size and o.matches(sampled(returned), rtol)]
+    twin = [o for o in every if o.size == returned.size and o.matches(sampled(returned), rtol)]
     location = Location(None, right[-1] if right else None, twin[-1].module if twin else None)
     if wrong < len(outputs):
         location.first_wrong = outputs[wrong].module
@@ -117,8 +117,8 @@ def _sources(pending: list[Any]) -> set[Any]:
     return found
 
 
-def _module_outputs(reference: Reference, trial: Trial) -> list[_Output]:
-    """A sample of the output of each module that the result needs, in the order of the pass."""
+def _module_outputs(reference: Reference, trial: Trial) -> tuple[list[_Output], list[_Output]]:
+    """A sample of the output of each module that the result needs, and of all, in order."""
     import torch
 
     batch, model = trial.batch, reference.model.module
@@ -153,4 +153,4 @@ def _module_outputs(reference: Reference, trial: Trial) -> list[_Output]:
         for handle in handles:
             handle.remove()
     used = _sources([tensor.grad_fn for tensor in results])
-    return [out for out in outputs if out.origin in used or not (used and out.origin)]
+    return [out for out in outputs if out.origin in used or not (used and out.origin)], outputs

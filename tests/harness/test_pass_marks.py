@@ -25,7 +25,12 @@ FAULTS = {
     "rare class never wins": ("rare", "one-int8", never_above(-1e-2), "that need the input"),
     "only blanks": ("blanks", "one-int8", never_above(-1e-2), "that need the input"),
     "zeros past the samples": ("argmax", "int8", from_length(41, lambda y: y * 0), "differs"),
-    "one head always wrong": ("two-heads", "one-int8", lambda y, x: y.flip(-1), "Decisions on y"),
+    "one head always wrong": (
+        "two-heads",
+        "one-int8",
+        lambda y, x: y.flip(-1),
+        "differs from PyTorch",
+    ),
     "offset": ("argmax", "int8", lambda y, x: y + torch.tensor(4.0), "The file's y is"),
     "half the size": ("cosine", "int8", times(0.5), "times PyTorch's"),
     "3% large in FP16": ("argmax", "fp16", times(1.03), "PyTorch"),

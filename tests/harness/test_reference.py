@@ -48,7 +48,9 @@ def test_short_input_does_not_change_later_answers(tmp_path, attention, verdict)
     assert judge(tmp_path, checkpoint=folder, **keys).verdict == verdict
 
 
-def test_weights_that_go_unused_are_named_unless_they_are_another_heads(tmp_path, checkpoints):
+def test_weights_that_go_unused_reject_unless_they_are_another_heads_or_named(
+    tmp_path, checkpoints
+):
     from safetensors.torch import load_file, save_file
 
     folder = shutil.copytree(checkpoints["bert"], tmp_path / "c")
@@ -59,7 +61,17 @@ def test_weights_that_go_unused_are_named_unless_they_are_another_heads(tmp_path
     ):
         weights = load_file(checkpoints["bert"] / "model.safetensors") | {name: torch.ones(3, 2)}
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
-        assert (name in judge(tmp_path, **keys).caveats) == named
+        found = judge(tmp_path, **keys)
+        assert (found.verdict == "rejected") == (name in found.told) == named
+    assert judge(tmp_path, **keys, unused=["*.distance_embedding.*"]).verdict == "qualified"
+
+
+def test_layer_that_the_config_leaves_out_rejects(tmp_path, checkpoints):
+    folder = shutil.copytree(checkpoints["bert"], tmp_path / "c")
+    config = tf.AutoConfig.from_pretrained(folder, num_hidden_layers=1)
+    config.save_pretrained(folder)
+    found = judge(tmp_path, checkpoint="c", **supplied(tmp_path, load(folder)))
+    assert found.verdict == "rejected" and "bert.encoder.layer.1." in found.told
 
 
 def sentence_model(source, folder, pooling="mean", dense=None, include_prompt=True, **keys):

@@ -11,7 +11,7 @@ from in_process import judge
 from rare_shapes import LENGTH, PLACES, Rare, at, entry, traced_sizes
 
 from qualify.graph.editing import element_types
-from qualify.regimes import terms
+from qualify.regimes import expressions
 from qualify.regimes.graph_side import _Walk
 from qualify.regimes.partition import Regimes, partition
 from qualify.regimes.reading import Condition
@@ -146,7 +146,7 @@ def test_range_too_large_to_enumerate(root):
 
 @given(st.lists(st.tuples(st.integers(2, 40), st.integers(0, 39), st.booleans()), max_size=9))
 def test_every_condition_is_run_on_both_sides(remainders):
-    grid = terms.Grid({"batch": range(1, 5), "length": range(2, 300)})
+    grid = expressions.Grid({"batch": range(1, 5), "length": range(2, 300)})
     batch, size = grid.arrays.values()
     conditions = {
         Condition("", str(rule), ""): (size * (batch if rule[2] else 1)) % rule[0] == rule[1]
@@ -183,7 +183,7 @@ def test_sizes_are_those_of_a_real_run(step):
          int64[1] m1 = {{-1}}, int64[1] m2 = {{-2}}, int64[1] m9 = {{-9}}, int64[1] big = {{99}},
          int64[3] pairs = {{1, 2, -1}}, int64[6] pads = {{0, 0, 1, 0, 0, 2}}> {{ y = {step} }}"""
     )
-    grid, walk = terms.Grid({"n": range(1, 13)}), _Walk(model, element_types(model))
+    grid, walk = expressions.Grid({"n": range(1, 13)}), _Walk(model, element_types(model))
     walk.known[model.graph.inputs[0]] = Tensor((1, 1, grid.axes["n"]))
     (result,) = walk.graph(model.graph)
     options = onnxruntime.SessionOptions()
@@ -191,7 +191,8 @@ def test_sizes_are_those_of_a_real_run(step):
     session = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString(), options)
     for size in grid.sizes["n"]:
         *dims, runs = (
-            np.broadcast_to(terms.values_of(n), 12)[size - 1] for n in (*result.dims, walk.reached)
+            np.broadcast_to(expressions.values_of(n), 12)[size - 1]
+            for n in (*result.dims, walk.reached)
         )
         feed = {"x": np.ones((1, 1, size), np.float32)}
         if runs:

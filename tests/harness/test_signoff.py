@@ -35,7 +35,7 @@ def test_signoff_lists_every_file_and_the_evidence(signed_off):
     assert signoff["files"] == on_disk
     assert {"model/model.onnx", "model/tokenizer.json", "replay.pyz", "junit.xml"} <= set(on_disk)
     assert (signoff["format"], signoff["seed"], signoff["provider"]) == (
-        1,
+        2,
         0,
         "CPUExecutionProvider",
     )
