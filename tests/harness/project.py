@@ -14,7 +14,8 @@ SMALL = {"batch": [1, 3], "sequence": [2, 24]}
 
 def toml(value):
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{json.dumps(k)} = {toml(v)}" for k, v in value.items()) + " }"
+        pairs = (f"{json.dumps(k)} = {toml(v)}" for k, v in value.items() if v is not None)
+        return "{ " + ", ".join(pairs) + " }"
     return json.dumps(value, default=str)
 
 

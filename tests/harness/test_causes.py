@@ -10,7 +10,7 @@ import transformers as tf
 from exporting import export, load, logits, text_example
 from in_process import judge
 from project import SMALL
-from test_reference import saved
+from test_reference import saved, sentence_model
 from tiny import SIZES, VOCABULARY, tokenizer
 
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner
@@ -52,6 +52,21 @@ def test_other_rope_base_is_not_blamed_on_equal_weights(tmp_path, checkpoints):
     }
     path = export(tmp_path / "m.onnx", load(folder, rope_parameters=other), text_example())
     assert "differs from PyTorch" in told(tmp_path, folder, path).told
+
+
+def test_module_that_does_not_reach_the_output_is_not_blamed(tmp_path, checkpoints):
+    def pooled(model, **inputs):
+        mask = inputs["attention_mask"][..., None]
+        return torch.nn.functional.normalize((model(**inputs)[0] * mask).sum(1))
+
+    sentence_model(checkpoints["bert"], tmp_path / "c", dense={"out_features": 32})
+    outputs = {"sentence_embedding": {0: "batch"}}
+    path = export(
+        tmp_path / "m.onnx", load(checkpoints["bert"], ""), text_example(True), pooled, outputs
+    )
+    found = judge(tmp_path, True, checkpoint="c", task="sentence-embedding", onnx=path, axes=SMALL)
+    assert found.verdict == "rejected" and "is the first to differ" in found.told
+    assert "pooler" not in found.told and "permuted" not in found.told
 
 
 def test_file_that_takes_uint8_pictures(tmp_path, checkpoints):
