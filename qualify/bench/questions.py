@@ -16,6 +16,7 @@ from qualify.portable.judge.compare import compare
 from qualify.portable.judge.constants import INT8_AGREEMENT
 from qualify.portable.judge.limit import SampleError
 from qualify.portable.judge.result import Deviation
+from qualify.portable.judge.sums import Sums
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.reference import Reference
 from qualify.reference.rules import knowing_samples, rules_for
@@ -54,13 +55,8 @@ def _deviations(question: Question, runs: Runs, cases: list[Case]) -> Iterator[D
 
 def _pairs_only_round(whole: Question, graph: Question, runs: Runs, cases: list[Case]) -> bool:
     """Some quantisers drop a ReLU that a pair's range implies. The file then needs its pairs."""
-    floats = {name for name, rule in whole.rules.items() if rule.policy.rtol}
     with_pairs, without = (
-        sum(
-            deviation.error / (whole.rules[deviation.output].sizes.typical or 1)
-            for deviation in _deviations(question, runs, cases)
-            if deviation.output in floats
-        )
+        sum(Sums([d.sums]).error for d in _deviations(question, runs, cases) if d.sums)
         for question in (whole, graph)
     )
     return without <= 2 * with_pairs

@@ -72,9 +72,6 @@ class SampleResults:
             if len(classes) == 1:
                 weak = "PyTorch picks the same class for every sample"
                 yield Caveat(f"The agreement check on {output} was weak: {weak}.")
-        if 2 * agreement.ties > agreement.total:
-            tied = f"{agreement.ties} of {agreement.total} decisions on the samples"
-            yield Caveat(f"The agreement check was weak: {tied} differ, but only within the limit.")
         if bench.candidate.policy.quantised:
             yield from map(Caveat, self._about_int8())
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from qualify.cache.usage import is_installed
 
@@ -88,6 +87,8 @@ class Watch:
         return result
 
     def __call__(self, given: dict[str, Any], forward: Callable[[], Any]) -> Any:
+        from unittest import mock
+
         import torch
 
         watch, self.ways, self._turn = self, {}, self._turned

@@ -103,3 +103,9 @@ def test_branch_is_in_doubt_until_a_case_goes_the_other_way():
     for taken, expected in (("n", "incomplete"), ("y", "qualified")):
         case = replace(GOOD, id="c", branches={"model.py:7": taken})
         assert verdict(*ENOUGH, branch, case) == expected
+
+
+@pytest.mark.parametrize(("ties", "expected"), [(5, "qualified"), (30, "incomplete")])
+def test_mostly_ties_are_no_agreement(ties, expected):
+    tied = Deviation("y", "", "", agreement=Agreement(40, ties))
+    assert verdict(*ENOUGH, replace(GOOD, id="c", deviations=[tied], sample=True)) == expected

@@ -174,6 +174,9 @@ def _too_little(
     if rule.decider.needs_calls and results and not decided(results):
         title = f"No case gave an object in {name}, so nothing was compared"
         yield thin(title, "Give `samples` in which the model finds some.")
+    if (tally := _tally(name, real)[0]).total >= LEAST_VALUES and 2 * tally.ties > tally.total:
+        title = f"{tally.ties} of {tally.total} decisions on {name} differ, though only as ties"
+        yield thin(title, "The model's margins are within rounding. Use a higher precision.")
     if policy.quantised and samples < policy.min_samples:
         needed = f"at least {policy.min_samples} distinct real samples, and there are {samples}"
         yield thin(f"INT8 needs decisions on {needed}", "Give more in `samples`.")
