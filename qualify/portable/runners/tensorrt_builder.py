@@ -35,7 +35,7 @@ def build_engine(model: Path, build: Build, progress: Callable[[str], None]) -> 
             _parse(parser, model)
         config = require(builder.create_builder_config(), "create_builder_config")
         _set_flags(trt, config, settings)
-        _add_profile(builder, network, config, build.profile)
+        add_profile(builder, network, config, build.profile)
         if settings.pinned:
             _pin(trt, network, set(settings.pinned))
         built = builder.build_serialized_network(network, config)
@@ -68,7 +68,7 @@ def _set_flags(trt: Any, config: Any, settings: Settings) -> None:
         config.clear_flag(trt.BuilderFlag.TF32)
 
 
-def _add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> None:
+def add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
     if not dynamic:
