@@ -21,8 +21,9 @@ PINNED = f"--precisionConstraints=obey --layerPrecisions={PINS} --layerOutputTyp
 
 def flags(build, version):
     words = shlex.split(build.trtexec(version), comments=True)
-    assert words[:3] == ["trtexec", "--onnx=model/model.onnx", "--saveEngine=model.engine"]
-    return words[3:]
+    assert words[:2] == ["PATH=$PATH:/usr/src/tensorrt/bin", "trtexec"]
+    assert words[2:4] == ["--onnx=model/model.onnx", "--saveEngine=model.engine"]
+    return words[4:]
 
 
 @pytest.mark.parametrize(

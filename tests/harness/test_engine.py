@@ -67,6 +67,7 @@ def test_engine_is_built_judged_and_saved(copied, version):
         ({"version": None}, "tensorrt"),
         ({"parser_error": "no importer for Frob"}, "no importer for Frob"),
         ({"build_error": "no tactic"}, "no tactic"),
+        ({"build_signal": 9}, "builder died of SIGKILL"),
         ({"no_gpu": 1}, "CUDA"),
         ({"scale": 1.01}, "against a limit"),
         ({"refuse": "execute_async_v3"}, "execute_async_v3"),
@@ -75,6 +76,36 @@ def test_engine_is_built_judged_and_saved(copied, version):
 def test_failure_is_reported_with_its_cause(copied, options, cause):
     device = replay(copied, "--runtime=tensorrt", status=1, **options)
     assert device["verdict"] == "rejected" and cause in device["reasons"][0]
+
+
+# The real onnxruntime, which the double needs too, with another answer to the replay's probe.
+TRIED_ONNXRUNTIME = """
+    import os, sys
+    sys.path.remove(os.path.dirname(__file__))
+    del sys.modules["onnxruntime"]
+    import onnxruntime
+    onnxruntime.get_available_providers = lambda: {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("providers", "told"),
+    [("os.abort()", "died of SIGABRT"), ("['TensorrtExecutionProvider']", "fell back")],
+)
+def test_a_failed_trial_of_onnxruntime_leaves_no_trace(copied, monkeypatch, providers, told):
+    copied.write("site/onnxruntime.py", TRIED_ONNXRUNTIME.format(providers))
+    monkeypatch.setenv("PYTHONPATH", str(copied.root / "site"))
+    device = replay(copied)
+    assert device["runtime"] == "tensorrt" and told in device["printed"]
+    assert engine_settings(saved_engine(copied).read_bytes())["tf32_override"] is None
+    assert "provider_options" not in device and "TF32" not in str(device["caveats"])
+
+
+def test_memory_leaves_out_the_build_and_the_users_override_is_a_caveat(copied, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    device = replay(copied, build_megabytes=400)
+    assert device["peak_memory_mb"] < 400
+    assert "NVIDIA_TF32_OVERRIDE is 0 here" in str(device["caveats"])
 
 
 def test_entry_chooses_the_runtime_and_the_command_line_overrides_it(copied):

@@ -92,6 +92,19 @@ def test_misbehaving_runtime_gives_a_failed_report(copied, patch, reason):
     assert device["verdict"] == "rejected" and reason in device["reasons"][0]
 
 
+def test_latency_is_timed_after_a_warm_up(copied):
+    """Each change of shape is slow, and so are the first runs at the first shape that is timed."""
+    cases = len(copied.signoff("tiny")["replay"]["cases"])
+    patch = (
+        "import time; S.run = lambda s, names, feed, run=S.run, seen=[]: ("
+        "seen.append(feed['input_ids'].shape), "
+        f"time.sleep(0.05 * ({cases} < len(seen) <= {cases} + 3 or "
+        f"len(seen) > {cases} and seen[-1] != seen[-2])), run(s, names, feed))[-1]"
+    )
+    timed = replay(copied, "--provider=cpu", patch=patch)["latencies"]
+    assert all(one["runs"] == 30 and one["ms"]["p99"] < 35 for one in timed.values())
+
+
 def test_budgets(copied):
     budget = {"latency_ms": 1e-9, "memory_mb": 1}
     edit_json(

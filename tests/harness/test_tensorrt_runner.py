@@ -38,6 +38,7 @@ GRAPHS = {
         place = Cast<to=7>(top)  y = Cast<to=10>(square) }""",
     "int8": """(float[2] x) => (float[2] y) <float scale = {0.5}, int8 zero = {0}> {
         q = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(q, scale, zero) }""",
+    "sizes": "(float[n] x) => (float[n] y, int64[1] size) { y = Neg(x)  size = Shape(x) }",
     "reshape": "(float[4] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }",
 }
 
@@ -264,9 +265,17 @@ def test_engines_that_do_not_load(version, built, models):
             TensorRTRunner(engine)
 
 
-def test_tensors_that_a_plain_array_cannot_stand_for(trt, built, monkeypatch):
+def test_an_output_on_the_host(built):
+    with running(built("sizes", NONZERO)) as runner:
+        results = [runner.run({"x": np.ones(size)}) for size in (3, 5)]
+    assert [outputs["size"].tolist() for outputs in results] == [[3], [5]]
+
+
+def test_tensors_that_a_plain_array_cannot_stand_for(version, trt, built, models, monkeypatch):
     with pytest.raises(RuntimeFault, match="values of input to decide a shape"):
-        TensorRTRunner(built("reshape"))
+        built("reshape")
+    with pytest.raises(RuntimeFault, match="values of input to decide a shape"):
+        TensorRTRunner(user_engine(models["reshape"], version))
     monkeypatch.setattr(trt.ICudaEngine, "get_tensor_vectorized_dim", lambda self, name: 1)
     with pytest.raises(RuntimeFault, match="default format"):
         TensorRTRunner(built("static"))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import hashlib
 import importlib.util
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Iterator
 
@@ -16,10 +14,11 @@ from ..files import write_atomic
 from ..jetson import identify
 from ..junit import Check
 from ..runners import tensorrt
-from ..runners.build import release
+from ..runners.build import TF32_OVERRIDE, release
 from ..runners.onnxruntime import OnnxRuntimeRunner, session_options
 from ..runners.providers import PROVIDERS, node_shares, provider_list
 from ..runners.runner import RuntimeFault
+from .apart import run_apart
 from .plan import ReplayPlan
 from .report import CANDIDATE, DeviceReport
 
@@ -49,13 +48,23 @@ class Native:
             report["caveats"].append(
                 f"TensorRT is {version} here, and {job.plan.tensorrt} in the target."
             )
+        if (override := os.environ.get(TF32_OVERRIDE)) is not None:
+            report["caveats"].append(
+                f"{TF32_OVERRIDE} is {override} here. TensorRT may refuse to start the engine "
+                "where that variable differs or is not set."
+            )
+        saved = job.bundle / "device" / CANDIDATE
         if job.engine:
-            engine = job.engine.read_bytes()
+            write_atomic(saved, job.engine.read_bytes())
         else:
-            build = job.plan.build(report["tf32"])
+            build, model = job.plan.build(report["tf32"]), job.bundle / "model/model.onnx"
             report["trtexec"] = build.trtexec(version)
-            engine = tensorrt.build_engine(job.bundle / "model/model.onnx", build, job.progress)
-        write_atomic(job.bundle / "device" / CANDIDATE, engine)
+            # The builder takes most of the memory that it finds, and none of that is the engine's.
+            run_apart(
+                "TensorRT's builder",
+                lambda: write_atomic(saved, tensorrt.build_engine(model, build, job.progress)),
+            )
+        engine = saved.read_bytes()
         self.runner = tensorrt.TensorRTRunner(engine)
         report["engine"] = {
             "sha256": hashlib.sha256(engine).hexdigest(),
@@ -153,14 +162,23 @@ def open_backend(job: Job) -> Native | OnnxRuntime:
     chosen = job.report.get("runtime")
     if chosen == "tensorrt" or not (chosen or _installed("onnxruntime")):
         return Native(job)
-    if chosen or not _installed("tensorrt"):
-        return OnnxRuntime(job)
+    is_only_way = chosen or not _installed("tensorrt")
+    if job.report["provider"] == "tensorrt":
+        # The trial leaves its engine in the cache, so that the load which is measured builds none.
+        try:
+            run_apart("onnxruntime", lambda: _try_tensorrt_provider(job))
+        except RuntimeFault as fault:
+            if not is_only_way:
+                job.progress(f"Using TensorRT itself: {fault}")
+                return Native(job)
+    return OnnxRuntime(job)
+
+
+def _try_tensorrt_provider(job: Job) -> None:
+    """Run it apart: some releases abort at import, and the trial sets variables."""
     import onnxruntime as ort
 
-    if PROVIDERS["tensorrt"] in ort.get_available_providers():
-        trial = replace(job, report=copy.deepcopy(job.report))
-        with contextlib.suppress(RuntimeFault):
-            if not (backend := OnnxRuntime(trial)).after_load().message:
-                job.report = trial.report
-                return backend
-    return Native(job)
+    if PROVIDERS["tensorrt"] not in ort.get_available_providers():
+        raise RuntimeFault(f"onnxruntime {ort.__version__} has no TensorRT provider.")
+    if problem := OnnxRuntime(job).after_load().message:
+        raise RuntimeFault(problem)

@@ -24,6 +24,7 @@ from .report import Latency
 from .saved_cases import unpack
 
 _TIMED_RUNS = 30
+_WARM_UP_SECONDS = 0.2  # As trtexec does, because an idle GPU's clocks are low.
 _SECONDS_A_SHAPE = 5  # For the shapes that no budget rests on.
 
 
@@ -76,8 +77,12 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
 
 
 def _latency(job: Job, runner: Runner) -> Check:
-    def timed(case: SavedCase, seconds: float) -> Latency:
+    def timed(case: SavedCase, seconds: float, warm_up: float = 0.0) -> Latency:
         feed = job.plan.binding.feed(unpack(job.bundle, case)[0])
+        warm = time.perf_counter() + warm_up
+        runner.run(feed)  # The first run at a new shape also pays for the change.
+        while time.perf_counter() < warm:
+            runner.run(feed)
         times: list[float] = []
         while len(times) < _TIMED_RUNS and sum(times) < seconds:
             started = time.perf_counter()
@@ -89,7 +94,8 @@ def _latency(job: Job, runner: Runner) -> Check:
     cases = job.plan.cases
     by_size = sorted(cases, key=lambda case: np.prod([*case.shape.values()], dtype=float))
     try:
-        typical = timed(next((case for case in cases if case.sample), cases[0]), np.inf)
+        sample = next((case for case in cases if case.sample), cases[0])
+        typical = timed(sample, np.inf, _WARM_UP_SECONDS)
         smallest, largest = (timed(by_size[end], _SECONDS_A_SHAPE) for end in (0, -1))
     except RuntimeFault as fault:
         return check("latency_ms", str(fault))
@@ -102,6 +108,7 @@ def _memory(job: Job) -> Check:
     import resource
 
     unit = 2**20 if platform.system() == "Darwin" else 2**10
+    # Not the children's: they built the engine.
     peak = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit)
     job.report["peak_memory_mb"] = peak
     return _within(job, "memory_mb", peak, "peak memory is {} MB")

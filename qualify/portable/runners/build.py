@@ -15,6 +15,8 @@ from .runner import RuntimeFault
 
 Profile = Dict[str, Dict[str, List[int]]]  # Input -> bound -> dimensions.
 BOUNDS = ("min", "opt", "max")
+TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+_FIND_TRTEXEC = 'PATH="$PATH:/usr/src/tensorrt/bin"'  # JetPack keeps it off the path.
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -79,7 +81,7 @@ class Build:
         pins = [f"{name}:fp32" for name in settings.pinned if can_pin and _fits_a_list(name)]
         if pins:
             words += [f"--layer{kind}={','.join(pins)}" for kind in ("Precisions", "OutputTypes")]
-        command = shlex.join(words)
+        command = f"{_FIND_TRTEXEC} {shlex.join(words)}"
         if not all(map(_fits_a_list, self.profile)):
             return f"{command}  # trtexec cannot read an input name with a comma or a quote."
         if len(pins) < len(settings.pinned):
@@ -104,7 +106,7 @@ class Build:
 
     def provider_environment(self) -> dict[str, str]:
         """Variables to set before the provider loads, since it has no option for TF32."""
-        return {} if self.tf32 else {"NVIDIA_TF32_OVERRIDE": "0"}
+        return {} if self.tf32 else {TF32_OVERRIDE: "0"}
 
     def provider_caveat(self, version: str) -> str:
         """One sentence on what the provider cannot be told, or nothing."""

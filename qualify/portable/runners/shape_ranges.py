@@ -42,6 +42,13 @@ def refusal(profiles: list[Ranges], shapes: Shapes) -> str:
     return f"The engine does not take {asked}: it takes {', or '.join(offers)}."
 
 
+def shape_input_refusal(name: str) -> str:
+    return (
+        f"The values of input {name} decide a shape, and axes gives TensorRT no range for values. "
+        'Export with that value fixed or read from a shape, or use runtime = "onnxruntime".'
+    )
+
+
 def uncovered(profiles: list[Ranges], wanted: Profile) -> list[str]:
     """A sentence for each input that falls short, or else one for a gap between profiles."""
     sentences = []

@@ -16,12 +16,13 @@ from ..arrays import Arrays
 from .build import Profile
 from .cuda import Gpu
 from .runner import RuntimeFault
-from .shape_ranges import Range, fitting, refusal, uncovered
+from .shape_ranges import Range, fitting, refusal, shape_input_refusal, uncovered
 from .tensorrt_builder import build_engine
 from .tensorrt_module import explained, installed_version, load, require
 
 __all__ = ["TensorRTRunner", "build_engine", "installed_version"]
 
+_ALIGNMENT = 256  # What TensorRT asks of any tensor's address.
 # 8.5's own table, `nptype`, crashes with numpy 1.24.
 _DTYPES = {
     "FLOAT": "float32",
@@ -55,6 +56,12 @@ class TensorRTRunner:
             ]
             self.outputs: list[str] = [name for name in names if name not in self.inputs]
             self._dtypes = {name: self._dtype(name) for name in names}
+            # TensorRT works these out from shapes, and writes them from the CPU.
+            self._on_host: Arrays = {
+                name: np.empty(0)
+                for name in self.outputs
+                if self._engine.get_tensor_location(name).name == "HOST"
+            }
             self._profiles = [
                 {name: self._range(name, index) for name in self.inputs}
                 for index in range(max(self._engine.num_optimization_profiles, 1))
@@ -100,10 +107,7 @@ class TensorRTRunner:
                 "Build it with FP32 or FP16 inputs and outputs, in the default format."
             )
         if name in self.inputs and self._engine.is_shape_inference_io(name):
-            raise RuntimeFault(
-                f"The values of input {name} decide a shape, which this runner does not support. "
-                "Export with that value fixed, or use --runtime onnxruntime."
-            )
+            raise RuntimeFault(shape_input_refusal(name))
         return np.dtype(_DTYPES[kind])
 
     def _range(self, name: str, profile: int) -> Range:
@@ -144,6 +148,9 @@ class TensorRTRunner:
             if -1 in shape:
                 attached = context.set_output_allocator(name, self._allocator)
                 require(attached, f"set_output_allocator({name})")
+            elif name in self._on_host:
+                self._on_host[name] = _aligned(shape, self._dtypes[name])
+                self._point(name, self._on_host[name].ctypes.data)
             else:
                 size = math.prod(shape) * self._dtypes[name].itemsize
                 self._point(name, self._gpu.reserve(name, size))
@@ -155,7 +162,14 @@ class TensorRTRunner:
     def _download(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if -1 in shape:
             raise RuntimeError(f"it gave no shape for {name}")
+        if name in self._on_host:
+            return self._on_host[name]
         return self._gpu.download(name, shape, self._dtypes[name])
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _output_allocator(trt: Any, gpu: Gpu) -> Any:

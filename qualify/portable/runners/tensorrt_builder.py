@@ -1,4 +1,7 @@
-"""Builds an engine from an ONNX file. This has run against a test double only, not on hardware."""
+"""Builds an engine from an ONNX file.
+
+This has run against TensorRT-RTX on a CPU and against a test double, never on a Jetson.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import Any, Callable, Iterator
 from .build import BOUNDS, Build, Profile, Settings, release
 from .cuda import Gpu
 from .runner import RuntimeFault
+from .shape_ranges import shape_input_refusal
 from .tensorrt_module import explained, load, require
 
 _PROGRESS_SECONDS = 10.0
@@ -70,6 +74,9 @@ def _set_flags(trt: Any, config: Any, settings: Settings) -> None:
 
 def add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    for tensor in inputs:
+        if tensor.is_shape_tensor:
+            raise RuntimeFault(shape_input_refusal(tensor.name))
     dynamic = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
     if not dynamic:
         return
@@ -80,8 +87,9 @@ def add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> Non
         least, typical, most = (wanted[name][bound] for bound in BOUNDS)
         with explained(f"TensorRT refuses the range of {name}, {wanted[name]}", "Check axes."):
             profile.set_shape(name, least, typical, most)
-    if config.add_optimization_profile(profile) < 0:
-        raise RuntimeError("add_optimization_profile refused the profile")
+    # Some releases say nothing of a bad range until now.
+    with explained(f"TensorRT refuses the range of {' or '.join(dynamic)}", "Check axes."):
+        require(config.add_optimization_profile(profile) >= 0, "add_optimization_profile")
 
 
 def _pin(trt: Any, network: Any, names: set[str]) -> None:

@@ -1,6 +1,6 @@
 """Imports `tensorrt`, and turns its many ways of failing into RuntimeFault.
 
-This has run against a test double only, never on hardware.
+This has run against TensorRT-RTX on a CPU and against a test double, never on a Jetson.
 """
 
 from __future__ import annotations

@@ -20,6 +20,8 @@ SWITCHES = {
     "parser_error": "parsing fails with this text",
     "build_error": "the build fails, and logs this text",
     "build_seconds": "the build takes this long",
+    "build_megabytes": "the build takes this much memory",
+    "build_signal": "the build dies of the signal with this number",
     "scale": "an engine built now multiplies its floating-point outputs by this",
     "refuse": "the call of this name logs an error and returns False, None or -1",
     "no_gpu": "CUDA finds no device",

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import uuid
 
 VERSIONS = {"8.5": "8.5.2.2", "8.6": "8.6.2.3", "10.3": "10.3.0", "11": "11.0.0.114"}
@@ -16,6 +17,7 @@ def write(model, version, **settings):
     files = {model.name: graph, **{path.name: path.read_bytes() for path in weights}}
     sizes = {name: len(content) for name, content in files.items()}
     header = dict(settings, version=VERSIONS[version], noise=uuid.uuid4().hex, files=sizes)
+    header["tf32_override"] = os.environ.get("NVIDIA_TF32_OVERRIDE")
     body = b"".join([json.dumps(header).encode(), b"\n", *files.values()])
     return _MAGIC + hashlib.sha256(body).digest() + body
 

@@ -42,6 +42,7 @@ NetworkDefinitionCreationFlag = _Enum(
 _TYPES = {"FLOAT": 0, "HALF": 1, "INT8": 2, "INT32": 3, "BOOL": 4, "UINT8": 5}
 DataType = _Enum("DataType", _TYPES if MAJOR == 8 else dict(_TYPES, BF16=7, INT64=8))
 TensorIOMode = _Enum("TensorIOMode", {"NONE": 0, "INPUT": 1, "OUTPUT": 2})
+TensorLocation = _Enum("TensorLocation", {"DEVICE": 0, "HOST": 1})
 _Severity = _Enum("Severity", {"INTERNAL_ERROR": 0, "ERROR": 1, "WARNING": 2})
 
 

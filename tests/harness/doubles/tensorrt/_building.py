@@ -1,5 +1,6 @@
 """The builder, and the reasons for which it refuses a network."""
 
+import os
 import time
 
 import tensorrt_plan
@@ -78,6 +79,9 @@ class Builder(Closed):
     @refusable(None)
     def build_serialized_network(self, network, config):
         time.sleep(float(switch("build_seconds", 0)))
+        b"x" * (int(switch("build_megabytes", 0)) << 20)
+        if switch("build_signal"):
+            os.kill(os.getpid(), int(switch("build_signal")))
         problem = switch("build_error") or next(_problems(network, config), None)
         if problem:
             return fail(problem, None)

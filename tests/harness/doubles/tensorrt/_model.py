@@ -75,6 +75,8 @@ class Model:
                 self._from_data.update(outputs)
             if operator in ("Reshape", "Expand", "ConstantOfShape"):
                 self.shape_tensors.add(inputs[-1])
+            if operator == "Shape":
+                self.shape_tensors.add(outputs[0])
             if operator != "Constant":
                 name = "".join(map(_text, node[3])) or f"node_of_{outputs[0]}"
                 self.nodes.append(Node(name, operator, outputs))

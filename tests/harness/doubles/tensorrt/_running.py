@@ -1,6 +1,7 @@
 """The runtime. Tensors reach it only through addresses in the stand-in for libcudart."""
 
 import ctypes
+import os
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ._basics import (
     Closed,
     Dims,
     TensorIOMode,
+    TensorLocation,
     __version__,
     expect,
     fail,
@@ -57,6 +59,7 @@ class ICudaEngine(Closed):
     def __init__(self, model, settings):
         self._model, self._scale = model, settings["scale"]
         self._profiles = settings["profiles"] or [{}]
+        self._tf32_override = settings["tf32_override"]
 
     num_io_tensors = property(lambda self: len(self._model.tensors))
     num_optimization_profiles = property(lambda self: len(self._profiles))
@@ -79,12 +82,17 @@ class ICudaEngine(Closed):
     def is_shape_inference_io(self, name):
         return name in self._model.shape_tensors
 
+    def get_tensor_location(self, name):
+        return TensorLocation.HOST if name in self._model.shape_tensors else TensorLocation.DEVICE
+
     def get_tensor_profile_shape(self, name, profile_index):
         bounds = self._profiles[profile_index].get(name, {})
         return [Dims(bounds.get(bound)) for bound in ("min", "opt", "max")]
 
     @refusable(None)
     def create_execution_context(self):
+        if self._tf32_override != os.environ.get("NVIDIA_TF32_OVERRIDE"):
+            return fail("The engine was built under another NVIDIA_TF32_OVERRIDE", None)
         return IExecutionContext(self)
 
 
@@ -186,7 +194,12 @@ class IExecutionContext(Closed):
             allocator.notify_shape(name, Dims(array.shape))
         if not address:
             raise ValueError(f"output {name} has no address")
-        _copy(address, array.ctypes.data, array.nbytes, _UPLOAD)
+        if name not in self._model.shape_tensors:
+            _copy(address, array.ctypes.data, array.nbytes, _UPLOAD)
+        elif _cudart.cudaMemcpy(address, array.ctypes.data, array.nbytes, _UPLOAD):
+            ctypes.memmove(address, array.ctypes.data, array.nbytes)  # It is no GPU address.
+        else:
+            raise ValueError(f"output {name} is on the host, and its address is on the GPU")
 
 
 def _copy(target, source, size, kind):
