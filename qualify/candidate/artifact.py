@@ -52,17 +52,19 @@ def export_settings(entry: Entry) -> ExportSettings:
     """What to ask of the exporter, where the entry is silent: what the target accepts."""
     target, exporter = entry.profile, entry.exporter
     opset = entry.opset or (target.default_opset if target else 18)
-    if target and target.max_ir < DYNAMO_IR and exporter == "dynamo":
+    too_new = target and target.max_ir < DYNAMO_IR and target.needs_onnxruntime(entry.runtime)
+    if target and too_new and exporter == "dynamo":
         raise Failure(
             f"The dynamo exporter cannot meet {target.name}",
             [
                 f"It writes IR version {DYNAMO_IR}, and onnxruntime {target.onnxruntime} loads "
                 f"up to {target.max_ir}.",
                 f'Set {entry.where("exporter")} to "torchscript", or choose a newer target.',
+                'If you deploy without onnxruntime, set runtime = "tensorrt".',
             ],
             blocking=True,
         )
-    if not exporter and (opset < 18 or (target and target.max_ir < DYNAMO_IR)):
+    if not exporter and (opset < 18 or too_new):
         exporter = "torchscript"
     return ExportSettings(exporter, opset)
 

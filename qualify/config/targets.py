@@ -29,6 +29,10 @@ class Target(TargetKeys):
     def before(self, version: str) -> bool:
         return release(self.tensorrt) < release(version)
 
+    def needs_onnxruntime(self, runtime: str | None) -> bool:
+        """Whether it may be what loads the file, so that its ceilings bind."""
+        return (self.provider, runtime) != ("tensorrt", "tensorrt")
+
     @property
     def parser(self) -> Parser:
         """The newest known one that is no newer than this target's."""

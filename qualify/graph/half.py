@@ -12,6 +12,7 @@ from qualify.portable.arrays import HALF_MASK, HALF_MAX
 _SMALLEST_HALF = 6e-8
 _MEANS_MASKED = -1e7  # A constant above this is a number, and must stay what it is.
 _LEAST_WEIGHT = 129  # Smaller constants, such as rotary frequencies, are not weights.
+# TensorRT fuses the casts around a LayerNormalization into the norm's own kernel.
 _FULL_PRECISION = {
     *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization"),
     *("BatchNormalization", "LpNormalization", "ReduceL2", "ReduceSum", "ReduceMean", "CumSum"),

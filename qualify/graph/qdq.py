@@ -11,7 +11,7 @@ QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 def refusals(node: ir.Node, kind: ir.DataType | None, target: Target) -> Iterator[tuple[str, str]]:
-    """What is refused, and the option of onnxruntime's quantize_static that avoids it.
+    """What is refused, and the option of the quantiser that avoids it.
 
     `kind` is the type of the node's quantised side.
     """
@@ -22,8 +22,11 @@ def refusals(node: ir.Node, kind: ir.DataType | None, target: Target) -> Iterato
         yield "a bias quantised to INT32", "QuantizeBias=False"
     if kind == ir.DataType.UINT8:
         yield "quantisation to UINT8", "activation_type and weight_type QInt8"
-    if len(given) < 2 and target.before("8.6"):
+    if len(given) < 2 and target.before("9.0"):
         yield "a missing zero point", "an explicit zero point"
+    # The parser of 8.x takes any scale's bytes for FP32.
+    if scale is not None and scale.dtype != editing.FULL and target.before("9.0"):
+        yield "a scale that is not FP32", 'FP32 scales (ModelOpt: high_precision_dtype="fp32")'
     if scale is None or (zero is None and len(given) > 1):
         # From 10.8 a block's scales may themselves be quantised, or worked out from the data.
         if not (node.attributes.get_int("block_size", 0) and not target.before("10.8")):

@@ -7,20 +7,26 @@ from itertools import islice
 
 import onnx_ir as ir
 
+from qualify.config.parser_rules import parser_limits
 from qualify.config.targets import Target
 from qualify.graph import editing
 from qualify.graph.model_file import ModelFile
+from qualify.graph.node_rules import NodeRules
 from qualify.graph.outline import Finding, Footprint
 from qualify.graph.qdq import QDQ, refusals
+from qualify.graph.shape_inputs import shape_inputs
 from qualify.portable.arrays import describe_shape
 from qualify.portable.runners.build import release
+from qualify.portable.runners.shape_ranges import shape_input_refusal
 
 MOST_TOP_K = 3840
 MOST_ELEMENTS = 2**31 - 1
 _VISIBLE_MEMORY = 0.93  # An 8 GB Orin Nano shows 7620 MB.
 _DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "RoiAlign")
-_NEVER = {"STRING", "COMPLEX64", "COMPLEX128", "INT16", "UINT16", "UINT32", "UINT64"}
-_SINCE = {"BFLOAT16": "9.0", "FLOAT8": "9.0", "INT4": "10.0", "FLOAT4": "10.8"}
+_NO_BYTES = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "MaxPool"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+}
 _DECOMPOSED_BY = {"LayerNormalization": 16, "GroupNormalization": 17, "Gelu": 19, "Mish": 17}
 
 
@@ -67,18 +73,19 @@ class TargetChecks:
         return describe_shape(self.footprint().shape)
 
     def ir_version(self) -> Iterator[Finding]:
-        if (version := self.file.outline.ir_version) > self.target.max_ir:
+        version = self.file.outline.ir_version
+        if version > self.target.max_ir and self.target.needs_onnxruntime(self.runtime):
             yield Finding(
                 f"the file has IR version {version}, and {self._runtime} loads up to "
                 f"{self.target.max_ir}. Export with TorchScript (dynamo=False): restamping a file "
-                "can abort the runtime.",
+                'can abort the runtime. If you deploy without it, set runtime = "tensorrt".',
                 True,
             )
 
     def opset(self) -> Iterator[Finding]:
         opset, parser = self.file.outline.opset, self.target.parser
         fix = f"Export at opset {self.target.default_opset}."
-        if opset > self.target.max_opset:
+        if opset > self.target.max_opset and self.target.needs_onnxruntime(self.runtime):
             most = self.target.max_opset
             yield Finding(
                 f"the file has opset {opset}; {self._runtime} loads up to {most}. {fix}", True
@@ -118,12 +125,14 @@ class TargetChecks:
                 elif "Quantize" in op or "Integer" in op or op.startswith("QLinear"):
                     fix = 'Quantise statically, in QDQ format, as precision = "int8" does.'
                 yield Finding(f"{self._tensorrt} has no {op} ({where}). {fix}", True)
+        if self._nodes:
+            yield from NodeRules(self.file, self.target, self.runtime).findings()
 
     def dtypes(self) -> Iterator[Finding]:
         examples = {kind.name: name for name, kind in self._types.items()}
         for kind, name in examples.items():
-            since = next((v for start, v in _SINCE.items() if kind.startswith(start)), "0.0")
-            if kind in _NEVER or self.target.before(since):
+            since = parser_limits().types.get(kind)
+            if since is None or self.target.before(since):
                 fix = "Cast it to float32, float16 or int32 before exporting."
                 yield Finding(f"{self._tensorrt} has no {kind} ('{name}'). {fix}", True)
             elif kind == "DOUBLE" or (kind == "INT64" and self.target.before("9.0")):
@@ -158,6 +167,9 @@ class TargetChecks:
             if old and node.op_type == "Cast" and (made or node.inputs[0] in held) and not floats:
                 only = f"{self._tensorrt} casts UINT8 only to and from floats"
                 yield Finding(f"{only}, unlike {editing.label(node)}. Cast to float32 first.", True)
+            if node.op_type in _NO_BYTES and held.intersection(node.inputs):
+                name = editing.label(node)
+                yield Finding(f"{name} takes no UINT8 on {self._tensorrt}. Cast it first.", True)
             held.update(made)
             for value in made:
                 if value not in graph.outputs or self.target.before("8.5"):
@@ -206,6 +218,9 @@ class TargetChecks:
                         'runtime = "tensorrt" builds it whole.',
                         self._is_dynamic and self.runtime == "onnxruntime",
                     )
+        for name in shape_inputs(self.file.model.graph) if self._nodes else ():
+            if self.runtime != "onnxruntime":  # It makes a range of the values that it meets.
+                yield Finding(shape_input_refusal(name), self.runtime == "tensorrt")
         for node in self._nodes.get(("", "If"), [])[:1]:
             yield Finding(
                 f"{editing.label(node)} builds only if its branches' shapes agree, which was not "

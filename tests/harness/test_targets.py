@@ -37,6 +37,7 @@ BIAS = (
 )
 BYTE_TABLE = "t = Constant<value=uint8[2]{1, 2}>() u = Identity(t) f = Cast<to=1>(u) y = Add(x, f)"
 ARG_MAX = "i = Cast<to=7>(x) a = ArgMax(i) y = Cast<to=1>(a)"
+FED_SHAPE = "s = Cast<to=7>(x) y = ConstantOfShape(s)"
 NON_ZERO = "i = NonZero(x) y = Relu(x)"
 
 
@@ -62,6 +63,11 @@ def findings(
     [
         ("ir_version", "6.0", RELU, {"ir": 10}, True, "TorchScript"),
         ("opset", "4.6", RELU, {"opset": 17}, True, "Export at opset 13"),
+        ("opset", "4.6", RELU, {"opset": 17, "runtime": "tensorrt"}, False, "promises opsets"),
+        ("quantisation", "6.0", qdq(scale="float16{11878}"), {"opset": 19}, True, "not FP32"),
+        ("data_dependent_shapes", "6.2", FED_SHAPE, {"runtime": "tensorrt"}, True, "of input x"),
+        ("data_dependent_shapes", "6.2", FED_SHAPE, {}, False, "decide a shape"),
+        ("dtypes", "7.2", "h = Cast<to=19>(x) y = Cast<to=1>(h)", {"opset": 19}, True, "E5M2"),
         ("opset", "6.0", RELU, {"opset": 18}, False, "promises opsets 7 to 17"),
         ("operators", "5.1", NORM, {"opset": 17}, True, "no LayerNormalization"),
         ("operators", "7.2", HIDDEN, {}, True, "no Det"),
@@ -111,6 +117,10 @@ def test_finding(tmp_path, check, target, body, options, fatal, phrase):
     ("check", "target", "body", "options"),
     [
         ("ir_version", "6.2", RELU, {"ir": 10}),
+        ("ir_version", "5.1", RELU, {"ir": 10, "runtime": "tensorrt"}),
+        ("quantisation", "6.1", qdq(scale="float16{11878}"), {"opset": 19}),
+        ("data_dependent_shapes", "6.2", "s = Shape(x) y = Reshape(x, s)", {}),
+        ("data_dependent_shapes", "6.2", FED_SHAPE, {"runtime": "onnxruntime"}),
         ("operators", "6.0", NORM, {"opset": 17}),
         ("top_k", "5.1", top_k(3839), {}),
         ("quantisation", "5.1", qdq(), {}),
@@ -136,10 +146,17 @@ def test_just_inside_the_limit(tmp_path, check, target, body, options):
             "i = Cast<to=6>(x) b = Cast<to=2>(i) y = Cast<to=1>(b)",
             "only to and from floats",
         ),
-        ("quantisation", qdq(zero=None), "a missing zero point"),
     ],
 )
 def test_what_only_tensorrt_8_5_refuses(tmp_path, check, body, phrase):
     for target, refused in (("5.1", True), ("6.1", False)):
         found = findings(tmp_path, check, target, body)
         assert any(finding.fatal and phrase in finding.text for finding in found) == refused
+
+
+@pytest.mark.parametrize(("target", "refused"), [("5.1", True), ("6.0", True), ("6.1", False)])
+def test_tensorrt_8_needs_a_zero_point(tmp_path, target, refused):
+    found = findings(tmp_path, "quantisation", target, qdq(zero=None))
+    assert (
+        any(finding.fatal and "missing zero point" in finding.text for finding in found) == refused
+    )
