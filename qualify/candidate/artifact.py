@@ -52,7 +52,10 @@ def export_settings(entry: Entry) -> ExportSettings:
     """What to ask of the exporter, where the entry is silent: what the target accepts."""
     target, exporter = entry.profile, entry.exporter
     opset = entry.opset or (target.default_opset if target else 18)
-    too_new = target and target.max_ir < DYNAMO_IR and target.needs_onnxruntime(entry.runtime)
+    native = target and not target.needs_onnxruntime(entry.runtime)
+    if native and exporter == "dynamo":
+        opset = entry.opset or 18  # Its conversion to an older one can leave an invalid file.
+    too_new = target and target.max_ir < DYNAMO_IR and not native
     if target and too_new and exporter == "dynamo":
         raise Failure(
             f"The dynamo exporter cannot meet {target.name}",

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from test_targets import TARGETS
 
-from qualify.candidate.artifact import export_settings
+from qualify.candidate.artifact import ExportSettings, export_settings
 from qualify.config.parser_rules import parser_limits
 from qualify.errors import Failure
 from qualify.graph.model_file import ModelFile
@@ -142,9 +142,9 @@ def test_arithmetic_on_bytes(found):
 )
 def test_the_dynamo_exporter_is_refused_only_for_onnxruntime(runtime, provider, binds):
     target = TARGETS["jetpack-6.0"].model_copy(update={"provider": provider})
-    entry = SimpleNamespace(profile=target, exporter="dynamo", opset=18, runtime=runtime, where=str)
+    entry = SimpleNamespace(profile=target, exporter="dynamo", opset=0, runtime=runtime, where=str)
     if binds:
         with pytest.raises(Failure):
             export_settings(entry)
     else:
-        assert export_settings(entry).exporter == "dynamo"
+        assert export_settings(entry) == ExportSettings("dynamo", 18)
