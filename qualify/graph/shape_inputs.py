@@ -4,7 +4,10 @@ import onnx_ir as ir
 
 _SIZE_OPERANDS = {
     **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
-    **dict.fromkeys(("Reshape", "Expand", "Slice", "Tile", "Split", "TopK"), slice(1, None)),
+    **dict.fromkeys(
+        ("Reshape", "Expand", "Slice", "Tile", "Split", "TopK", "CumSum"), slice(1, None)
+    ),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), slice(None)),
     "Pad": slice(1, None, 2),
     "Resize": slice(3, 4),
 }
