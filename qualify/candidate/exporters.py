@@ -49,6 +49,10 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
             program = torch.onnx.export(
                 module, tensors, dynamo=True, dynamic_shapes=shapes, verbose=False, **common
             )
+            for node in program.model.graph.all_nodes():
+                # That is the default, which JetPack 6's parser refuses when it is spelt out.
+                if "Scatter" in node.op_type and node.attributes.get_string("reduction") == "none":
+                    del node.attributes["reduction"]
             program.save(path, external_data=True)
         else:
             fixed = {None, *task.axes} - ranged

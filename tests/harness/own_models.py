@@ -103,6 +103,13 @@ class Dilated(Base):
         return self.pool(self.steps(x)).mean(1)
 
 
+class Assigning(Base):
+    def forward(self, x):
+        y = super().forward(x).clone()
+        y[:, 1:3] = y[:, 3:5] * 2
+        return y
+
+
 class Named(Base):
     outputs = {"y": Output(), "size": Output(ROW, "none")}
 

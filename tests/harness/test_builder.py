@@ -66,6 +66,13 @@ def test_refusal_rejects_and_names_the_module(tmp_path, monkeypatch):
     assert "instead Pool without a dilation" in found.told and "&&" not in found.told
 
 
+@pytest.mark.slow
+def test_own_dynamo_export_of_a_slice_assignment_fits_jetpack_6(tmp_path):
+    found = judge(tmp_path, **entry(tmp_path, "Assigning", **TARGET, exporter="dynamo"))
+    nodes = onnx.load(found.bundle / "model/model.onnx").graph.node
+    assert found.verdict == "qualified" and "ScatterND" in {node.op_type for node in nodes}
+
+
 def test_file_that_parses_and_does_not_build(tmp_path):
     def forward(model, x):
         return model(x.reshape(x.shape[0], 12, 8))
