@@ -108,11 +108,16 @@ class Criteria:
         notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
         if not faults:
             faults = list(shortfalls(results, self.plan.rules, self.plan.samples))
-            right = self.unrounded and not any(result.graph_is_wrong for result in results)
-            blame = "The graph is right without its Q/DQ pairs, so its rounding is too coarse."
-            advice = "Spare the sensitive layers, calibrate on more inputs like these, or use FP16."
-            quantised = any(rule.policy.quantised for rule in self.plan.rules.values())
-            notes = [blame, advice] if right else [advice] * (quantised and not self.unrounded)
+            notes = []
+            if any(rule.policy.quantised for rule in self.plan.rules.values()):
+                fix = "spare the sensitive layers, calibrate on more such inputs, or use FP16"
+                notes = [f"Qualify the FP32 file to tell graph from rounding. If it passes, {fix}."]
+                if exact == self.unrounded and exact:
+                    wrong = any(result.graph_is_wrong for result in results)
+                    blame = (
+                        "The graph is right without its Q/DQ pairs, so its rounding is too coarse"
+                    )
+                    notes = [] if wrong else [f"{blame}.", f"To mend that, {fix}."]
         for found in faults:
             yield found._replace(facts=[*found.facts, *notes * found.requirement.rejects])
 
@@ -122,7 +127,6 @@ class OneWayBranch:
     """A branch on values in the user's own code, which no generated input turned."""
 
     place: str
-    taken: str
 
 
 @dataclass(frozen=True)

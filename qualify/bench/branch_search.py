@@ -1,59 +1,89 @@
-"""Looks for inputs that take each of PyTorch's branches on values the other way."""
+"""Looks for inputs on which PyTorch's code does other things than on the usual ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from qualify.cases.case import Case
-from qualify.reference.branches import Way
+from qualify.reference.branches import Exit, Pass
 from qualify.reference.facts import Facts
 from qualify.reference.reference import Reference
+from qualify.reference.runs import Runs
 
 # The mildest first, since a wild input may be more than FP16 can hold.
 _CHANGES = (
     *("* 2", "* 0.5", "* -1", "+ 1", "+ -1", "* 4", "* 0.1", "* 10", "+ 10", "+ -10", "* 0"),
     *("* 100", "* 0.001", "+ 1000", "+ -1000", "* 10000", "* 1e-08", "* 1e+08"),
 )
+_FORCED = {"bool": (0, 1), "int": (0, 1, -1, 10_000), "float": (0, 1e30, -1e30)}
 
 
 @dataclass
 class Found:
     cases: list[Case] = field(default_factory=list)  # Between them, they go each way.
-    one_way: list[Way] = field(default_factory=list)  # The user's own, where nothing else did.
+    one_way: dict[str, Exit] = field(default_factory=dict)  # The user's own, that nothing turned.
 
 
 def search(reference: Reference) -> Found:
     runs, space, entry = reference.runs, reference.space, reference.entry
-    seen: dict[str, dict[Way, Case]] = {}
-
-    def run(case: Case) -> None:
-        for way in runs.ways(runs.batch(case)) or ():
-            if not any(fnmatchcase(way.place, pattern) for pattern in entry.waived_branches):
-                seen.setdefault(way.place, {}).setdefault(way, case)
-
-    run(space.ragged(space.example(2, 19)))
+    starts = [space.ragged(space.example(2, 19))]
     if ":" in entry.task or entry.trust_remote_code:  # Such code may branch at only some sizes.
-        run(Case(space.nearest(next(space.corners()))))
-        run(space.ragged(space.within(space.largest, space.allowance)))
-    found, searched = Found(), set()
-    while pending := [place for place in seen if place not in searched]:
-        searched.add(place := pending[0])
-        (way, start), *_ = seen[place].items()
-        for case in _variants(start, reference.facts):
-            if len(seen[place]) == 1:
-                run(case)
-        # A branch whose other side raises an error guards against inputs that nobody serves.
-        if len(seen[place]) == 1 and way.own and runs.ways(runs.batch(start), place) is not None:
-            found.one_way.append(way)
-    found.cases = [case for ways in seen.values() if len(ways) > 1 for case in ways.values()]
-    found.one_way = [way for way in found.one_way if len(seen[way.place]) == 1]
-    return found
+        starts.append(Case(space.nearest(next(space.corners()))))
+        starts.append(space.ragged(space.within(space.largest, space.allowance)))
+    found, met = Found(), dict[str, tuple[Case, Pass]]()
+    taken: dict[str, set[str]] = {}  # At each exit: what was seen of it, or after it.
+
+    def note(case: Case, seen: Pass, differs: bool) -> bool:
+        """Whether the pass shows anything new."""
+        before = sum(map(len, taken.values()))
+        for place, line in seen.exits.items():
+            if not any(fnmatchcase(place, pattern) for pattern in entry.waived_branches):
+                met.setdefault(place, (case, seen))
+                way = line.taken or f"{differs} {seen.steps * differs}"
+                taken.setdefault(place, set()).add(way)
+        return sum(map(len, taken.values())) > before
+
+    for start in starts:
+        usual, known = runs.watched(runs.batch(start)), len(met)
+        if not (usual and note(start, usual, False)):
+            continue
+        found.cases.append(start)
+        for case in _variants(start, reference.facts) if len(met) > known else ():
+            seen = runs.watched(runs.batch(case))
+            if seen and note(case, seen, not seen.traces_like(usual)):
+                found.cases.append(case)
+    for place, (case, seen) in met.items():
+        line = seen.exits[place]
+        if len(taken[place]) == 1 and line.own and _matters(runs, case, seen, place):
+            found.one_way[place] = line
+    return found if any(len(ways) > 1 for ways in taken.values()) else replace(found, cases=[])
+
+
+def _matters(runs: Runs, case: Case, usual: Pass, place: str) -> bool:
+    """Whether another answer there changes the pass. One that only raises or logs does not."""
+    answers = _FORCED.get(usual.exits[place].kind, ())
+    passes = (runs.watched(runs.batch(case), (place, answer)) for answer in answers)
+    return any(seen and not seen.traces_like(usual) for seen in passes)
 
 
 def _variants(start: Case, facts: Facts) -> Iterator[Case]:
+    """Of the same shape, so that only their values can change the pass."""
     space = facts.space
     yield from (replace(start, rows={}), space.ragged(dict(start.shape)))
     yield from (replace(start, content=content) for content in space.contents[1:])
     floats = [name for name, tensor in facts.inputs.items() if "float" in tensor.dtype]
     yield from (replace(start, content=f"{name} {how}") for how in _CHANGES for name in floats)
     yield from (replace(start, content=content) for content in space.stress_contents)
+
+
+def turned_by(runs: Runs, case: Case, one_way: dict[str, Exit]) -> list[str]:
+    """Those of these places at which a case of the user's goes another way."""
+    batch = runs.batch(case)
+    seen, usual = runs.watched(batch), runs.watched(runs.batch(Case(batch.shape)))
+    differs = bool(seen and usual and not seen.traces_like(usual))
+    exits = seen.exits.items() if seen else ()
+    return [
+        place
+        for place, line in exits
+        if place in one_way and (line.taken != one_way[place].taken if line.taken else differs)
+    ]

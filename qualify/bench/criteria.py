@@ -49,10 +49,11 @@ def caveats_on(bench: Bench) -> Iterator[Caveat]:
     for ours, theirs in binding.inputs.items():
         if how := facts.inputs[ours].implied:
             yield Caveat(f"The file also takes {theirs}, which the caller must add: {how}.")
-    if (question := bench.trials[-1].question).on_samples:
-        why = "no Q/DQ pairs that only round"
-        why = "weights that are stored in INT8" if question.form.unrounded else why
-        yield Caveat(f"The file has {why}, so its graph is held to a limit from the samples.")
+    if bench.trials[-1].question.on_samples:
+        yield Caveat(
+            "Not all of this file's rounding can be taken out, so its graph is held to a limit "
+            "from the samples. Symmetric Q/DQ pairs around float weights allow a tight one."
+        )
 
 
 def _concessions(candidate: Candidate, entry: Entry) -> Iterator[str]:

@@ -59,13 +59,11 @@ class Plan:
     def is_sample(self, case: Case) -> bool:
         return bool(len(case.inputs)) and case_id(case) in self._sample_ids
 
-    def ways_of(self, case: Case) -> dict[str, str]:
-        """How a case of the user's goes at the branches that no generated one turned."""
-        generated = case.shape and self.group_of(case) != "regressions"
-        places = [] if generated else [way.place for way in self._branches.one_way]
-        runs = self._reference.runs
-        ways = runs.ways(runs.batch(case)) if places else None
-        return {way.place: way.taken for way in ways or () if way.place in places}
+    def turned_by(self, case: Case) -> list[str]:
+        """The branches that a case of the user's turns, and no generated one did."""
+        if (case.shape and self.group_of(case) != "regressions") or not self._branches.one_way:
+            return []
+        return branch_search.turned_by(self._reference.runs, case, self._branches.one_way)
 
     @step
     def _sample_ids(self) -> set[str]:
@@ -76,8 +74,8 @@ class Plan:
         if self._run.depth == "smoke":
             return branch_search.Found()
         found = branch_search.search(self._reference)
-        for way in found.one_way:
-            self._run.send(OneWayBranch(way.place, way.taken))
+        for place in found.one_way:
+            self._run.send(OneWayBranch(place))
         return found
 
     def _named(self, group: str, cases: list[Case]) -> list[Case]:

@@ -42,7 +42,7 @@ class Recorder:
         bench, rules = self.bench, self.criteria.plan.rules
         outcome, facts = bench.outcome(case), bench.reference.facts
         trial, plan = outcome.whole, bench.plan
-        result = replace(outcome.result, group=plan.group_of(case), branches=plan.ways_of(case))
+        result = replace(outcome.result, group=plan.group_of(case), turns=plan.turned_by(case))
         self.results[result.id] = result
         self.send([result, *_caveats(case, result, trial)])
         both = [trial.expectation.outputs, trial.actual]

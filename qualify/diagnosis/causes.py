@@ -201,16 +201,19 @@ class Causes:
 
     def _branches(self) -> Iterator[str]:
         """Whether PyTorch's code goes another way on this input than on one that passes."""
-        natural = replace(self.smallest.case, content="natural")
-        usual = natural if natural != self.smallest.case else self.facts.space.traced
-        ways = self.runs.ways(self.trial.batch) or []
-        if ways and not self.bench.result(usual).fault:
-            passing = self.runs.ways(self.runs.batch(usual)) or ways
-            for way in (way for way in ways if way not in passing):
-                yield (
-                    f"{way.place} branches on values, and this input goes another way than one "
-                    "that passes. Tracing froze the branch: write it with torch.where."
-                )
+        usual = replace(self.smallest.case, content="natural")
+        usual = usual if usual.shape else Case(self.trial.batch.shape)
+        seen = self.runs.watched(self.trial.batch)
+        if not (seen and seen.exits) or self.bench.result(usual).fault:
+            return
+        passing = self.runs.watched(self.runs.batch(usual))
+        if passing and not seen.traces_like(passing):
+            turned = [place for place, way in seen.exits.items() if way != passing.exits.get(place)]
+            places = turned[:1] or [place for place, way in seen.exits.items() if not way.taken]
+            yield (
+                f"{' or '.join(places[:3])} branches on values, and this input goes another way "
+                "than one that passes. Tracing froze the branch: write it with torch.where."
+            )
 
     def _sizes(self) -> Iterator[str]:
         """Whether either side changes its path between the failing shape and the passing one."""

@@ -22,7 +22,7 @@ class Outline:
     ir_version: int
     arithmetic: dict[str, Arithmetic]  # By output.
     unrounded: dict[str, Arithmetic]  # The same without its Q/DQ pairs. Empty if it has none.
-    picks: bool  # It picks among floats, as TopK and ArgMax do.
+    picks: bool  # It has a TopK, or an ArgMax of floats.
     attentions: int
     dtypes: list[str]
     full_nodes: list[str]

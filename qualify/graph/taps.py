@@ -24,10 +24,10 @@ def tap_extremes(model: ir.Model, values: list[ir.Value]) -> list[str]:
 
 
 def pickers(model: ir.Model, kinds: dict[str | None, ir.DataType]) -> list[ir.Node]:
-    """The nodes that pick among floats."""
+    """The nodes whose ties may be broken in another way than PyTorch's."""
     nodes = (node for node in model.graph if node.op_type in ("TopK", "ArgMax", "ArgMin"))
     taken = ((node, kinds.get(node.inputs[0].name, FULL)) for node in nodes if node.inputs[0])
-    return [node for node, kind in taken if kind.is_floating_point()]
+    return [node for node, kind in taken if kind.is_floating_point() or node.op_type == "TopK"]
 
 
 def tap_picks(model: ir.Model) -> list[str]:

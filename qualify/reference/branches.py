@@ -1,123 +1,138 @@
-"""Watches a pass for the places where Python looks at values that come from the input.
+"""Watches a pass for the places where values from the input leave PyTorch for Python.
 
-Tracing freezes such a branch the way that its example went, and the file shows no sign of it.
+Tracing freezes whatever Python then does, and the file shows no sign of it.
 """
 
-import contextlib
+import hashlib
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qualify.cache.usage import is_installed
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "bool")
-_ARITHMETIC = ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "abs", "neg")
-_MARK = "qualify_from_input"
+_FROM_INPUT, _SIZED_BY_VALUES = "qualify_from_input", "qualify_sized_by_values"
+_READS_VALUES = (
+    *("__bool__", "__float__", "__int__", "__index__", "__array__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+)
+_READS_SIZE = ("__len__", "__get__", "numel", "size", "unbind")
+_SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
+_MOST_CALLS = 200_000  # A forced answer may never end a loop.
 
 
-@dataclass(frozen=True)
-class Way:
-    place: str  # A file and line.
-    taken: str  # "y" or "n", or how the answers changed if the line ran more than once.
+@dataclass
+class Exit:
+    """A line at which values leave."""
+
     own: bool  # In the user's code, and not a library's.
+    kind: str  # That of what leaves: "bool", "int", "float", or "" for a size or an array.
+    taken: str = ""  # For a bool: "y" or "n", or how it changed if the line ran more than once.
+
+
+@dataclass
+class Pass:
+    """What a trace of this pass would hold, from the first exit on."""
+
+    exits: dict[str, Exit] = field(default_factory=dict)  # By file and line.
+    steps: str = ""  # A hash of the functions that were called.
+    arguments: str = ""  # And of their plain arguments.
+
+    def traces_like(self, other: "Pass") -> bool:
+        return (self.steps, self.arguments) == (other.steps, other.arguments)
 
 
 class Watch:
-    def __init__(self, task_module: str, turned: str = "") -> None:
-        """At the place `turned`, the first answer is the opposite of the true one."""
-        self.ways: dict[str, Way] = {}
-        self._package, self._turned, self._turn = task_module.partition(".")[0], turned, ""
-        self._converters: dict[int, dict[str, Any]] = {}  # Globals that call float() or int().
-        self._numbers = {kind: self._watched(kind) for kind in (float, int)}
+    def __init__(self, task_module: str, forced: tuple[str, float] | None = None) -> None:
+        """`forced` is a place, and the answer that is given there the first time."""
+        self._package, self._forced = task_module.partition(".")[0], forced
+        self._exits: dict[str, Exit] = {}
+        self._steps, self._arguments, self._calls = hashlib.sha256(), hashlib.sha256(), 0
 
     @property
-    def needs_another_pass(self) -> bool:
-        """What float() and int() return can be watched only once their callers are known."""
-        return bool(self._converters)
-
-    def _note(self, frame: Any, taken: Any) -> Any:
-        file, package = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-        package, place = package.partition(".")[0], f"{Path(file).name}:{frame.f_lineno}"
-        if not isinstance(taken, bool) or package in ("torch", "qualify", *sys.stdlib_module_names):
-            return taken
-        before, now = self.ways[place].taken if place in self.ways else "", "ny"[taken]
-        own = package == self._package or not is_installed(file)
-        self.ways[place] = Way(place, before.removesuffix(now) + now, own)
-        if place == self._turn:
-            self._turn = ""
-            return not taken
-        return taken
-
-    def _watched(self, kind: Any) -> Any:
-        """A kind of number that notes its comparisons. It can stand in for the built-in name."""
-
-        class Meta(type):
-            def __instancecheck__(cls, value: object) -> bool:
-                return isinstance(value, kind)
-
-            def __call__(cls, *given: Any) -> Any:
-                value = kind(*given)
-                return kind.__new__(cls, value) if given and hasattr(given[0], _MARK) else value
-
-        def comparing(method: Any) -> Any:
-            return lambda *sides: self._note(sys._getframe(1), method(*sides))
-
-        def computing(method: Any) -> Any:
-            return lambda *sides: self._number(method(*sides))
-
-        members = {_MARK: True, "__hash__": kind.__hash__}
-        for names, wrap in ((_COMPARISONS, comparing), (_ARITHMETIC, computing)):
-            members |= {f"__{name}__": wrap(getattr(kind, f"__{name}__")) for name in names}
-        return Meta(kind.__name__, (kind,), members)
-
-    def _number(self, value: Any) -> Any:
-        kind = type(value)
-        return kind.__new__(self._numbers[kind], value) if kind in self._numbers else value
-
-    def _result(self, name: str, args: Any, result: Any, frame: Any) -> Any:
-        """Of a function that was given values from the input."""
-        if name in ("__float__", "__int__"):
-            self._converters[id(frame.f_globals)] = frame.f_globals
-        elif name in ("__bool__", "item", "equal", "allclose", "is_nonzero"):
-            return self._number(self._note(frame, result))
-        for tensor in _tensors(args[:1] if name == "__setitem__" else result):
-            setattr(tensor, _MARK, True)
-        return result
+    def seen(self) -> Pass:
+        return Pass(self._exits, self._steps.hexdigest(), self._arguments.hexdigest())
 
     def __call__(self, given: dict[str, Any], forward: Callable[[], Any]) -> Any:
-        from unittest import mock
-
         import torch
 
-        watch, self.ways, self._turn = self, {}, self._turned
+        watch = self
 
         class Mode(torch.overrides.TorchFunctionMode):
             def __torch_function__(
                 self, func: Any, _: Any, args: Any = (), keys: Any = None
             ) -> Any:
-                result, name = func(*args, **(keys or {})), getattr(func, "__name__", "")
-                # These take only a size or a type from a tensor.
-                if name.endswith("_like") or name.startswith(("new_", "_shape_as")):
-                    return result
-                read = args[:1] if name.endswith("_as") or name == "to" else (args, keys)
-                if not any(hasattr(tensor, _MARK) for tensor in _tensors(read)):
-                    return result
-                return watch._result(name, args, result, sys._getframe(1))
+                name, result = getattr(func, "__name__", ""), func(*args, **(keys or {}))
+                return watch._after(name, (args, keys), result, sys._getframe(1))
 
         for tensor in given.values():
-            setattr(tensor, _MARK, True)
-        with contextlib.ExitStack() as stack:
-            for names in self._converters.values():
-                builtins = {kind.__name__: own for kind, own in self._numbers.items()}
-                stack.enter_context(mock.patch.dict(names, builtins | names))
-            with Mode():
-                return forward()
+            setattr(tensor, _FROM_INPUT, True)
+        with Mode():
+            return forward()
+
+    def _after(self, name: str, given: Any, result: Any, frame: Any) -> Any:
+        # Some functions take only a size or a type from a tensor.
+        blind = name.endswith("_like") or name.startswith(("new_", "_shape_as"))
+        read = (
+            []
+            if blind
+            else _tensors(given[0][:1] if name.endswith("_as") or name == "to" else given)
+        )
+        from_input, by_values = (
+            any(hasattr(t, mark) for t in read) for mark in (_FROM_INPUT, _SIZED_BY_VALUES)
+        )
+        if (from_input and name in _READS_VALUES) or (by_values and name in _READS_SIZE):
+            result = self._exit(frame, result, name in _READS_VALUES)
+        elif self._exits:
+            self._note(name, given, frame)
+        masks = name == "__getitem__" and any("bool" in str(t.dtype) for t in read[1:])
+        selects = masks or name in _SELECTS or (name == "where" and len(given[0]) == 1)
+        for tensor in _tensors(given[0][:1] if name == "__setitem__" else result):
+            for mark in [_FROM_INPUT] * from_input + [_SIZED_BY_VALUES] * (
+                by_values or (from_input and selects)
+            ):
+                setattr(tensor, mark, True)
+        return result
+
+    def _note(self, name: str, given: Any, frame: Any) -> None:
+        self._steps.update(f"{name} {frame.f_lineno}".encode())
+        self._arguments.update(repr(_plain(given)).encode())
+        self._calls += 1
+        if self._calls > _MOST_CALLS:
+            raise RuntimeError("the pass does not end")
+
+    def _exit(self, frame: Any, result: Any, is_value: bool) -> Any:
+        while frame.f_code.co_name in ("handle_torch_function", "__len__", "__array__", "__iter__"):
+            frame = frame.f_back
+        file, package = (
+            frame.f_code.co_filename,
+            frame.f_globals.get("__name__", "").partition(".")[0],
+        )
+        if package in ("torch", "qualify", *sys.stdlib_module_names):
+            return result
+        place = f"{Path(file).name}:{frame.f_lineno}"
+        kind = type(result).__name__ if is_value and isinstance(result, int | float) else ""
+        found = Exit(package == self._package or not is_installed(file), kind)
+        found = self._exits.setdefault(place, found)
+        if kind == "bool":
+            found.taken = found.taken.removesuffix("ny"[result]) + "ny"[result]
+        if kind and self._forced and self._forced[0] == place:
+            result, self._forced = type(result)(self._forced[1]), None
+        return result
 
 
 def _tensors(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value
         return [tensor for part in parts for tensor in _tensors(part)]
-    return [value] if hasattr(value, "is_floating_point") else []
+    return [value] if hasattr(value, "is_floating_point") and hasattr(value, "shape") else []
+
+
+def _plain(value: Any) -> Any:
+    """The numbers in a function's arguments."""
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, list | tuple | dict):
+        return list(map(_plain, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, int | float | str) else None

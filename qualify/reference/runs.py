@@ -9,7 +9,8 @@ from qualify.cases.case import Case, case_id
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Arrays, describe_shape
 from qualify.portable.judge.rule import Expectation
-from qualify.reference import branches, ties
+from qualify.reference import ties
+from qualify.reference.branches import Pass, Watch
 from qualify.reference.facts import Facts, row_by_row
 from qualify.reference.model import Around, Model
 from qualify.reference.noise import jittered
@@ -90,18 +91,16 @@ class Runs:
 
         return self._memo.arrays(["undecided", width, digest(batch.inputs)], compute)[1]
 
-    def ways(self, batch: Batch, turned: str = "") -> list[branches.Way] | None:
-        """How PyTorch goes at each branch on values. None if it refuses the batch."""
+    def watched(self, batch: Batch, forced: tuple[str, float] | None = None) -> Pass | None:
+        """Where values leave PyTorch, and what follows. None if it refuses the batch."""
 
-        def compute() -> list[branches.Way] | None:
-            watch = branches.Watch(type(self._model.task).__module__, turned)
+        def compute() -> Pass | None:
+            watch = Watch(type(self._model.task).__module__, forced)
             try:
                 self._model.forward(batch.inputs, watch)
-                if watch.needs_another_pass:
-                    self._model.forward(batch.inputs, watch)
             except Unjudged:
                 return None
-            return list(watch.ways.values())
+            return watch.seen
 
-        kind: Any = list[branches.Way] | None
-        return self._memo.value(["ways", turned, digest(batch.inputs)], kind, compute)
+        kind: Any = Pass | None
+        return self._memo.value(["watched", forced, digest(batch.inputs)], kind, compute)

@@ -1,6 +1,7 @@
 """Where PyTorch picks among equal values, as topk and argmax do, any other pick is as right."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,40 @@ import numpy as np
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.constants import MASK, REDRAWS
 
-# Each function that picks, and the place of `dim` among its arguments.
-_PICKERS = {"topk": 2, **dict.fromkeys(("argmax", "argmin", "max", "min", "sort", "argsort"), 1)}
-# Takes values and the indices picked from them, with that axis last, and a function that brings
-# other indices into that form. Gives the indices to go on with.
-Choose = Callable[[Any, Any, Callable[[Any], Any]], Any]
+# Each function that picks, with its first arguments.
+_PICKERS = {
+    "topk": ("input", "k", "dim", "largest", "sorted"),
+    **dict.fromkeys(("argmax", "argmin", "max", "min", "sort", "argsort"), ("input", "dim")),
+}
+
+
+@dataclass
+class Pick:
+    """One call of such a function. Its tensors have the axis of the pick last."""
+
+    values: Any
+    indices: Any
+    ordered: bool  # Otherwise the picks may come in any order.
+    turn: Callable[[Any], Any]  # Brings other indices into the same form.
+
+    def tolerance(self, width: float) -> Any:
+        """A share of each picked value, or of the size of all. Integers tie only if equal."""
+        if not self.values.is_floating_point():
+            return 0
+        live = self.values[self.values.isfinite() & (self.values > MASK)]
+        size = live.square().mean().sqrt() if live.numel() else 0
+        return width * self.at(self.indices).abs().nan_to_num(posinf=0).clamp(min=size)
+
+    def at(self, indices: Any) -> Any:
+        return self.values.gather(-1, indices).contiguous()
+
+
+# Gives the indices to go on with, and those whose values are returned beside them.
+Choose = Callable[[Pick], tuple[Any, Any]]
 
 
 def choosing(choose: Choose, given: object, forward: Callable[[], Any]) -> Any:
-    """A pass in which `choose` has the last word on every pick among floats."""
+    """A pass in which `choose` has the last word on every pick whose ties are left open."""
     import torch
 
     class Mode(torch.overrides.TorchFunctionMode):
@@ -25,48 +51,44 @@ def choosing(choose: Choose, given: object, forward: Callable[[], Any]) -> Any:
             result, name = func(*args, **(keys or {})), getattr(func, "__name__", "")
             if name not in _PICKERS or not (name.startswith("arg") or isinstance(result, tuple)):
                 return result
-            named = dict(zip(["input", "k", "dim"][:: 3 - _PICKERS[name]], args)) | (keys or {})
+            named = dict(zip(_PICKERS[name], args)) | (keys or {})
             values, picked = named["input"], result[1] if isinstance(result, tuple) else result
-            if not (values.is_floating_point() and values.ndim and picked.numel()):
+            many = name == "topk" or "sort" in name
+            # Among equal integers, argmax and a stable sort take the first on both sides.
+            is_open = values.is_floating_point() or (many and not named.get("stable"))
+            if not (is_open and values.ndim and picked.numel()):
                 return result
-            dim = named.get(
-                "dim", named.get("axis", -1 if name == "topk" or "sort" in name else None)
-            )
+            dim = named.get("dim", named.get("axis", -1 if many else None))
             values, dim = (values.flatten(), 0) if dim is None else (values, dim % values.ndim)
             shape = [-1 if axis == dim else size for axis, size in enumerate(values.shape)]
 
             def turn(indices: Any) -> Any:
                 return torch.as_tensor(indices).reshape(shape).movedim(dim, -1)
 
-            chosen = choose(values.movedim(dim, -1), turn(picked), turn).movedim(-1, dim)
-            indices = chosen.reshape(picked.shape)
-            if not isinstance(result, tuple):
-                return indices
-            return type(result)((result[0], indices))
+            pick = Pick(values.movedim(dim, -1), turn(picked), named.get("sorted", True), turn)
+            chosen, valued = choose(pick)
+            both = [
+                side.movedim(-1, dim).reshape(picked.shape) for side in (pick.at(valued), chosen)
+            ]
+            return type(result)(both) if isinstance(result, tuple) else both[1]
 
     with Mode():
         return forward()
 
 
-def _tolerance(values: Any, picked: Any, width: float) -> Any:
-    """A share of each picked value, or of the size of all."""
-    live = values[values.isfinite() & (values > MASK)]
-    size = live.square().mean().sqrt() if live.numel() else 0
-    return width * values.gather(-1, picked).abs().nan_to_num(posinf=0).clamp(min=size)
-
-
-def follow(
-    picks: list[np.ndarray], width: float, values: Any, ours: Any, turn: Callable[[Any], Any]
-) -> Any:
+def follow(picks: list[np.ndarray], width: float, pick: Pick) -> tuple[Any, Any]:
     """The file's picks wherever PyTorch's values for them tie with those for its own."""
-    best, most = ours, 0
-    for theirs in (turn(pick) for pick in picks if pick.size == ours.numel()):
-        if theirs.max() < values.shape[-1]:
-            wanted, got = values.gather(-1, ours), values.gather(-1, theirs)
-            tied = (wanted == got) | ((wanted - got).abs() <= _tolerance(values, ours, width))
+    best, most, near = pick.indices, 0, pick.tolerance(width)
+    for theirs in (pick.turn(found) for found in picks if found.size == best.numel()):
+        if theirs.max() < pick.values.shape[-1]:
+            wanted, got = pick.at(pick.indices), pick.at(theirs)
+            if not pick.ordered:
+                wanted, got = wanted.sort().values, got.sort().values
+            tied = (wanted == got) | ((wanted - got).abs() <= near)
+            tied = tied if pick.ordered else tied.all(-1, keepdim=True)
             if tied.sum() > most:
-                best, most = theirs.where(tied, ours), tied.sum()
-    return best
+                best, most = theirs.where(tied, pick.indices), tied.sum()
+    return best, best
 
 
 def undecided(forward: Callable[[Any], Arrays], width: float) -> Arrays:
@@ -75,15 +97,16 @@ def undecided(forward: Callable[[Any], Arrays], width: float) -> Arrays:
 
     seen = []
 
-    def scramble(draw: int, values: Any, ours: Any, turn: object) -> Any:
-        ordered, wanted = values.sort().values.contiguous(), values.gather(-1, ours).contiguous()
-        near, last = _tolerance(values, ours, width), values.shape[-1] - 1
-        below = torch.searchsorted(ordered, wanted - near)
-        tied = torch.searchsorted(ordered, wanted + near, right=True) - below > 1
+    def scramble(draw: int, pick: Pick) -> tuple[Any, Any]:
+        ours, every = pick.indices, pick.values.sort().values.contiguous()
+        wanted, near, last = pick.at(ours), pick.tolerance(width), every.shape[-1] - 1
+        below = torch.searchsorted(every, wanted - near)
+        tied = torch.searchsorted(every, wanted + near, right=True) - below > int(pick.ordered)
         seen.append(bool(tied.any()))
         generator = torch.Generator().manual_seed(draw)
         anywhere = torch.randint(last + 1, ours.shape, generator=generator)
-        return ours.where(~tied, (0, last)[draw] if draw < 2 else anywhere)
+        others = ours.where(~tied, (0, last)[draw] if draw < 2 else anywhere)
+        return others, ours if pick.ordered else others
 
     first = forward(partial(choosing, partial(scramble, 0)))
     if not any(seen):

@@ -44,7 +44,8 @@ class CodePath:
 def _caller() -> str:
     """The line that called a patched method, unless it is PyTorch's own."""
     frame = sys._getframe(2)
-    file = frame.f_code.co_filename
+    while (file := frame.f_code.co_filename) == __file__ and frame.f_back:
+        frame = frame.f_back
     return "" if file.startswith(_TORCH) else f"{Path(file).name}:{frame.f_lineno}"
 
 

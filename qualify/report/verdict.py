@@ -64,7 +64,7 @@ def _unproven(evidence: Evidence) -> Iterator[str]:
     }
     yield from (f"the run gave no evidence of {what}" for what, seen in proofs.items() if not seen)
     for branch in evidence.all(OneWayBranch):
-        if all(r.branches.get(branch.place, branch.taken) == branch.taken for r in judged):
+        if not any(branch.place in result.turns for result in judged):
             yield (
                 f"{branch.place} branches on the input's values, which an export freezes, and no "
                 "case went the other way. Add an input that does to `samples` or a regression "

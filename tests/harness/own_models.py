@@ -1,5 +1,8 @@
 """Models of the kinds that users write themselves. `options.model` chooses one."""
 
+import logging
+import math
+
 import numpy as np
 import torch
 
@@ -31,12 +34,17 @@ class Limiter(Base):
 class LimiterOnANumber(Base):
     def forward(self, x):
         peak = x.abs().max().item()
-        return super().forward(x / 6 if peak / 2 > 3 else x)
+        return super().forward(x / 6 if math.log10(peak + 1e-9) > 2 else x)
 
 
-class LimiterOnAFloat(Base):
+class LimiterOnAFlag(Base):
     def forward(self, x):
-        return super().forward(x.tanh() if float(x.mean()) < -5 else x)
+        return super().forward(x / (1 + int(x.abs().max() > 50)))
+
+
+class LimiterOnACount(Base):
+    def forward(self, x):
+        return super().forward(x / 50 if len(x[x > 50]) else x)
 
 
 class MendedLimiter(Base):
@@ -47,6 +55,7 @@ class MendedLimiter(Base):
 class Guarded(Base):
     def forward(self, x):
         assert not x.isnan().any()
+        logging.debug("peak %s", x.max().item())
         if self.inner.weight.sum() > 1e9 or torch.ones_like(x).sum() < 0:  # Neither reads values.
             x = -x
         return super().forward(x)
@@ -57,6 +66,11 @@ class Sentinel(Base):
         if (x[:, 0, 0] == 1234).any():
             x = x.clamp(max=1234)
         return super().forward(x) + x.amax((1, 2))[:, None]
+
+
+class FarLimiter(Base):
+    def forward(self, x):
+        return super().forward(x.tanh() if float(x.max()) > 1e20 else x)
 
 
 class Stateful(Base):
@@ -75,6 +89,16 @@ class Best(Base):
 
     def forward(self, x):
         return tuple(super().forward(x).relu().topk(4))
+
+
+class Unsorted(Best):
+    def forward(self, x):
+        return tuple(self.steps(x).mean(1).topk(4, sorted=False))
+
+
+class Votes(Best):
+    def forward(self, x):
+        return tuple((self.steps(x) > 0).sum(1).topk(4))
 
 
 class Peaks(Base):
@@ -136,6 +160,13 @@ class Regression(Base):
 
     def forward(self, x):
         return self.steps(x)[:, 0] * torch.tensor([1, 1, 1 / 400, 1, 1, 1])
+
+
+class Pressure(Base):
+    outputs = {"y": Output(ROW, "none")}
+
+    def forward(self, x):
+        return self.steps(x)[:, 0] + 1000
 
 
 class Own(Task):

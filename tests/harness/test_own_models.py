@@ -22,7 +22,9 @@ def assert_qualifies(root, **keys):
     return found
 
 
-@pytest.mark.parametrize("model", ["Limiter", "LimiterOnANumber", "LimiterOnAFloat"])
+@pytest.mark.parametrize(
+    "model", ["Limiter", "LimiterOnANumber", "LimiterOnAFlag", "LimiterOnACount"]
+)
 def test_frozen_branch_is_turned_and_named(tmp_path, model):
     found = judge(tmp_path, True, **supplied(tmp_path, model))
     assert found.verdict == "rejected", found.told
@@ -45,7 +47,12 @@ def test_branch_that_nothing_turns_needs_a_case_or_a_waiver(tmp_path):
         assert judge(tmp_path, **keys, samples="rows.jsonl").verdict == verdict
 
 
-@pytest.mark.parametrize("model", ["Best", "Peaks"])
+def test_number_that_no_input_takes_far_enough_is_in_doubt(tmp_path):
+    found = judge(tmp_path, **supplied(tmp_path, "FarLimiter"))
+    assert found.verdict == "incomplete" and "waived_branches" in found.told
+
+
+@pytest.mark.parametrize("model", ["Best", "Peaks", "Unsorted", "Votes"])
 def test_ties_in_topk_may_be_broken_either_way(tmp_path, model):
     assert_qualifies(tmp_path, **supplied(tmp_path, model))
     turned = supplied(tmp_path, model, lambda scores, ids: (scores, ids.flip(1)))
@@ -107,6 +114,16 @@ def test_channel_that_int8_kills(tmp_path, step, verdict):
     found = judge(tmp_path, **keys)
     assert found.verdict == verdict, found.told
     assert verdict == "qualified" or (", 2]: PyTorch" in found.told and "too coarse" in found.told)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(1000, "qualified"), (0, "rejected")])
+def test_large_offset_does_not_excuse_losing_the_answer(tmp_path, offset, verdict):
+    def rounded(y):
+        step = (1002 - offset) / 127
+        return torch.fake_quantize_per_tensor_affine(y - offset, step, 0, -128, 127) + offset
+
+    found = judge(tmp_path, **supplied(tmp_path, "Pressure", rounded))
+    assert found.verdict == verdict, found.told
 
 
 def test_copies_count_once_and_order_changes_nothing(tmp_path):

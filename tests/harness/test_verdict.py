@@ -99,9 +99,9 @@ def test_a_part_of_the_samples_is_not_held_to_the_rate_of_all():
 
 
 def test_branch_is_in_doubt_until_a_case_goes_the_other_way():
-    branch = evidence.OneWayBranch("model.py:7", "n")
-    for taken, expected in (("n", "incomplete"), ("y", "qualified")):
-        case = replace(GOOD, id="c", branches={"model.py:7": taken})
+    branch = evidence.OneWayBranch("model.py:7")
+    for turns, expected in (([], "incomplete"), (["model.py:7"], "qualified")):
+        case = replace(GOOD, id="c", turns=turns)
         assert verdict(*ENOUGH, branch, case) == expected
 
 

@@ -7,6 +7,7 @@ from typing import Iterator, Sequence
 from .agreement import Agreement
 from .constants import CLEAR_VARIATION, INT8_AGREEMENT, LEAST_VALUES, MARGIN, MOST_LOST
 from .constants import STANDARD_ERRORS as ERRORS
+from .policy import FP32
 from .result import Deviation, Result
 from .rule import Rule
 from .sums import Sums
@@ -32,7 +33,7 @@ def shortfalls(
         # INT8 is calibrated for inputs like the samples, so they are what must be right.
         fair = real if rule.policy.quantised else counted
         yield from _classes(name, rule, fair)
-        if sums := _sums(name, counted):
+        if sums := _sums(name, counted if rule.decider.decides else fair):
             yield from _variation(name, rule, sums)
         if sums := _sums(name, fair):
             yield from _channels(name, rule, sums)
@@ -130,8 +131,13 @@ def _variation(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
     # Many cases share rows, so they are worth only a few independent ones.
     dead = slope + ERRORS * scatter / LEAST_VALUES**0.5 < 0.5
     drowned = sums.variation > CLEAR_VARIATION and (1 - slope) ** 2 + scatter**2 > MOST_LOST**2
-    if sums.variation > rule.policy.resolution and (dead or drowned):
-        how = f"It follows {slope:.0%} of each change in PyTorch's, and adds {scatter:.0%} noise."
+    least = rule.policy.resolution
+    if not (rule.decider.decides or rule.policy.written):
+        # Where the values are the answer, a large offset is no excuse for losing them.
+        least, drowned = FP32.resolution, sums.error > MOST_LOST * sums.variation
+    if sums.variation > least and (dead or drowned):
+        off = sums.error / sums.variation
+        how = f"It follows {slope:.0%} of each change in PyTorch's, and is off by {off:.0%} of one."
         yield Shortfall(Requirement.CHANNELS, f"The file's {name} does not follow its input", [how])
 
 
@@ -146,9 +152,10 @@ def _channels(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
     allowed = f"Rounding explains up to {most:.1%}."
     # Where a decision reads the channels together, a small one matters only as much as its size.
     unit = 1.0 if rule.decider.shares_a_unit else rule.sizes.least / typical
+    features = rule.decider.decides or len(sums.count) >= 2 * LEAST_VALUES
     if abs(sums.gain - 1) > most:
         yield short(f"The file's {name} is {sums.gain:.3g} times PyTorch's", allowed)
-    elif dead := sums.dead_channels(CLEAR_VARIATION, unit, floor):
+    elif dead := sums.dead_channels(CLEAR_VARIATION if features else FP32.resolution, unit, floor):
         listed = ", ".join(map(str, dead[:_LISTED]))
         how = "PyTorch's changes from input to input there, and the file's does not follow it."
         yield short(f"The file's {name} is dead at position {listed}", how)

@@ -43,7 +43,7 @@ class Result:
     sample: bool = False  # Its rows are the entry's real inputs.
     inside: bool = True  # Whether the file must serve it: `axes` holds it, and it has no NaN.
     unrounded: list[Deviation] = field(default_factory=list)  # With its Q/DQ pairs taken out.
-    branches: dict[str, str] = field(default_factory=dict)  # How PyTorch went at places in doubt.
+    turns: list[str] = field(default_factory=list)  # Branches on values that only it turns.
 
     @classmethod
     def of_crash(cls, message: str) -> Result:
