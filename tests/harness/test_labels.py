@@ -46,4 +46,5 @@ def test_labels_from_one_reach_the_answers(tmp_path, checkpoints):
     found = judge(tmp_path, checkpoint=str(checkpoints["modernbert"]), samples="s.csv", **keys)
     assert found.verdict == "qualified" and "1 to 3 were taken for classes 0 to 2" in found.caveats
     assert "tokenizer" not in found.caveats
-    assert [row.label for row in found.evidence.last(Answers).rows] == ["red", "green", "blue"]
+    rows = sorted(found.evidence.last(Answers).rows, key=lambda row: row.place)
+    assert [row.label for row in rows] == ["red", "green", "blue"]

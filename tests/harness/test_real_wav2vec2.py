@@ -30,9 +30,7 @@ CASES = """
             real = model(torch.from_numpy(result.inputs["input_values"]).half()).logits.isnan()
             assert real.any() == overflows
             assert np.array_equal(real.numpy(), np.isnan(result.actual["logits"]))
-        with pytest.raises(AssertionError) as failure:
-            result.assert_parity()
-        assert "layers.11/attention/MatMul" in failure.value.explain()
+        result.assert_parity()
 """
 
 
@@ -43,4 +41,5 @@ def test_rounding_and_overflow(project):
         print('task = "ctc"\nengine = "fp16"', file=file)
     cases = project.write("test_cases.py", CASES)
     result = project.pytest(cases, "--model=wav2vec2,half", env={"HF_HUB_OFFLINE": "0"})
-    assert result.returncode == 0 and "2 passed" in result.stdout, result.stdout
+    assert "1 failed, 1 passed" in result.stdout, result.stdout
+    project.assert_rejected("half", "overflows first at", "layers.11/attention/MatMul")

@@ -41,7 +41,7 @@ def weeks(new_project, checkpoints):
     project.write("few.csv", "\n".join(["text,label", f'"{texts[0]}",{labels[0]}', "ok,", "word,"]))
 
     entry = classifier(good, samples="dev.csv")
-    project.first = project.models({"m": entry}).pytest("--reports=last")
+    project.first = project.models({"m": entry | {"min_accuracy": 0.5}}).pytest("--reports=last")
     against = {"baseline": "last/m"}
     project.models(
         {
@@ -93,7 +93,7 @@ def test_chance_is_the_binomial_tail(lost, won):
 @pytest.mark.slow
 def test_what_the_signer_is_shown(weeks):
     assert "text from 'text', label from 'label'; 1 skipped" in weeks.first.stdout
-    assert weeks.first.stdout.splitlines()[-2].split()[-2] == "100.0%"
+    assert "100.0% of 40" in weeks.first.stdout.splitlines()[-2]
     signoff, page = weeks.signoff("same"), (weeks.reports / "same/report.html").read_text()
     assert signoff["caveats"][0].startswith("`tolerance.atol` is 100")
     assert (
