@@ -13,11 +13,11 @@ from qualify.cases.case import Case, case_id
 from qualify.config.samples import Sample, every_sample
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import Accuracy, Answer, Answers, Caveat, Record
+from qualify.portable.judge.constants import LEAST_LABELS
 from qualify.reference.loading import task_class
 from qualify.run import step
 
 _LETTERS = 100
-_LEAST_LABELS = 20
 
 
 def is_right(decision: str, label: str | None) -> bool:
@@ -131,7 +131,7 @@ class Marking:
             raise Unjudged(title, ["Accuracy needs one class or one transcript for each sample."])
         if not self._labelled:
             raise Unjudged(title, ["No sample has a label. Give `samples` that have labels."])
-        if len(self._labelled) < min(_LEAST_LABELS, self._bare):
+        if len(self._labelled) < min(LEAST_LABELS, self._bare):
             few = f"{self._bare} samples have no label, and only {len(self._labelled)} have one."
             raise Unjudged(title, [few])
         if all(row.label in self._strangers for row in self._labelled):

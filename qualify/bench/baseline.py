@@ -10,9 +10,8 @@ from qualify.bench.recorder import Recorder
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import AgainstBaseline, Answer
 from qualify.portable.files import ANSWERS, BundleError, read_answers, read_signoff, well_formed
+from qualify.portable.judge.constants import CHANCE
 from qualify.portable.seal import disagreements
-
-_CHANCE = 0.05
 
 
 def chance_of(lost: int, won: int) -> float:
@@ -51,7 +50,7 @@ def assert_keeps(
     by_chance = f"An equally good model would fall so far with a chance of {chance:.2g}."
     shown = lost[:5] if ANSWERS in old["files"] else []
     assert_that(
-        chance >= _CHANCE if margin is None else before - now <= margin * count + 1e-9,
+        chance >= CHANCE if margin is None else before - now <= margin * count + 1e-9,
         f"Accuracy fell from {shares[0]:.1%} to {shares[1]:.1%} on {count} shared samples",
         by_chance if margin is None else f"`max_accuracy_drop` allows {margin:.1%}.",
         *map(mistake, shown),

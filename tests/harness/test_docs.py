@@ -1,6 +1,7 @@
 """The manual's examples run, and it covers what there is."""
 
 import ast
+import graphlib
 import json
 import re
 import runpy
@@ -65,6 +66,17 @@ def test_imports_run_the_way_that_the_architecture_says():
                 if (node.module or "").startswith("qualify.")
             }
             assert used <= set(layers[: at + 1]), file
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {}
+    for file in REPOSITORY.glob("qualify/*/*.py"):
+        found = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
+        names = (
+            name for n in found for a in n.names for name in (n.module, f"{n.module}.{a.name}")
+        )
+        needs[f"qualify.{file.parent.name}.{file.stem}"] = set(names)
+    assert len([*graphlib.TopologicalSorter(needs).static_order()]) > len(needs)
 
 
 @pytest.mark.slow

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Iterable, Union
 
 import numpy as np
 
 from ..arrays import Shape
-from .constants import WILSON_Z
+from .constants import CHANCE
 from .decision import Calls, Decision, Pair
 
 KEPT_CALLS = 5
@@ -117,7 +118,7 @@ class Agreement:
 
     def interval(self, samples: int) -> tuple[float, float]:
         """The 95% Wilson interval. One sample's decisions are correlated, so samples count."""
-        z2, n, rate = WILSON_Z**2, max(samples, 1), self.rate or 0.0
+        z2, n, rate = NormalDist().inv_cdf(CHANCE / 2) ** 2, max(samples, 1), self.rate or 0.0
         middle = (rate + z2 / (2 * n)) / (1 + z2 / n)
         half = math.sqrt(z2 * (rate * (1 - rate) / n + z2 / (4 * n * n))) / (1 + z2 / n)
         return max(0.0, middle - half), min(1.0, middle + half)

@@ -37,9 +37,10 @@ NOISE_MARGIN = 10  # One jittered run is a rough measure, and kernels round more
 WIDEST_TIE = 0.05  # No noise excuses more, and two values further apart are never tied.
 
 # Statistics.
-WILSON_Z = 1.96  # For a 95% confidence interval.
+CHANCE = 0.05  # Of a false alarm, in an interval or in the test against a baseline.
 STANDARD_ERRORS = 3  # For a test that is made of each of many channels.
 LEAST_VALUES = 16  # Fewer show no trend.
+LEAST_LABELS = 20  # Fewer, among many unlabelled rows, are more likely a misread column.
 CLASS_AGREEMENT = 0.8  # Edges are a large share of a small class, and rounding moves them.
 CLEAR_VARIATION = 0.03  # Of an output's size. Even 8 bits can follow this.
 MOST_LOST = 0.8  # Of that variation. A constant loses all of it.
