@@ -102,11 +102,22 @@ def _on_grid(graph: ir.Graph, top: float, value: ir.Value, name: str) -> ir.Valu
 
 
 def _isolate(model: ir.Model, found: dict[str, Range]) -> dict[str, ir.Node]:
-    """Give each layer its own smoothed input and weight, so that no other reader is quantised."""
+    """Give each layer its own evened input and weight, so that no other reader is quantised."""
     nodes = {name: node for node in model.graph if (name := editing.name_of(node)) in found}
     for name, node in nodes.items():
         source, weight, factors = node.inputs[0], editing.weight_of(node), found[name].smoothing
         assert source is not None and weight is not None
+        if (centre := found[name].centre) is not None:
+            spatial = [1] * (weight.ndim - 2)
+            taken, given = (
+                _constant(model.graph, f"{name}/{role}", values.reshape(-1, *spatial))
+                for role, values in (
+                    ("centre", centre),
+                    ("shift", ranges.product_of(node, weight, centre)),
+                )
+            )
+            source = editing.derive(source, f"{name}/centred", "Sub", taken)
+            editing.append_step(node.outputs[0], f"{name}/product", "Add", given)
         if factors is None:
             own = editing.derive(source, f"{name}/input", "Identity")
         else:

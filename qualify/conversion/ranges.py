@@ -17,15 +17,20 @@ _ROOM = 1.2  # Other inputs reach further, and clipping costs more than a coarse
 
 @dataclass
 class Range:
-    """A layer's input, after each of its channels is divided by `smoothing`."""
+    """A layer's input, after each channel has its `centre` taken off and is divided by `smoothing`.
+
+    Inputs have a mean, so a weight's rounding would shift every output. The mean's part of the
+    product is therefore worked out beforehand, in float.
+    """
 
     top: float
     smoothing: np.ndarray | None
+    centre: np.ndarray | None
 
 
 @dataclass
 class _Seen:
-    peaks: np.ndarray
+    extremes: list[np.ndarray] = field(default_factory=list)  # Each channel's least and greatest.
     rows: list[np.ndarray] = field(default_factory=list)
 
 
@@ -50,6 +55,13 @@ def weight_on_grid(node: ir.Node, weight: np.ndarray) -> np.ndarray:
     return _to_grid(weight, np.abs(weight).max(others, keepdims=True))
 
 
+def product_of(node: ir.Node, weight: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """What the layer makes of an input that is `centre` everywhere, apart from its bias."""
+    view = _by_input(node, weight)
+    total = np.tensordot(centre.astype(float), view, 1).reshape(-1, view.shape[-1]).sum(axis=0)
+    return (total * node.attributes.get_float("alpha", 1.0)).astype(np.float32)
+
+
 def measure(
     source: Path, names: list[str], calibration: Calibration, threads: int
 ) -> dict[str, Range]:
@@ -67,9 +79,9 @@ def measure(
         fetched = runner.run(lesson.batch.inputs)
         for node, tap in taps.items():
             values = np.moveaxis(fetched[str(tap.name)], 1 if node.op_type == "Conv" else -1, -1)
-            peaks = np.nan_to_num(np.abs(values).max(tuple(range(values.ndim - 1)), initial=0))
-            so_far = seen.setdefault(node, _Seen(peaks))
-            so_far.peaks = np.maximum(so_far.peaks, peaks)
+            so_far, others = seen.setdefault(node, _Seen()), tuple(range(values.ndim - 1))
+            if values.size:
+                so_far.extremes += map(np.nan_to_num, (values.min(others), values.max(others)))
             if values.size and values.ndim > 1 and lesson.case.content == "natural":
                 places = tuple(rng.integers(size, size=_KEPT_ROWS) for size in values.shape[:-1])
                 so_far.rows.append(np.nan_to_num(values[places]))
@@ -79,17 +91,25 @@ def measure(
 def _best(node: ir.Node, seen: _Seen) -> Range:
     rows, weight = np.concatenate(seen.rows), editing.weight_of(node)
     assert weight is not None
+    # Padding is added after the centre is taken off, so it would no longer stand for zero.
+    padded = any(node.attributes.get_ints("pads", ())) or "SAME" in node.attributes.get_string(
+        "auto_pad", ""
+    )
+    view = _by_input(node, weight)
+    grouped = len(view) != rows.shape[1]
+    centre = None if padded or grouped else rows.mean(axis=0)
+    rows, extremes = (a if centre is None else a - centre for a in (rows, np.stack(seen.extremes)))
+    peaks = np.abs(extremes).max(axis=0)
 
     def smoothed(factors: np.ndarray | None) -> Range:
         by = 1 if factors is None else factors
-        return Range(_ROOM * float((seen.peaks / by).max()), factors)
+        return Range(_ROOM * float((peaks / by).max()), factors, centre)
 
-    view = _by_input(node, weight)
-    if len(view) != len(seen.peaks):
+    if grouped:
         return smoothed(None)
     sizes = np.abs(view).reshape(len(view), -1).max(axis=1)
     matrix = view.reshape(len(view), -1)[:, :: max(1, view[0].size // 256)]
-    inputs, weights = (np.maximum(a, 1e-2 * a.max() + 1e-12) for a in (seen.peaks, sizes))
+    inputs, weights = (np.maximum(a, 1e-2 * a.max() + 1e-12) for a in (peaks, sizes))
     # A channel that was quiet here may be loud on other inputs, so only the loudest are evened.
     inputs = np.maximum(inputs, np.quantile(inputs, 0.9))
 

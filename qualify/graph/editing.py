@@ -154,6 +154,15 @@ def derive(
     return node.outputs[0]
 
 
+def append_step(value: ir.Value, new_name: str, op: str, *others: ir.Value) -> None:
+    """Whatever reads `value` gets it after one more step, under the same name."""
+    result = derive(value, new_name, op, *others)
+    value.replace_all_uses_with(result, replace_graph_outputs=True)
+    result.producer().replace_input_with(0, value)  # type: ignore[union-attr]
+    result.name, value.name = value.name, new_name
+    result.type, result.shape = value.type, value.shape
+
+
 def cast_for_readers(value: ir.Value, suffix: str, *kinds: ir.DataType) -> ir.Value:
     """Whatever reads `value` gets it cast to each kind in turn, under the same name."""
     name, readers, result = value.name, list(value.uses()), value

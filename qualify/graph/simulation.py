@@ -92,11 +92,7 @@ def _spell_out_sums_of_squares(model: ir.Model) -> None:
             continue
         node.replace_input_with(0, editing.derive(source, f"{name}/square", "Mul", source))
         if node.op_type == "ReduceL2":
-            total = node.outputs[0]
-            root = editing.derive(total, f"{name}/root", "Sqrt")
-            total.replace_all_uses_with(root, replace_graph_outputs=True)
-            root.producer().replace_input_with(0, total)  # type: ignore[union-attr]
-            root.name, root.type, total.name = total.name, total.type, f"{name}/sum"
+            editing.append_step(node.outputs[0], f"{name}/sum", "Sqrt")
         node.op_type = "ReduceL1"  # A plain sum, with the same operands at every opset.
 
 
