@@ -108,18 +108,22 @@ class Criteria:
         notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
         if not faults:
             faults = list(shortfalls(results, self.plan.rules, self.plan.samples))
-            notes = []
-            if any(rule.policy.quantised for rule in self.plan.rules.values()):
-                fix = "spare the sensitive layers, calibrate on more such inputs, or use FP16"
-                notes = [f"Qualify the FP32 file to tell graph from rounding. If it passes, {fix}."]
-                if exact == self.unrounded and exact:
-                    wrong = any(result.graph_is_wrong for result in results)
-                    blame = (
-                        "The graph is right without its Q/DQ pairs, so its rounding is too coarse"
-                    )
-                    notes = [] if wrong else [f"{blame}.", f"To mend that, {fix}."]
+            notes = self._about_rounding(results, bool(exact) and exact == self.unrounded)
         for found in faults:
             yield found._replace(facts=[*found.facts, *notes * found.requirement.rejects])
+
+    def _about_rounding(self, results: Sequence[Result], graph_was_judged: bool) -> list[str]:
+        if not any(rule.policy.quantised for rule in self.plan.rules.values()):
+            return []
+        fix = "spare the sensitive layers, calibrate on more such inputs, or use FP16"
+        if not graph_was_judged:
+            return [f"Qualify the FP32 file to tell graph from rounding. If it passes, {fix}."]
+        if any(result.graph_is_wrong for result in results):
+            return []
+        return [
+            "The graph is right without its Q/DQ pairs, so its rounding is too coarse.",
+            f"To mend that, {fix}.",
+        ]
 
 
 @dataclass(frozen=True)

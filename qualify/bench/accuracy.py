@@ -9,7 +9,7 @@ from qualify.bench.recorder import Recorder
 from qualify.bench.scoring import score
 from qualify.bench.shown_rows import caption
 from qualify.cache.digest import digest
-from qualify.cases.case import Case, case_id
+from qualify.cases.case import case_id, sample_id
 from qualify.config.samples import Sample, every_sample
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import Accuracy, Answer, Answers, Caveat, Record
@@ -32,10 +32,6 @@ class _Row(NamedTuple):
     saved: bool  # It is among those that `limit` takes, so the bundle holds its content.
 
 
-def _id(sample: Sample) -> str:
-    return case_id(Case(inputs=[sample.value]))
-
-
 class Marking:
     """It starts from the samples that were compared in depth. A gate brings in all the others."""
 
@@ -45,7 +41,7 @@ class Marking:
         name, rule = next(iter(self._bench.rules.items()))
         self._spells, self._labels = rule.decider.spells_text, facts.labels
         self._rows = [
-            _Row(_id(sample), sample, ours, theirs, True)
+            _Row(sample_id(sample.value), sample, ours, theirs, True)
             for case, samples in self._bench.plan.sample_batches
             for sample, ours, theirs in zip(samples, *recorder.answers[case_id(case)])
         ]
@@ -63,7 +59,7 @@ class Marking:
             return self._rows
         distinct: dict[tuple[str, str | None], Sample] = {}
         for sample in every_sample(entry, task_class(entry).sample_form):
-            distinct.setdefault((_id(sample), sample.label), sample)
+            distinct.setdefault((sample_id(sample.value), sample.label), sample)
         rows = [known[key[0]]._replace(sample=s) for key, s in distinct.items() if key[0] in known]
         more = [(name, s) for (name, label), s in distinct.items() if label and name not in known]
         more.sort(key=lambda pair: (size_of(pair[1]), pair[0], pair[1].label))

@@ -28,7 +28,6 @@ def only_names_folders(heard: Iterable[tuple[Sample, str | None]]) -> bool:
 class Classes:
     def __init__(self, entry: Entry, names: Sequence[str], labels: Iterable[str | None]) -> None:
         """`names` are the model's. `labels` are the samples', which show how those are counted."""
-        self._names = names
         self._by_name = {_plain(name): name for name in names}
         self._by_place = {str(at): name for at, name in enumerate(names)}
         self.caveat = ""

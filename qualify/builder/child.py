@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import threading
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import tensorrt_rtx as trt
 
 from qualify.builder.log import compiled_plan, plain
 from qualify.evidence import EngineBuild, Refusal
+from qualify.lifetime import exit_with_parent
 from qualify.portable.runners.build import Profile
 from qualify.portable.runners.tensorrt_builder import add_profile
 
@@ -105,13 +105,8 @@ def build(job: Job, scratch: Path) -> EngineBuild:
     return replace(unbuilt, left_out=left_out, refusal=refusal)
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     folder = Path(sys.argv[1])
     built = build(Job(**json.loads((folder / "job.json").read_bytes())), folder)
     (folder / "result.json").write_text(json.dumps(asdict(built)))

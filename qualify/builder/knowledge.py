@@ -29,7 +29,7 @@ def why_left_out(node: ir.Node, plugins: Collection[str]) -> str:
         return f"{node.op_type} (your plugin provides it)"
     if node.domain == "com.microsoft" and node.op_type not in QDQ:
         return f"{node.op_type} (it is onnxruntime's own)"
-    bodies = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    bodies = editing.subgraphs(node)
     return next(filter(None, (why_left_out(n, plugins) for body in bodies for n in body)), "")
 
 

@@ -32,10 +32,8 @@ class BuilderProcess:
 
     def _watch(self) -> str:
         """Why it had to be stopped, if it had."""
-        deadline, most = (
-            time.monotonic() + MOST_SECONDS,
-            MEMORY_SHARE * psutil.virtual_memory().total,
-        )
+        deadline = time.monotonic() + MOST_SECONDS
+        most = MEMORY_SHARE * psutil.virtual_memory().total
         why = ""
         with contextlib.suppress(psutil.NoSuchProcess):
             while self._child.poll() is None:

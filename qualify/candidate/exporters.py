@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import sys
-import threading
 import warnings
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +18,7 @@ from qualify.config.entry import Entry
 from qualify.errors import Failure, brief
 from qualify.evidence import Origin
 from qualify.graph import editing
+from qualify.lifetime import exit_with_parent
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.loading import in_order, load
 from qualify.task import Task
@@ -113,14 +113,9 @@ def _tracer_warnings(caught: list[warnings.WarningMessage]) -> list[str]:
     return sorted(places, key=places.__getitem__)[:8]
 
 
-def _exit_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def _main() -> None:
     sys.path[:], entry, checkpoint, settings, folder = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     try:
         with watching():
             result = asdict(export(entry, checkpoint, settings, folder / "model"))

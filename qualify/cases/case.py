@@ -87,3 +87,8 @@ def serialise(case: Case) -> tuple[Any, bytes]:
     if arrays:
         np.savez_compressed(stream, **arrays)  # type: ignore[arg-type]
     return data, stream.getvalue()
+
+
+def sample_id(value: object) -> str:
+    """The id of the case that holds this sample alone."""
+    return case_id(Case(inputs=[value]))

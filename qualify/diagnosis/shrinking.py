@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from qualify.bench.bench import Bench
-from qualify.cases.case import Case, case_id
+from qualify.cases.case import Case, case_id, sample_id
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Shape
 
@@ -88,9 +88,7 @@ class Shrinker:
     def _one_sample(self, start: Case) -> Smallest:
         alone = (Case(inputs=[sample]) for sample in start.inputs[:16])
         case = next((case for case in alone if self.verdict(case)), start)
-        places = {
-            case_id(Case(inputs=[s.value])): s.place for s in self.bench.reference.samples.used
-        }
+        places = {sample_id(s.value): s.place for s in self.bench.reference.samples.used}
         which = places.get(case_id(case), "this input")
         note = f"it takes {which}; generated rows of the same sizes pass"
         return Smallest(case, [note], needs_content=True)

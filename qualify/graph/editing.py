@@ -94,15 +94,20 @@ def label(node: ir.Node) -> str:
     return f"{node.op_type} node '{name_of(node)}'"
 
 
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """Its branches or body."""
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the results of its branches or body."""
-    graphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    graphs = subgraphs(node)
     return [*filter(None, node.inputs), *(value for graph in graphs for value in graph.outputs)]
 
 
 def captured(node: ir.Node) -> list[ir.Value]:
     """The tensors of its own graph that a node reads, from inside its branches or body too."""
-    graphs = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    graphs = subgraphs(node)
     inner = [node, *(part for graph in graphs for part in graph.all_nodes())]
     return [value for part in inner for value in part.inputs if value and value.graph is node.graph]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from qualify.cache.digest import digest
 from qualify.cases.batches import Batch
-from qualify.cases.case import Case, case_id
+from qualify.cases.case import Case, sample_id
 from qualify.cases.storage import from_data, to_data
 from qualify.config.entry import Entry
 from qualify.config.samples import Sample, Samples, read_samples
@@ -88,7 +88,7 @@ def _built_in(model: Model) -> Samples:
 
 def _distinct(samples: Samples, model: Model) -> dict[str, _Encoded]:
     """By the hash of what the model gets, in the order of those hashes."""
-    names = [case_id(Case(inputs=[sample.value])) for sample in samples.used]
+    names = [sample_id(sample.value) for sample in samples.used]
 
     def encode() -> list[tuple[str, Shape]]:
         batches = (encoded(model, [sample]) for sample in samples.used)

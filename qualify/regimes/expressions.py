@@ -15,7 +15,7 @@ _MOST_KEPT = 30_000_000  # Values in memory, over all expressions.
 _LONGEST_TEXT = 70
 _FUNCTIONS = "Abs Sign Floor Ceil Round Trunc Sqrt Exp Log Log2 Sin Cos Tanh"
 
-Number = Any  # A Expression, or a plain number where it is the same at every shape.
+Number = Any  # An Expression, or a plain number where it is the same at every shape.
 
 
 def _truncating(a: Any, b: Any) -> Any:
@@ -94,7 +94,7 @@ class Grid:
             longest = max(sizes, key=lambda name: len(sizes[name]))
             sizes[longest] = sizes[longest][: len(sizes[longest]) * 7 // 8]
         self.dims = tuple(map(len, sizes.values()))
-        self._terms: dict[object, Expression] = {}
+        self._expressions: dict[object, Expression] = {}
         self._kept = 0
         self.results: dict[object, Number] = {}
         self.arrays = dict(zip(sizes, np.ix_(*map(np.array, sizes.values()))))
@@ -108,15 +108,15 @@ class Grid:
         if values.size == 1:
             return values.item()
         key = (values.shape, values.dtype.str, hashlib.sha1(values.tobytes()).digest())
-        if key not in self._terms:
+        if key not in self._expressions:
             self._kept += values.size
             if self._kept > _MOST_KEPT:
                 raise TooMuch
             if len(text) > _LONGEST_TEXT:
                 names = (name for name, size in zip(self.sizes, values.shape) if size > 1)
                 text = f"f({', '.join(names)})"
-            self._terms[key] = Expression(self, values, text)
-        return self._terms[key]
+            self._expressions[key] = Expression(self, values, text)
+        return self._expressions[key]
 
     def shape_at(self, flat: int) -> dict[str, int]:
         place = np.unravel_index(flat, self.dims)
