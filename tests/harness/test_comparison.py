@@ -1,5 +1,6 @@
 """The comparison that the host and the device share."""
 
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,10 +10,13 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from rules import rule_of
 
+from qualify.bench.question import Question
+from qualify.bench.trial import Trial, Trials
 from qualify.portable import junit
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.compare import compare
-from qualify.portable.judge.policy import FP16
+from qualify.portable.judge.constants import NOISE_MARGIN
+from qualify.portable.judge.policy import FP16, FP32
 from qualify.portable.judge.rule import Expectation
 from qualify.portable.replay import saved_cases
 from qualify.portable.replay.plan import SavedCase
@@ -83,6 +87,20 @@ def test_wrong_direction_fails_its_case_although_each_value_is_within_its_limit(
     rule = rule_of("cosine", FP16)
     assert one(rule, [[0.06, 0.0]], [[0.06, 0.03]]).fault == "decision"
     assert not one(rule, [[0.06, 0.0]], [[0.06, 0.001]]).fault
+
+
+@pytest.mark.parametrize(
+    ("got", "fault", "judged"), [(1.03, "", True), (4.7, "", False), (60.0, "value", True)]
+)
+def test_noise_widens_a_limit_only_up_to_its_ceiling(got, fault, judged):
+    question = Question(Mock(policy=FP32), None, {"y": rule_of("none")}, {})
+    expectation = Expectation({"y": np.float32([[1.0]])}, {})
+    trial = Trial.of(question, None, expectation, {"y": np.float32([[got]])})
+    reference = Mock()
+    reference.runs.jittered.return_value = {"y": np.float32([[1 + 47 / NOISE_MARGIN]])}
+    result = Trials(question, reference, picks=False)._allowing_noise(trial).result
+    assert (result.fault, result.judged) == (fault, judged)
+    assert result.error < 3.7 + 60 * bool(fault)
 
 
 def test_no_decisions_have_no_rate():
