@@ -80,7 +80,8 @@ def follow(picks: list[np.ndarray], width: float, pick: Pick) -> tuple[Any, Any]
     """The file's picks wherever PyTorch's values for them tie with those for its own."""
     best, most, near = pick.indices, 0, pick.tolerance(width)
     for theirs in (pick.turn(found) for found in picks if found.size == best.numel()):
-        if theirs.max() < pick.values.shape[-1]:
+        # Another node's picks may be as many, but only those of a TopK or a sort never repeat.
+        if theirs.max() < pick.values.shape[-1] and theirs.sort().values.diff().all():
             wanted, got = pick.at(pick.indices), pick.at(theirs)
             if not pick.ordered:
                 wanted, got = wanted.sort().values, got.sort().values

@@ -1,6 +1,7 @@
 """Detections after suppression, where the two sides may differ in number and order."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,3 +106,23 @@ def test_count_is_that_of_the_list(count, fails):
     counting = {"det": replace(rules()["det"], settings=SETTINGS | {"count": "n"})}
     expected = Expectation({"det": padded, "n": np.array([5])}, {})
     assert bool(compare(expected, {"det": padded, "n": np.array([count])}, counting).fault) == fails
+
+
+def test_rounding_may_move_a_box_without_area_but_not_flatten_one():
+    point = np.float32([[300, 42, 300, 42, 0.95, 1]])
+    wanted, moved = (np.concatenate([FOUND, point + by]) for by in (0, [0, 1, 0, 1, 0, 0]))
+    assert not judged(moved, wanted, FP16).fault
+    moved[1, 2:4] = moved[1, :2]
+    assert judged(moved, wanted, FP16).fault
+
+
+def test_picks_that_repeat_are_not_followed():
+    import torch
+
+    from qualify.reference import ties
+
+    def order(picks):
+        choose = partial(ties.follow, [np.array(picks)], 0.01)
+        return ties.choosing(choose, None, lambda: torch.ones(3).argsort()).tolist()
+
+    assert (order([2, 0, 1]), order([1, 1, 1])) == ([2, 0, 1], [0, 1, 2])

@@ -30,9 +30,17 @@ def corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
     return np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=1)
 
 
+def _margin(boxes: np.ndarray) -> float:
+    return FINEST_TIE * max(np.abs(boxes).max(initial=0), TINY)
+
+
+def flat(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).min(axis=1) <= _margin(boxes)
+
+
 def overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """Intersection over union, of each with each. A margin lets boxes without area overlap too."""
-    margin = FINEST_TIE * max(np.abs(ours).max(initial=0), TINY) * np.array([-1, -1, 1, 1])
+    margin = _margin(ours) * np.array([-1, -1, 1, 1])
     a, b = (ours + margin)[:, None], (theirs + margin)[None]
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = np.maximum(sides, 0).prod(-1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .boxes import Detections, overlaps, paired
+from .boxes import Detections, flat, overlaps, paired
 from .constants import (
     FINEST_TIE,
     FP32_ATOL,
@@ -107,7 +107,9 @@ def _standing(
         near |= np.abs(gap[:, -1]) <= marks.band  # A full list may have had no room for it.
     if marks.nms is None:
         return _Standing(found, near, *np.zeros((2, len(found)), bool))
-    rivals = (overlap >= marks.nms - marks.leeway) & (gap <= marks.band)
+    # Boxes without area overlap only by luck, so any of them may stand for another.
+    touching = (overlap >= marks.nms - marks.leeway) | (flat(own.box)[:, None] & flat(other.box))
+    rivals = touching & (gap <= marks.band)
     near |= (rivals & (overlap <= marks.nms + marks.leeway) & alike.any(axis=0)).any(axis=1)
     # Another class can win the same box, which the outputs no longer show.
     rivals &= (own.kind[:, None] == other.kind) | (np.abs(gap) <= marks.band)
