@@ -59,10 +59,11 @@ class Untrained:
 
 @dataclass(frozen=True)
 class Spared:
-    """A part that a conversion left in FP32."""
+    """A part that a conversion left in a higher precision."""
 
     part: str
     why: str
+    precision: str = "fp32"
 
 
 @dataclass(frozen=True)
@@ -263,6 +264,7 @@ class EngineBuild:
     attentions: int = 0  # In the graph.
     left_out: list[str] = field(default_factory=list)
     refusal: Refusal | None = None
+    in_fp16: "EngineBuild | None" = None  # Of an INT8 file: the same with FP16 for its pairs.
 
 
 @dataclass(frozen=True)

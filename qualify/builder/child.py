@@ -1,5 +1,6 @@
 """Parses and builds one file. Run as a process, because the builder may abort or run away."""
 
+import contextlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from qualify.builder.log import compiled_plan, plain
 from qualify.evidence import EngineBuild, Refusal
 from qualify.lifetime import exit_with_parent
 from qualify.portable.runners.build import Profile
+from qualify.portable.runners.runner import RuntimeFault
 from qualify.portable.runners.tensorrt_builder import add_profile
 
 
@@ -24,6 +26,7 @@ class Job:
     gpu: str
     plugins: list[str]
     own_export: bool
+    has_pairs: bool = False
 
 
 class Refused(Exception):
@@ -62,18 +65,40 @@ def _compile(path: str, job: Job) -> EngineBuild:
     config.set_compute_capability(getattr(trt.ComputeCapability, job.gpu), 0)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.clear_flag(trt.BuilderFlag.TF32)
-    add_profile(builder, network, config, job.profile)
+    try:
+        add_profile(builder, network, config, job.profile)
+    except RuntimeFault as fault:
+        raise Refused(str(fault)) from None
     _LOGGER.errors.clear()
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise Refused(plain("\n".join(_LOGGER.errors[:2])))
-    plan = compiled_plan(_LOGGER.layers)
+    plan, _LOGGER.layers = compiled_plan(_LOGGER.layers), ""
     return EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu, engine.nbytes, plan)
+
+
+def _in_fp16(job: Job, scratch: Path) -> EngineBuild | None:
+    """What INT8 has to beat."""
+    from qualify.graph import editing, half
+    from qualify.graph.arithmetic import full_nodes
+    from qualify.graph.unrounding import remove_pairs
+
+    model = editing.load(Path(job.path))
+    kept = set(full_nodes(model, editing.element_types(model)))
+    if not remove_pairs(model):
+        return None
+    half.to_half(model, kept)
+    editing.save(model, scratch / "half.onnx", external=True)
+    del model
+    with contextlib.suppress(Refused):
+        return _compile(str(scratch / "half.onnx"), job)
+    return None
 
 
 def build(job: Job, scratch: Path) -> EngineBuild:
     try:
-        return _compile(job.path, job)
+        built = _compile(job.path, job)
+        return replace(built, in_fp16=_in_fp16(job, scratch)) if job.has_pairs else built
     except Refused as refused:
         first = refused
     # Only a refusal needs the graph, which is slow to load.

@@ -43,6 +43,7 @@ class HostBuild:
             "gpu": "SM86" if target.before("10.13") else "SM120",
             "plugins": target.plugins,
             "own_export": not self._entry.onnx,
+            "has_pairs": file.graph.has_qdq,
         }
 
     @property

@@ -20,6 +20,7 @@ from qualify.cache.digest import digest
 from qualify.cache.keys import export_key
 from qualify.cache.known_hashes import known_hash
 from qualify.config.entry import Entry
+from qualify.config.targets import HALF_STEPS_OPSET
 from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.evidence import Origin
 from qualify.portable.files import hash_folder, write_json
@@ -70,6 +71,14 @@ def export_settings(entry: Entry) -> ExportSettings:
     if not exporter and (opset < 18 or too_new):
         exporter = "torchscript"
     return ExportSettings(exporter, opset)
+
+
+def final_opset(entry: Entry) -> int:
+    """The export's, unless INT8's pairs can take FP16 with the next."""
+    opset, target = export_settings(entry).opset, entry.profile
+    allowed = not target or min(target.max_opset, target.parser.max_opset) >= HALF_STEPS_OPSET
+    wanted = entry.policy.quantised and entry.takes_half_steps and not entry.opset
+    return opset + (allowed and wanted and opset + 1 == HALF_STEPS_OPSET)
 
 
 class ExportJob:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from qualify.cache.keys import versions
 from qualify.candidate import processor
-from qualify.candidate.artifact import ExportJob, export_settings
+from qualify.candidate.artifact import ExportJob, final_opset
 from qualify.candidate.converted import converted
 from qualify.candidate.findings import Findings
 from qualify.candidate.form import Form
@@ -74,7 +74,7 @@ class Candidate:
 
     @property
     def wanted_opset(self) -> int | None:
-        return self._entry.opset if self._entry.onnx else export_settings(self._entry).opset
+        return self._entry.opset if self._entry.onnx else final_opset(self._entry)
 
     @property
     def offers_more_rows_than_the_task(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from qualify.cache.digest import digest
 from qualify.cache.keys import own_code
-from qualify.candidate.artifact import Artifact, cached, publish
+from qualify.candidate.artifact import Artifact, cached, final_opset, publish
 from qualify.cases.case import case_id
 from qualify.conversion.calibration import calibration_cases
 from qualify.errors import Failure, raise_if_the_machines_fault
@@ -16,8 +16,18 @@ from qualify.reference.reference import Reference
 
 def converted(full: Artifact, reference: Reference) -> Artifact:
     entry, run, given = reference.entry, reference.run, reference.calibration
-    keys = (entry.precision, entry.keep_fp32, entry.tolerance.written(), repr(entry.profile))
-    inputs = [given.source, *map(case_id, calibration_cases(reference))]
+    keys = (
+        entry.precision,
+        entry.keep_fp32,
+        entry.tolerance.written(),
+        repr(entry.profile),
+        entry.opset,
+    )
+    inputs = [
+        given.source,
+        len(reference.samples.used),
+        *map(case_id, calibration_cases(reference)),
+    ]
     code = own_code("conversion", "graph", "portable/judge")
     slot = run.cache.use("export", digest(reference.model.key, full.hashes, keys, inputs, code))
     if not run.fresh and (found := cached(slot)):
@@ -38,7 +48,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
                 ignore=shutil.ignore_patterns("model.onnx*"),
                 dirs_exist_ok=True,
             )
-            spared = convert(full.path, folder / "model.onnx", reference)
+            spared = convert(full.path, folder / "model.onnx", reference, final_opset(entry))
             source = f"{len(given.used)} samples from {given.source}, and generated inputs"
             made = publish(
                 slot, replace(full.origin, cached=False, calibration=source, spared=spared)

@@ -41,6 +41,7 @@ class Form:
         model, policy = editing.load(self._path), self.policy
         if self.unrounded:
             unrounding.remove_pairs(model)
+        unrounding.round_weights(model)
         unsigned.make_weights_unsigned(model)
         half = policy.half and simulated
         return model, simulation.simulate_half(model, policy.any_layer_half) if half else []

@@ -1,4 +1,4 @@
-"""`qualify compare`: what changed between two bundles, on one screen."""
+"""`qualify compare`: what changed between bundles, on one screen."""
 
 import textwrap
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from qualify.report.gate import read_device
 
 _MOST_SAMPLES = 8
 _MOST_ROWS = 6  # Of one kind.
-_COLUMN = 38
+_COLUMNS, _LEAST_COLUMN = 76, 20
 _ALWAYS = ("date", "verdict", "accuracy")
 _LIMITS = ("atol", "rtol", "cosine")
 Facts = dict[str, str]
@@ -27,22 +27,32 @@ class Bundle(NamedTuple):
     warnings: list[str]
 
 
-def compare(old_folder: Path, new_folder: Path) -> None:
-    old, new = _read(old_folder), _read(new_folder)
-    rows, same = [("", str(old.folder), str(new.folder))], []
-    for before, after in zip(old.facts, new.facts):
-        both = [(key, before.get(key, "-"), after.get(key, "-")) for key in before | after]
-        shown = [row for row in both if row[1] != row[2] or row[0] in _ALWAYS]
-        rows += shown[:_MOST_ROWS] + [("...", f"and {len(shown) - _MOST_ROWS} more", "")] * (
-            len(shown) > _MOST_ROWS
-        )
-        same += [row[0].split()[0] for row in both if not shown]
-    cut = [[_cut(cell, _COLUMN) for cell in row] for row in rows]
+def compare(folders: list[Path]) -> None:
+    """Decisions are compared with the first's."""
+    first, *others = bundles = list(map(_read, folders))
+    rows, same = [["", *map(str, folders)]], []
+    for kind in zip(*(bundle.facts for bundle in bundles)):
+        keys = dict.fromkeys(key for facts in kind for key in facts)
+        every = [[key, *(facts.get(key, "-") for facts in kind)] for key in keys]
+        shown = [row for row in every if len({*row[1:]}) > 1 or row[0] in _ALWAYS or not others]
+        rows += shown[:_MOST_ROWS]
+        if more := len(shown[_MOST_ROWS:]):
+            rows.append(["...", f"and {more} more", *[""] * len(others)])
+        same += [row[0].split()[0] for row in every if not shown]
+    width = max(_LEAST_COLUMN, _COLUMNS // max(2, len(bundles)))
+    cut = [[row[0], *(_cut(cell, width) for cell in row[1:])] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cut)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cut]
-    notes = [f"unchanged: {', '.join(dict.fromkeys(same))}"] * bool(same)
-    lines += [line for note in notes for line in textwrap.wrap(note, 100, subsequent_indent="  ")]
-    print(printable("\n".join([*lines, "", *_decisions(old, new), *old.warnings, *new.warnings])))
+    if same:
+        unchanged = f"unchanged: {', '.join(dict.fromkeys(same))}"
+        lines += textwrap.wrap(unchanged, 100, subsequent_indent="  ")
+    if any(row[0] == "kernels" for row in rows):
+        lines.append("Kernels are evidence of speed, not speed.")
+    for other in others:
+        lines += ["", *[f"{first.folder} to {other.folder}:"] * (len(others) > 1)]
+        lines += _decisions(first, other, _MOST_SAMPLES // len(others))
+    lines += [text for bundle in bundles for text in bundle.warnings]
+    print(printable("\n".join(lines)))
 
 
 def _cut(text: str, width: int) -> str:
@@ -90,7 +100,9 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
     yield one(
         "samples", "samples", lambda s: f"{s['used']} of {s['source']} {s.get('sha256', '')[:8]}"
     )
-    yield one("agreement", "agreement", lambda tally: tally["summary"])
+    yield one(
+        "agreement", "agreement", lambda tally: signoff.get("sample_agreement", tally["summary"])
+    )
     yield each("error", signoff.get("worst_errors"), "{:.1e}".format)
     yield each("limit", limits, "{:.4g}".format)
     gates = ("min_accuracy", "max_accuracy_drop", "budget")
@@ -101,13 +113,20 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
     yield each("axis", signoff.get("axes"), lambda ends: "{} to {}".format(*ends))
     yield each("version", signoff.get("versions"))
     yield {"size": f"{size / 1e6:,.{1 if size > 1e6 else 3}f} MB"} if size else {}
+    built = signoff.get("engine_build") or {}
+    yield {"kernels": str(built["plan"]["kernels"])} if built.get("plan") else {}
+    yield (
+        {"engine size": f"{built['engine_bytes'] / 1e6:,.1f} MB"}
+        if built.get("engine_bytes")
+        else {}
+    )
     shape = " x ".join(map(str, device.get("latency_shape", {}).values()))
     latency = f"p50 {timed['p50']:.3g}, p95 {timed['p95']:.3g} ms at {shape}" if timed else ""
     yield {"latency": latency} if timed else {}
     yield {"device": f"{device['verdict']} on {device['provider']}"} if device else {}
 
 
-def _decisions(old: Bundle, new: Bundle) -> Iterator[str]:
+def _decisions(old: Bundle, new: Bundle, most: int) -> Iterator[str]:
     if old.answers is None or new.answers is None:
         lacking = " and ".join(str(b.folder) for b in (old, new) if b.answers is None)
         yield f"decisions cannot be compared: {lacking} records none"
@@ -127,7 +146,7 @@ def _decisions(old: Bundle, new: Bundle) -> Iterator[str]:
     effects = [effect(*pair) for pair in changed]
     tally = "".join(f", {effects.count(e)} {e}" for e in ("now wrong", "now right") if e in effects)
     yield f"{len(changed)} of {len(shared)} shared samples changed their decision{tally}"
-    for row, was in sorted(changed, key=lambda pair: effect(*pair), reverse=True)[:_MOST_SAMPLES]:
+    for row, was in sorted(changed, key=lambda pair: effect(*pair), reverse=True)[:most]:
         sample = _cut(row["sample"] or row["id"], 44)
         change = " -> ".join(_cut(side["onnx"], 18) for side in (was, row))
         yield f"  {effect(row, was):<11}{change}: {sample}"

@@ -43,9 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         help="also demand that this engine was the one replayed",
     )
 
-    compare = commands.add_parser("compare", help="show what changed between two bundles")
-    for name in ("old", "new"):
-        compare.add_argument(name, type=Path, help="a reports/<model> folder")
+    compare = commands.add_parser("compare", help="show what changed between bundles")
+    compare.add_argument("bundles", nargs="+", type=Path, help="reports/<model> folders")
     return parser
 
 
@@ -61,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         if args.command == "compare":
             from qualify.cli.compare import compare
 
-            compare(args.old, args.new)
+            compare(args.bundles)
         else:
             from qualify.cli.init import init
 

@@ -10,6 +10,7 @@ from qualify.portable.junit import printable
 from qualify.portable.seal import disagreements
 from qualify.report import page, terminal
 from qualify.report.gate import device_caveats, device_objections, device_problems, read_device
+from qualify.report.ownership import is_foreign_index
 from qualify.report.stored import Signoff
 
 
@@ -65,10 +66,13 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
     elif untold := [text for text in unvouched if text not in problems]:
         lines.append(f"device (not required): {'; '.join(untold)}")
     lines += [f"on the device: {text}" for text in device.get("reasons", [])[:3]] if device else []
+    lines += filter(None, [signoff.get("advice")])
     lines += [f"caveat: {text}" for text in (*device_caveats(signoff, device), *signoff["caveats"])]
     print(printable("\n  ".join(lines)))
     try:
         page.write_report(bundle, signoff, changed, engine)
+        if (bundle.parent / "index.html").exists() and not is_foreign_index(bundle.parent):
+            page.write_index(bundle.parent)  # It shows each replay's latency.
     except Exception as error:  # A read-only bundle is still a good one.
         print(f"report.html was not redrawn: {brief(error)}", file=sys.stderr)
     return 1 if problems else 0

@@ -13,6 +13,8 @@ class Entry(EntryKeys):
     name: str
     file: Path
     lineage: tuple[str, ...] = ()  # This entry and those that it extends.
+    family: str = ""  # The entry whose list of precisions it is one of.
+    family_converts: bool = False
     default_axes: tuple[str, ...] = ()  # Those of [defaults], which may be meant for other tasks.
     profile: Target | None = None  # What `target` names.
 
@@ -40,6 +42,15 @@ class Entry(EntryKeys):
     def converts(self) -> bool:
         """Whether qualify makes a file in low precision."""
         return not (self.onnx or self.policy.exact)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether samples are set apart for a conversion. A family is judged on the same ones."""
+        return self.converts or self.family_converts
+
+    @property
+    def takes_half_steps(self) -> bool:
+        return not self.profile or self.profile.takes_half_steps
 
     @property
     def provider(self) -> str:

@@ -52,6 +52,19 @@ def _pair_or_steps(given: Any) -> Any:
 Sizes = Annotated[Any, PlainValidator(_pair_or_steps, Range | Steps)]
 
 
+Precision = Literal["fp32", "fp16", "int8"]
+_Several = Annotated[list[Precision], Field(min_length=1)]
+
+
+def _one_or_several(given: Any) -> Any:
+    kind: Any = _Several if isinstance(given, list) else Precision | None
+    found = TypeAdapter(kind).validate_python(given, strict=True)
+    return list(dict.fromkeys(found)) if isinstance(found, list) else found
+
+
+Precisions = Annotated[Any, PlainValidator(_one_or_several, Precision | _Several)]
+
+
 def _text_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -114,7 +127,7 @@ class EntryKeys(Table):
     names: dict[str, str] = _key("The task's tensor names, mapped to the file's.", {})
     exporter: Literal["torchscript", "dynamo"] | None = _key("Which PyTorch exporter to use.")
     opset: int | None = _key("The ONNX opset.", ge=7, le=99)
-    precision: Literal["fp32", "fp16", "int8"] | None = _key("The file's precision.")
+    precision: Precisions = _key("The file's precision. With a list, each is a model of its own.")
     engine: Literal["typed", "fp16"] = _key("Keep the file's types, or build with --fp16.", "typed")
     runtime: Literal["tensorrt", "onnxruntime"] | None = _key("What the replay runs TensorRT with.")
     axes: dict[str, Sizes] = _key(

@@ -64,12 +64,24 @@ class ModelsFile:
         self.path = path
         self._data = read_toml(path)
         keys = validate(self._data, FileKeys, path)
-        self.names = list(keys.models)
-        if not self.names:
+        self._written = list(keys.models)
+        if not self._written:
             raise ConfigError(f"{path}: no models. Add a [models.NAME] table.")
         self._targets = load_targets(keys.targets, path)
+        self._origins: dict[str, tuple[str, str]] = {}  # Model -> its entry, and listed precision.
+        for name in self._written:
+            listed = self._table(name).get("precision")
+            for precision in dict.fromkeys(listed) if isinstance(listed, list) else [""]:
+                model = f"{name}-{precision}" if precision else name
+                if precision and model in self._written:
+                    problem = f"it makes a model {model!r}, and an entry has that name. Rename one"
+                    raise ConfigError(f"{path}: models.{name}.precision: {problem}.")
+                self._origins[model] = name, precision
+        self.models = list(self._origins)
+        self.names = list(dict.fromkeys([*self._written, *self.models]))
         for name in self.names:
             check_name(name, self.names, f"{path}: models")
+        for name in self.models:
             self.entry(name)
         self._default = self._matching(keys.select, f"{path}: select")
 
@@ -80,24 +92,30 @@ class ModelsFile:
         chosen: set[str] = set()
         for pattern in filter(None, map(str.strip, ",".join(patterns).split(","))):
             matches = {
-                name for name in self.names if pattern == "all" or fnmatchcase(name, pattern)
+                model
+                for model, (name, _) in self._origins.items()
+                if pattern == "all" or fnmatchcase(model, pattern) or fnmatchcase(name, pattern)
             }
             if not matches:
                 raise ConfigError(f"{where}: no model {pattern!r}. {suggest(pattern, self.names)}")
             chosen |= matches
         if not chosen:
             raise ConfigError(f"{where}: no model is named. Choose from: {', '.join(self.names)}.")
-        return [name for name in self.names if name in chosen]
+        return [name for name in self.models if name in chosen]
 
-    def entry(self, name: str, overrides: Toml | None = None) -> Entry:
-        lineage = self._lineage(name)
+    def _table(self, name: str) -> Toml:
+        """The entry's keys, over those of the entries that it extends and the defaults."""
         table: Toml = {}
-        entries = [self._data["models"][ancestor] for ancestor in reversed(lineage)]
+        entries = [self._data["models"][ancestor] for ancestor in reversed(self._lineage(name))]
         for layer in (self._data.get("defaults", {}), *entries):
             merged = {key: table.get(key, {}) | layer[key] for key in _MERGED if key in layer}
             table |= layer | merged
         table.pop("extends", None)
-        overrides = overrides or {}
+        return table
+
+    def entry(self, model: str, overrides: Toml | None = None) -> Entry:
+        name, precision = self._origins[model]
+        lineage, table, overrides = self._lineage(name), self._table(name), overrides or {}
         if "checkpoint" in overrides:
             table = {
                 key: table[key] for key in table if key not in ("revision", "untrained", "unused")
@@ -107,13 +125,17 @@ class ModelsFile:
             advice = suggest(table["target"], self._targets)
             raise ConfigError(f"--target: no target {table['target']!r}. {advice}")
         self._check(name, table)
-        own = {axis for layer in entries for axis in layer.get("axes", ())}
+        own = {axis for n in lineage for axis in self._data["models"][n].get("axes", ())}
+        listed = table["precision"] if precision else []
+        table |= {"precision": precision} if precision else {}
         shared = tuple(self._data.get("defaults", {}).get("axes", {}).keys() - own)
         profile = self._targets.get(table.get("target", ""))
         return Entry(
-            name=name,
+            name=model,
             file=self.path,
-            lineage=lineage,
+            lineage=tuple(dict.fromkeys((model, *lineage))),
+            family=name if precision else "",
+            family_converts=bool({*listed} - {"fp32"}),
             profile=profile,
             default_axes=shared,
             **table,
@@ -126,8 +148,8 @@ class ModelsFile:
             if parent in chain:
                 cycle = " -> ".join([*chain, parent])
                 raise ConfigError(f"{where}: {cycle} is a cycle. Remove one link.")
-            if parent not in self.names:
-                raise ConfigError(f"{where}: no model {parent!r}. {suggest(parent, self.names)}")
+            if parent not in self._written:
+                raise ConfigError(f"{where}: no model {parent!r}. {suggest(parent, self._written)}")
             chain.append(parent)
         return tuple(chain)
 
@@ -173,8 +195,14 @@ class ModelsFile:
             if not target.before("11.0"):
                 fix = 'Write precision = "fp16" and engine = "typed".'
                 raise mistake("engine", f"TensorRT {target.tensorrt} has no --fp16 flag. {fix}")
-        if table.get("precision") == "int8" and "onnx" not in table and table.get("opset", 13) < 13:
+        written = table.get("precision", "fp32")
+        precisions = written if isinstance(written, list) else [written]
+        if "onnx" in table and precisions[1:]:
+            raise mistake(
+                "precision", "a supplied file has one precision. Name it, or remove `onnx`."
+            )
+        if "int8" in precisions and "onnx" not in table and table.get("opset", 13) < 13:
             raise mistake("opset", "INT8 needs opset 13 or later. Raise it, or remove the key.")
-        converts = not POLICIES[table.get("precision", "fp32")].exact
+        converts = any(not POLICIES[precision].exact for precision in precisions)
         if self._data["models"][name].get("keep_fp32") and not (converts or "onnx" in table):
             raise mistake("keep_fp32", 'nothing is converted. Add precision = "fp16" or "int8".')

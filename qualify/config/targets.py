@@ -10,6 +10,7 @@ from qualify.config.keys import TargetKeys
 from qualify.errors import ConfigError, suggest
 from qualify.portable.runners.build import release
 
+HALF_STEPS_OPSET = 19  # The first in which a Q/DQ pair takes FP16.
 _DATA = Path(__file__).with_name("data")
 
 
@@ -32,6 +33,11 @@ class Target(TargetKeys):
     def needs_onnxruntime(self, runtime: str | None) -> bool:
         """Whether it may be what loads the file, so that its ceilings bind."""
         return (self.provider, runtime) != ("tensorrt", "tensorrt")
+
+    @property
+    def takes_half_steps(self) -> bool:
+        """Whether a Q/DQ pair may work on FP16. TensorRT 8 reads any step as FP32."""
+        return self.provider == "tensorrt" and not self.before("10.0")
 
     @property
     def parser(self) -> Parser:

@@ -1,6 +1,5 @@
 """FP16, apart from what would overflow it or lose too much."""
 
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -9,50 +8,29 @@ import onnx_ir as ir
 
 from qualify.conversion.calibration import Calibration
 from qualify.conversion.mixed_graph import MixedGraph
-from qualify.conversion.search import Part, search
+from qualify.conversion.search import Part, Search
 from qualify.graph import editing, half
 from qualify.graph.sessions import open_copy
 from qualify.graph.simulation import EXACT, mask_tensors
 from qualify.graph.taps import tap_extremes
 from qualify.portable.arrays import HALF_MAX
-from qualify.portable.judge.pooled import shortfalls
-from qualify.portable.judge.result import Result
 from qualify.run import Run
 
 _HEADROOM = 4
-_SHARE_OF_LIMIT = 0.4  # The suite runs many more inputs than the search.
 
 
-def to_fp16(
-    source: Path,
-    target: Path,
-    kept: set[str],
-    work: dict[str, int],
-    calibration: Calibration,
-    run: Run,
-) -> dict[str, str]:
-    """Returns the nodes that it spared, each with the reason."""
+def needing_fp32(
+    source: Path, kept: set[str], work: dict[str, int], calibration: Calibration, run: Run
+) -> tuple[set[str], dict[str, str]]:
+    """The nodes that must stay FP32 besides those `kept`, and the reason for each part of them."""
     spared = _too_large(source, kept, calibration, run)
     model = editing.load(source)
-    parts = _parts(half.prepare(model, {*kept, *spared}), work)
-    members = {part.name: list(map(editing.name_of, part.nodes)) for part in parts}
-
-    def passes(results: Iterable[Result]) -> bool:
-        seen = []
-        for result in results:
-            if result.fault or result.worst.ratio > _SHARE_OF_LIMIT:
-                return False
-            seen.append(result)
-        return not any(
-            short.requirement.rejects for short in shortfalls(seen, calibration.rules, 0)
-        )
-
-    lossy = search(parts, _mixed_graph(model, parts), calibration, passes, run)
-    del model, parts
-    model = editing.load(source)
-    half.to_half(model, {*kept, *spared, *(name for part in lossy for name in members[part])})
-    editing.save(model, target, external=editing.has_external_data(source))
-    return spared | lossy
+    groups = _groups(half.prepare(model, {*kept, *spared}), work)
+    members = {name: list(map(editing.name_of, nodes)) for name, nodes in groups.items()}
+    # A table in FP32 costs memory, and no time.
+    parts = [Part(name, work.get(name) or _table_size(own[0])) for name, own in groups.items()]
+    lossy = Search(_mixed_graph(model, groups, work), calibration, run).spared(parts)
+    return {*spared, *(node for part in lossy for node in members[part])}, spared | lossy
 
 
 def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run) -> dict[str, str]:
@@ -74,8 +52,7 @@ def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run)
     values = list(dict.fromkeys(value for ends in touched.values() for value in ends))
     names = tap_extremes(model, values)
     runner, peaks = open_copy(model, run.threads), dict.fromkeys(values, 0.0)
-    for lesson in calibration.lessons:
-        fetched = runner.run(lesson.batch.inputs)
+    for fetched, _ in (call for lesson in calibration.lessons for call in lesson.calls(runner)):
         for value, high, low in zip(values, names[::3], names[1::3]):
             extremes = np.nan_to_num([fetched[high], 0 if value in masks else -fetched[low]])
             peaks[value] = max(peaks[value], *extremes)
@@ -89,14 +66,20 @@ def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run)
     }
 
 
-def _parts(nodes: list[ir.Node], work: dict[str, int]) -> list[Part]:
-    """Each product or convolution, with the cheap steps that follow it."""
-    parts: list[Part] = []
-    for node in nodes:
-        if (name := editing.name_of(node)) in work or not parts:
-            parts.append(Part(name, [], work.get(name, 0)))
-        parts[-1].nodes.append(node)
-    return parts
+def _table_size(node: ir.Node) -> int:
+    table = editing.constant(node.inputs[0]) if node.op_type == "Gather" else None
+    return 0 if table is None else table.size
+
+
+def _groups(nodes: list[ir.Node], work: dict[str, int]) -> dict[str, list[ir.Node]]:
+    """Each table, and each product or convolution with the cheap steps that follow it."""
+    groups: list[list[ir.Node]] = []
+    for node in (node for node in nodes if not _table_size(node)):
+        if editing.name_of(node) in work or not groups:
+            groups.append([])
+        groups[-1].append(node)
+    groups += [[node] for node in nodes if _table_size(node)]
+    return {editing.name_of(group[0]): group for group in groups}
 
 
 def _rounded(value: ir.Value, name: str) -> ir.Value:
@@ -104,20 +87,22 @@ def _rounded(value: ir.Value, name: str) -> ir.Value:
     return editing.derive(narrow, name, "Cast", to=int(editing.FULL))
 
 
-def _mixed_graph(model: ir.Model, parts: list[Part]) -> MixedGraph:
+def _mixed_graph(
+    model: ir.Model, groups: dict[str, list[ir.Node]], work: dict[str, int]
+) -> MixedGraph:
     floats = {name for name, kind in editing.element_types(model).items() if kind == editing.FULL}
-    mixed = MixedGraph(model, len(parts))
-    for at, part in enumerate(parts):
-        for node in part.nodes:
+    mixed = MixedGraph(model, len(groups))
+    for at, (name, nodes) in enumerate(groups.items()):
+        for node in nodes:
             for place, value in enumerate(node.inputs):
-                enters = value and value.name in floats and value.producer() not in part.nodes
+                enters = value and value.name in floats and value.producer() not in nodes
                 if enters and editing.constant(value) is None:
                     mixed.lower_input(at, node, place, _rounded)
-            for value in node.outputs if node.op_type not in EXACT else ():
+            for value in node.outputs if node.op_type not in EXACT or _table_size(node) else ():
                 if value.name in floats:
                     mixed.lower_output(at, value, _rounded)
-        if part.multiply_adds and (weight := editing.weight_of(part.nodes[0])) is not None:
-            mixed.lower_weight(at, part.nodes[0], partial(_round_weight, weight), weight)
+        if work.get(name) and (weight := editing.weight_of(nodes[0])) is not None:
+            mixed.lower_weight(at, nodes[0], partial(_round_weight, weight), weight)
     return mixed
 
 

@@ -1,123 +1,117 @@
-"""For each layer that may be quantised: the range of its input, and how to smooth that."""
+"""Chooses each pair's step, and how a layer's input is evened, by the error that they cause."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from qualify.conversion.calibration import Calibration
+from qualify.conversion.activations import Activations
 from qualify.graph import editing
-from qualify.graph.sessions import open_copy
 
-_SMOOTHINGS = (0.5, 0.75)  # How much of a channel's range moves from the input into the weight.
-_KEPT_ROWS = 24  # Of each batch.
-_ROOM = 1.2  # Other inputs reach further, and clipping costs more than a coarser step.
-
-
-@dataclass
-class Range:
-    """A layer's input, after each channel has its `centre` taken off and is divided by `smoothing`.
-
-    Inputs have a mean, so a weight's rounding would shift every output. The mean's part of the
-    product is therefore worked out beforehand, in float.
-    """
-
-    top: float
-    smoothing: np.ndarray | None
-    centre: np.ndarray | None
+_SMOOTHINGS = (0.25, 0.5, 0.75)  # How much of a channel's range moves into the weights.
+_CLIPS = 0.8 ** np.arange(8, dtype=np.float32)  # Shares of the largest value.
+_ROOM = 1.1  # Other inputs reach further, and clipping costs more than a coarser step.
+_STRETCHES = np.linspace(0.96, 1.04, 12, dtype=np.float32)
 
 
 @dataclass
-class _Seen:
-    extremes: list[np.ndarray] = field(default_factory=list)  # Each channel's least and greatest.
-    rows: list[np.ndarray] = field(default_factory=list)
+class Grid:
+    """A tensor has `centre` taken off each channel, is divided by `smoothing`, and is rounded."""
+
+    step: float
+    smoothing: np.ndarray | None = None
+    centre: np.ndarray | None = None
+
+    def evened(self, values: np.ndarray) -> np.ndarray:
+        centred = values if self.centre is None else values - self.centre
+        return centred if self.smoothing is None else centred / self.smoothing
 
 
-def input_axis(node: ir.Node) -> int:
+def input_axis(layer: ir.Node) -> int:
     """The weight's axis that meets the input's channels."""
-    return int(node.op_type == "Conv" or bool(node.attributes.get_int("transB", 0)))
+    return int(layer.op_type == "Conv" or bool(layer.attributes.get_int("transB", 0)))
 
 
-def _by_input(node: ir.Node, weight: np.ndarray) -> np.ndarray:
-    """A view with the input's channels first, and the output's last."""
-    return np.moveaxis(weight, 0, -1) if input_axis(node) else weight
-
-
-def _to_grid(values: np.ndarray, top: np.ndarray | float) -> np.ndarray:
-    step = np.maximum(top, 1e-12, dtype=np.float32) / 127
-    return np.rint(values / step).clip(-127, 127) * step
-
-
-def weight_on_grid(node: ir.Node, weight: np.ndarray) -> np.ndarray:
-    """With a step for each output channel."""
-    others = tuple(axis for axis in range(weight.ndim) if axis != 1 - input_axis(node))
-    return _to_grid(weight, np.abs(weight).max(others, keepdims=True))
-
-
-def product_of(node: ir.Node, weight: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """What the layer makes of an input that is `centre` everywhere, apart from its bias."""
-    view = _by_input(node, weight)
-    total = np.tensordot(centre.astype(float), view, 1).reshape(-1, view.shape[-1]).sum(axis=0)
-    return (total * node.attributes.get_float("alpha", 1.0)).astype(np.float32)
-
-
-def measure(
-    source: Path, names: list[str], calibration: Calibration, threads: int
-) -> dict[str, Range]:
-    model = editing.load(source)
-    nodes = [node for node in model.graph if editing.name_of(node) in names]
-    taps: dict[ir.Node, ir.Value] = {}
-    for node in nodes:
-        assert node.inputs[0] is not None
-        tap = taps[node] = editing.derive(node.inputs[0], f"tap/{len(taps)}", "Identity")
-        tap.dtype = editing.FULL
-        model.graph.outputs.append(tap)
-    runner, rng = open_copy(model, threads), np.random.default_rng(0)
-    seen: dict[ir.Node, _Seen] = {}
-    for lesson in calibration.lessons:
-        fetched = runner.run(lesson.batch.inputs)
-        for node, tap in taps.items():
-            values = np.moveaxis(fetched[str(tap.name)], 1 if node.op_type == "Conv" else -1, -1)
-            so_far, others = seen.setdefault(node, _Seen()), tuple(range(values.ndim - 1))
-            if values.size:
-                so_far.extremes += map(np.nan_to_num, (values.min(others), values.max(others)))
-            if values.size and values.ndim > 1 and lesson.case.content == "natural":
-                places = tuple(rng.integers(size, size=_KEPT_ROWS) for size in values.shape[:-1])
-                so_far.rows.append(np.nan_to_num(values[places]))
-    return {editing.name_of(node): _best(node, found) for node, found in seen.items() if found.rows}
-
-
-def _best(node: ir.Node, seen: _Seen) -> Range:
-    rows, weight = np.concatenate(seen.rows), editing.weight_of(node)
+def weight_of(layer: ir.Node) -> np.ndarray:
+    weight = editing.weight_of(layer)
     assert weight is not None
-    # Padding is added after the centre is taken off, so it would no longer stand for zero.
-    padded = any(node.attributes.get_ints("pads", ())) or "SAME" in node.attributes.get_string(
-        "auto_pad", ""
-    )
-    view = _by_input(node, weight)
-    grouped = len(view) != rows.shape[1]
-    centre = None if padded or grouped else rows.mean(axis=0)
-    rows, extremes = (a if centre is None else a - centre for a in (rows, np.stack(seen.extremes)))
-    peaks = np.abs(extremes).max(axis=0)
+    return weight
 
-    def smoothed(factors: np.ndarray | None) -> Range:
-        by = 1 if factors is None else factors
-        return Range(_ROOM * float((peaks / by).max()), factors, centre)
 
-    if grouped:
-        return smoothed(None)
-    sizes = np.abs(view).reshape(len(view), -1).max(axis=1)
-    matrix = view.reshape(len(view), -1)[:, :: max(1, view[0].size // 256)]
-    inputs, weights = (np.maximum(a, 1e-2 * a.max() + 1e-12) for a in (peaks, sizes))
-    # A channel that was quiet here may be loud on other inputs, so only the loudest are evened.
-    inputs = np.maximum(inputs, np.quantile(inputs, 0.9))
+def by_output(layer: ir.Node, weight: np.ndarray) -> np.ndarray:
+    """As outputs x inputs x the kernel's places."""
+    turned = weight if input_axis(layer) else weight.T
+    return turned.reshape(*turned.shape[:2], -1)
 
-    def error(choice: Range) -> float:
-        factors = np.ones_like(inputs) if choice.smoothing is None else choice.smoothing
-        scaled = matrix * factors[:, None]
-        got = _to_grid(rows / factors, choice.top) @ _to_grid(scaled, np.abs(scaled).max(axis=0))
-        return float(np.square(got - rows @ matrix).sum())
 
-    smoothings = (inputs**share / weights ** (1 - share) for share in _SMOOTHINGS)
-    return min(map(smoothed, [None, *smoothings]), key=error)
+def storable(steps: np.ndarray | float) -> np.ndarray:
+    """Steps that FP16 holds exactly, so that every form of the file rounds alike."""
+    half = np.clip(steps, 2.0**-24, 2.0**15).astype(np.float16)
+    return np.where(half < steps, np.nextafter(half, np.float16(np.inf)), half).astype(np.float32)
+
+
+def rounded(values: np.ndarray, step: np.ndarray | float) -> np.ndarray:
+    return np.rint(values / step).clip(-128, 127) * step
+
+
+def best_grid(seen: Activations, layers: list[ir.Node], smooths: bool, centres: bool) -> Grid:
+    """Rounding errors are taken to be independent, so that their squares add up."""
+    channels = seen.rows.shape[1]
+    views = [by_output(layer, weight_of(layer)) for layer in layers]
+    if not views or any(view.shape[1] != channels for view in views):  # No layers, or in groups.
+        return _clipped(seen, Grid(0), np.ones(channels, np.float32))[1]
+    energy = sum(np.square(view).sum(axis=(0, 2)) for view in views)
+    places = max(view.shape[2] for view in views)
+    sizes = np.concatenate([np.abs(view).max(axis=2) for view in views])
+    centre = seen.mean(seen.rows) if centres else None
+    plain = Grid(0, centre=centre)
+    spread = seen.mean(np.square(seen.rows - seen.mean(seen.rows)))
+    peaks = np.abs(plain.evened(seen.extremes)).max(axis=0)
+    # A channel that was quiet here may be loud on other inputs, so only the louder are evened.
+    peaks = np.maximum(peaks, max(np.median(peaks), 1e-2 * peaks.max(), 1e-12))
+    weights = np.maximum(sizes.max(axis=0), 1e-2 * sizes.max() + 1e-12)
+
+    def tried(factors: np.ndarray | None) -> tuple[float, Grid]:
+        by = np.ones(channels, np.float32) if factors is None else factors
+        error, grid = _clipped(seen, Grid(0, factors, centre), energy * by**2)
+        steps = (sizes * by).max(axis=1) / 127
+        return error + float(np.square(steps).sum() / 12 * places * (spread / by**2).sum()), grid
+
+    options = [peaks**share / weights ** (1 - share) for share in _SMOOTHINGS if smooths]
+    # No value grows, so what fitted FP16 still does.
+    return min(map(tried, [None, *(f / f.min() for f in options)]), key=lambda pair: pair[0])[1]
+
+
+def _clipped(seen: Activations, grid: Grid, costs: np.ndarray) -> tuple[float, Grid]:
+    rows, top = np.abs(grid.evened(seen.rows)), np.abs(grid.evened(seen.extremes)).max()
+    noise = seen.mean(rows > 0) @ costs / 12  # Zeros are exact.
+    loud = rows.max(axis=1) > _CLIPS[-1] * top
+    rows, weights = rows[loud], seen.weights[loud]
+
+    def error(end: float) -> float:
+        return float(
+            noise * (end / 127) ** 2 + weights @ np.square(rows - np.minimum(rows, end)) @ costs
+        )
+
+    end = min(top * _CLIPS, key=error)
+    return error(end), Grid(float(storable(_ROOM * end / 127)), grid.smoothing, grid.centre)
+
+
+def weight_steps(
+    layer: ir.Node, weight: np.ndarray, mean: np.ndarray, spread: np.ndarray
+) -> np.ndarray:
+    """One for each output channel, whose rounding errors most nearly cancel on the usual input.
+
+    `mean` and `spread` are those of the input's channels. This corrects the bias that rounding
+    gives, and changes no weight, so the graph stays exact without its pairs.
+    """
+    view = by_output(layer, weight)
+    groups = len(mean) // view.shape[1]
+    flat = view.reshape(groups, len(view) // groups, -1)
+    mean, spread = (np.repeat(a, view.shape[2]).reshape(groups, -1, 1) for a in (mean, spread))
+    tops = np.abs(flat).max(axis=2, keepdims=True) / 127
+    stretches = _STRETCHES if np.abs(mean).max() > 1e-3 * spread.max() ** 0.5 else [1]
+    steps = np.stack([storable(tops * by) for by in stretches])
+    errors = (rounded(flat, step) - flat for step in steps)
+    costs = np.stack([np.square(e @ mean) + np.square(e) @ spread for e in errors])
+    return np.take_along_axis(steps, costs.argmin(axis=0)[None], axis=0).ravel()

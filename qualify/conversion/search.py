@@ -1,13 +1,15 @@
 """Finds the fewest parts to spare: those that cost most accuracy for the work that they do."""
 
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
+import numpy as np
 
-from qualify.conversion.calibration import Calibration
+from qualify.conversion.calibration import Calibration, Lesson, Trial
 from qualify.conversion.mixed_graph import MixedGraph
+from qualify.conversion.strain import strain
 from qualify.graph.sessions import open_copy
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.sums import Sums
@@ -16,75 +18,82 @@ from qualify.run import Run
 MOST_SECONDS = 600
 _MOST_GROUPS = 128  # Neighbouring parts are measured together beyond this.
 _PROBE_TOKENS = 100
+_AIM, _NEAR_ENOUGH = 0.92, 0.8  # Of the most strain.
 _SECONDS_BETWEEN_LINES = 10
 
 
 @dataclass
 class Part:
     name: str
-    nodes: list[ir.Node]
-    multiply_adds: int
+    cost: int  # Of sparing it: its multiply-adds.
 
 
-def search(
-    parts: Sequence[Part],
-    mixed: MixedGraph,
-    calibration: Calibration,
-    passes: Callable[[Iterable[Result]], bool],
-    run: Run,
-) -> dict[str, str]:
-    """The parts to spare, each with the reason. One part always stays low."""
-    runner, everything = open_copy(mixed.model, run.threads), set(range(len(parts)))
-    started = told = time.monotonic()
+class Search:
+    def __init__(self, mixed: MixedGraph, calibration: Calibration, run: Run) -> None:
+        self._mixed, self._calibration, self._run = mixed, calibration, run
+        self._runner = open_copy(mixed.model, run.threads)
+        self._started = self._told = time.monotonic()
 
-    def tell(text: str) -> None:
-        nonlocal told
-        if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
-            told = time.monotonic()
-            run.progress(f"searching: {text}")
+    def spared(self, parts: Sequence[Part]) -> dict[str, str]:
+        """Each with the reason. One part always stays low."""
+        lessons, every = self._calibration.natural, set(range(len(parts)))
+        trials = self._trials(lessons if parts[1:] else [], every)
+        if (now := strain(self._calibration, trials)) <= 1:
+            return {}
+        harms = self._harms(self._probe(trials), len(parts))
+        # Squared errors add up, and a part costs at least its casts.
+        least = sum(part.cost for part in parts) / len(parts) / 20 + 1
+        order = sorted(every, key=lambda at: -(harms[at] ** 2) / (parts[at].cost + least))
+        left = np.sqrt(np.cumsum(np.square(harms[order])[::-1])[::-1])  # When so many are spared.
+        count, failing, passing = 0, 0, len(parts) - 1
+        while passing - failing > 1 and not _NEAR_ENOUGH < now <= 1 and self._in_time():
+            if 0 < now < math.inf and left[count]:
+                count = int((left > _AIM * left[count] / now).sum())
+            else:
+                count = (failing + passing) // 2
+            count = min(max(count, failing + 1), passing - 1)
+            self._tell(f"sparing {count} of {len(parts)} parts")
+            now = strain(self._calibration, self._trials(lessons, set(order[count:])))
+            failing, passing = (failing, count) if now <= 1 else (count, passing)
+        if not self._in_time():
+            text = f"The search stopped after {MOST_SECONDS} s, so it may have spared too much."
+            self._run.caveat(text)
+        return {
+            parts[at].name: f"alone it moves the outputs by {harms[at]:.2%}"
+            for at in sorted(order[:passing])
+        }
 
-    def in_time() -> bool:
-        return time.monotonic() - started < MOST_SECONDS
+    def _trials(self, lessons: list[Lesson], low: set[int]) -> list[Trial]:
+        switches = self._mixed.feed(low)
+        return [self._calibration.trial(self._runner, lesson, switches) for lesson in lessons]
 
-    def passes_without(spared: list[int]) -> bool:
-        return passes(
-            calibration.results(runner, calibration.natural, mixed.feed(everything - {*spared}))
-        )
+    def _probe(self, trials: list[Trial]) -> list[Lesson]:
+        """The lesson that shows most error for its cost. INT8 is judged on samples, so for it
+        that is a sample, if there are any.
+        """
+        cost, samples = self._calibration.space.tokens, [t for t in trials if t.result.sample]
 
-    if len(parts) < 2 or not calibration.natural or passes_without([]):
-        return {}
-    # The lesson that shows most error for its cost.
-    seen = zip(
-        calibration.natural,
-        calibration.results(runner, calibration.natural, mixed.feed(everything)),
-    )
-    cost = calibration.space.tokens
-    probe = max(
-        seen, key=lambda pair: _error(pair[1]) / max(cost(pair[0].batch.shape), _PROBE_TOKENS)
-    )[0]
-    harms, size = dict.fromkeys(everything, 0.0), (len(parts) - 1) // _MOST_GROUPS + 1
-    for first in (first for first in range(0, len(parts), size) if in_time()):
-        tell(f"measured {first} of {len(parts)} parts")
-        group = everything & {*range(first, first + size)}
-        (result,) = calibration.results(runner, [probe], mixed.feed(group))
-        harms |= dict.fromkeys(group, _error(result))
+        def worth(trial: Trial) -> float:
+            return _error(trial.result) / max(cost(trial.lesson.batch.shape), _PROBE_TOKENS)
 
-    # Squared errors add up, and a part costs at least its casts.
-    least = sum(part.multiply_adds for part in parts) / len(parts) / 20 + 1
-    order = sorted(everything, key=lambda at: -(harms[at] ** 2) / (parts[at].multiply_adds + least))
-    failing, passing = 0, len(parts) - 1
-    while passing - failing > 1 and in_time():
-        middle = min((failing + passing) // 2, 4 * failing + 4)  # Few are usually enough.
-        tell(f"trying {middle} of {len(parts)} parts in FP32")
-        failing, passing = (
-            (failing, middle) if passes_without(order[:middle]) else (middle, passing)
-        )
-    if not in_time():
-        run.caveat(f"The search stopped after {MOST_SECONDS} s, so it may have spared too much.")
-    return {
-        parts[at].name: f"alone it moves the outputs by {harms[at]:.2%}"
-        for at in sorted(order[:passing])
-    }
+        fair = samples if samples and self._calibration.quantised else trials
+        return [max(fair, key=worth).lesson]
+
+    def _harms(self, probe: list[Lesson], parts: int) -> np.ndarray:
+        harms, size = np.zeros(parts), (parts - 1) // _MOST_GROUPS + 1
+        for first in (first for first in range(0, parts, size) if self._in_time()):
+            self._tell(f"measured {first} of {parts} parts")
+            trials = self._trials(probe, {*range(first, first + size)})
+            harms[first : first + size] = np.mean([_error(trial.result) for trial in trials])
+        return harms
+
+    def _in_time(self) -> bool:
+        return time.monotonic() - self._started < MOST_SECONDS
+
+    def _tell(self, text: str) -> None:
+        if time.monotonic() - self._told > _SECONDS_BETWEEN_LINES:
+            self._told = time.monotonic()
+            self._run.progress(f"searching: {text}")
 
 
 def _error(result: Result) -> float:

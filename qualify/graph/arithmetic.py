@@ -5,6 +5,7 @@ import re
 import onnx_ir as ir
 
 from qualify.graph import editing
+from qualify.graph.qdq import int8_nodes
 from qualify.graph.simulation import EXACT, size_arithmetic
 from qualify.portable.judge.constants import LEAST_VALUES
 from qualify.portable.judge.policy import Arithmetic
@@ -64,10 +65,11 @@ def full_nodes(model: ir.Model, kinds: dict[str | None, ir.DataType]) -> list[st
     """Where a file has FP16: the layers that it keeps in FP32, as TensorRT's parser names them."""
     if editing.HALF not in kinds.values():
         return []
-    sizes = size_arithmetic(model)
+    sizes, fused = size_arithmetic(model), set(int8_nodes(model.graph))
     return [
         node.name or f"node_of_{node.outputs[0].name}"
         for node in model.graph.all_nodes()
         if all(kinds.get(out.name) == editing.FULL and out not in sizes for out in node.outputs)
         and editing.constant(node.outputs[0]) is None
+        and node not in fused
     ]

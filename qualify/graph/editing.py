@@ -145,6 +145,17 @@ def _keeps_float_type(node: ir.Node) -> bool:
     return any(item.type_str == schema.outputs[0].type_str for item in schema.inputs)
 
 
+def add_constant(beside: ir.Value, name: str, values: np.ndarray) -> ir.Value:
+    """A new initializer in the graph of `beside`."""
+    graph = beside.graph
+    assert graph is not None
+    while name in graph.initializers:
+        name += "_"
+    value = ir.val(name, const_value=ir.tensor(values, name=name))
+    graph.register_initializer(value)
+    return value
+
+
 def derive(
     source: ir.Value, name: str, op: str, *others: ir.Value | None, **attributes: int | float
 ) -> ir.Value:

@@ -7,6 +7,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from qualify.graph import editing
 from qualify.graph.editing import FULL, HALF
+from qualify.graph.qdq import QDQ
 from qualify.portable.arrays import HALF_MASK, HALF_MAX
 
 _SMALLEST_HALF = 6e-8
@@ -92,9 +93,8 @@ def _nodes_to_halve(graph: ir.Graph, floats: set[str | None]) -> list[ir.Node]:
         return value in carried if tensor is None else tensor.size >= _LEAST_WEIGHT
 
     for node in graph:
-        if any(
-            value.name in floats and is_activation(value) for value in filter(None, node.inputs)
-        ):
+        given = (value for value in filter(None, node.inputs) if value.name in floats)
+        if node.op_type in QDQ or any(map(is_activation, given)):
             carried.update(node.outputs)
             passes_a_weight = node.op_type == "Identity" and editing.constant(node.inputs[0])
             if node not in norms and node.op_type not in _FULL_PRECISION and not passes_a_weight:

@@ -1,4 +1,4 @@
-"""What TensorRT's parser demands of QuantizeLinear and DequantizeLinear."""
+"""What TensorRT demands of QuantizeLinear and DequantizeLinear, and what it fuses with them."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,24 @@ from qualify.config.targets import Target
 from qualify.graph import editing
 
 QDQ = ("QuantizeLinear", "DequantizeLinear")
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_EPILOGUES = ("Add", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Mul", "MaxPool", "AveragePool")
+
+
+def int8_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """The pairs, the layers that read them, and steps that only lead from those to another pair.
+
+    They become INT8 kernels. A cast between them, or a pin to FP32, would prevent that.
+    """
+    found = {node for node in graph if node.op_type in QDQ}
+    for node in graph:
+        sources = [v.producer() for v in node.inputs if v and editing.constant(v) is None]
+        if sources and found.issuperset(sources) and node.op_type in (*_PRODUCTS, *_EPILOGUES):
+            found.add(node)
+    for node in reversed(graph):
+        if node.op_type in _EPILOGUES and not found.issuperset(node.successors() or [None]):
+            found.discard(node)
+    return [node for node in graph if node in found]
 
 
 def refusals(node: ir.Node, kind: ir.DataType | None, target: Target) -> Iterator[tuple[str, str]]:

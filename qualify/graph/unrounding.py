@@ -1,5 +1,7 @@
 """Takes INT8's rounding out of a graph, so that what is left can be held to a tight limit."""
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -14,6 +16,9 @@ def remove_pairs(model: ir.Model) -> int:
         scale = node.inputs[1]
         stored = editing.constant(scale)
         kind = node.attributes.get_int("output_dtype", 0) or (stored and stored.dtype)
+        weight = editing.constant(first.inputs[0])
+        if weight is not None and weight.dtype == kind and first.inputs[0]:
+            _bypass(node, first.inputs[0])
         # The node stays, as a cast, because the pair may have changed the type.
         node.replace_input_with(0, first.inputs[0])
         node.resize_inputs(1)
@@ -23,6 +28,35 @@ def remove_pairs(model: ir.Model) -> int:
             node.attributes["to"] = ir.AttrInt64("to", int(kind))
     RemoveUnusedNodesPass()(model)
     return len(pairs)
+
+
+def round_weights(model: ir.Model) -> None:
+    """Work out once what the pairs make of the weights, as the optimiser would if it were on."""
+    for node in model.graph:
+        first = _quantiser_of(node)
+        given = list(map(editing.constant, first.inputs)) if first else []
+        stored = [tensor for tensor in given if tensor is not None]
+        plain = len(stored) == 3 and node.attributes.keys() <= {"axis"}
+        if plain and stored[2].dtype == ir.DataType.INT8 and not stored[2].numpy().any():
+            weight, steps, name = stored[0], stored[1], f"{node.outputs[0].name}/stored"
+            values = partial(_rounded, weight, steps, node.attributes.get_int("axis", 1))
+            lazy = ir.LazyTensor(values, steps.dtype, ir.Shape(weight.shape.numpy()), name=name)
+            model.graph.register_initializer(value := ir.val(name, const_value=lazy))
+            _bypass(node, value)
+    RemoveUnusedNodesPass()(model)
+
+
+def _rounded(weight: ir.TensorProtocol, steps: ir.TensorProtocol, axis: int) -> ir.TensorProtocol:
+    values, step = (tensor.numpy().astype(np.float32) for tensor in (weight, steps))
+    step = (
+        step.reshape(-1, *[1] * (values.ndim - 1 - axis % values.ndim)) if step.size > 1 else step
+    )
+    return ir.tensor((np.rint(values / step).clip(-128, 127) * step).astype(steps.dtype.numpy()))
+
+
+def _bypass(node: ir.Node, value: ir.Value) -> None:
+    for reader, at in node.outputs[0].uses():
+        reader.replace_input_with(at, value)
 
 
 def _quantiser_of(node: ir.Node) -> ir.Node | None:

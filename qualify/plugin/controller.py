@@ -14,7 +14,7 @@ from qualify.evidence import Gap, TestOutcome
 from qualify.plugin.settings import Settings, only_looks
 from qualify.plugin.transport import Collected, Message, open_channel
 from qualify.portable.junit import printable
-from qualify.report import terminal
+from qualify.report import precisions, terminal
 from qualify.report.ledger import Ledger
 from qualify.report.ownership import is_foreign_index
 from qualify.report.publishing import begin, publish, publish_overview
@@ -216,6 +216,11 @@ class Controller:
         colours = {"qualified": "green", "rejected": "red", "incomplete": "yellow", "": "bold"}
         for verdict, line in terminal.table(signoffs, settings.shown(settings.reports)):
             terminalreporter.write_line(line, **{colours[verdict]: True})
+        for family in precisions.families(signoffs).values():
+            terminalreporter.write_line("")
+            for verdict, line in terminal.precision_table(family, settings.reports):
+                terminalreporter.write_line(line, **{colours[verdict]: True})
+            terminalreporter.write_line(precisions.NOTE)
 
     def _whereabouts(self) -> Iterator[str]:
         """Of what the run found in its folder."""

@@ -97,7 +97,9 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
 
     overrides = {k: v for k in _OVERRIDES if (v := getattr(option, k)) is not None}
     for key in (*overrides, *(["case"] if option.case else [])):
-        if len(names) != 1:
+        # Every precision of an entry can take another checkpoint, target or baseline.
+        shared = key not in ("onnx", "case")
+        if len({(shared and file.entry(name).family) or name for name in names}) != 1:
             raise ConfigError(
                 f"--{key} is for one model, but {len(names)} are selected. Add --model NAME."
             )

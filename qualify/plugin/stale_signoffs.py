@@ -38,13 +38,12 @@ def withdraw(config: pytest.Config, parser: pytest.Parser, args: Sequence[str]) 
     names = [name for name in names if signoff_in(reports / name)]
     patterns = ",".join(option.model or _default_selection(file, names)).split(",")
     for name in names:
-        if any(
-            pattern.strip() == "all" or fnmatchcase(name, pattern.strip()) for pattern in patterns
-        ):
+        known = (name, signoff_in(reports / name).get("family", name))
+        if any(p.strip() == "all" or fnmatchcase(n, p.strip()) for p in patterns for n in known):
             # A model that is qualified in place stays there, for the corrected command.
             typed = str(cwd / option.onnx) if option.onnx else None
             onnx = typed or supplied_in_place(signoff_in(reports / name))
-            entry = Entry(name=name, file=file, onnx=onnx)
+            entry = Entry(name=name, file=file, onnx=onnx, family=known[1] * (known[1] != name))
             ledger = Ledger(entry, reports / name, option.depth, 0)
             with contextlib.suppress(ConfigError), reserve(ledger.folder, ""):
                 begin(ledger, "the run stopped before its tests")

@@ -41,10 +41,10 @@ class Runs:
     def expect(self, batch: Batch, whole: bool = False) -> Expectation:
         """Row by row where that is quicker, unless it must be the `whole` batch."""
         if self.by_rows(batch) and not whole:
-            return self._masked(batch, row_by_row(self._facts, batch, self._outputs))
-        return self._masked(batch, self._outputs(batch.inputs))
+            return self.masked(batch, row_by_row(self._facts, batch, self._outputs))
+        return self.masked(batch, self._outputs(batch.inputs))
 
-    def _masked(self, batch: Batch, outputs: Arrays) -> Expectation:
+    def masked(self, batch: Batch, outputs: Arrays) -> Expectation:
         tensors = self._facts.outputs
         valid = {name: batch.valid(tensors[name].axes, a.shape) for name, a in outputs.items()}
         return Expectation(outputs, valid)
@@ -81,7 +81,7 @@ class Runs:
     def following(self, batch: Batch, picks: Arrays, width: float) -> Expectation:
         """What PyTorch gives when it breaks its ties as the file did."""
         around = partial(ties.choosing, partial(ties.follow, list(picks.values()), width))
-        return self._masked(batch, self._special(batch, around, "ties", width, digest(picks)))
+        return self.masked(batch, self._special(batch, around, "ties", width, digest(picks)))
 
     def undecided(self, batch: Batch, width: float) -> Arrays:
         """Masks of the elements that depend on how a tie is broken."""

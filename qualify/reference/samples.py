@@ -35,7 +35,7 @@ class _Encoded(NamedTuple):
 
 def read_files(entry: Entry) -> dict[str, Samples]:
     """By the entry's key."""
-    keys = {"samples": entry.samples, "calibration": entry.converts and entry.calibration}
+    keys = {"samples": entry.samples, "calibration": entry.calibrates and entry.calibration}
     return {
         key: read_samples(entry, key, task_class(entry).sample_form) for key in keys if keys[key]
     }
@@ -57,7 +57,7 @@ def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> Sample
     judging, calibrating = _distinct(samples, model), {}
     if given:
         calibrating = _distinct(given, model)
-    elif entry.converts:
+    elif entry.calibrates:
         calibrating = dict([*judging.items()][_EVERY - 1 :: _EVERY])
     calibrating = dict([*calibrating.items()][:_MOST_TO_CALIBRATE])
     rest = [item for key, item in judging.items() if key not in calibrating]

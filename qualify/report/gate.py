@@ -15,6 +15,12 @@ def read_device(folder: Path) -> DeviceReport | None:
     return _readable(folder / "device")
 
 
+def own_device(folder: Path, host: Signoff) -> DeviceReport | None:
+    """The device result, if it is for these very files, cases and limits."""
+    device = read_device(folder)
+    return device if device and not _other_bundle(host, device) else None
+
+
 def _readable(place: Path) -> DeviceReport | None:
     with contextlib.suppress(BundleError):
         return _result(place)

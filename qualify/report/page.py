@@ -10,8 +10,8 @@ from qualify.config.toml_lines import toml
 from qualify.portable.arrays import describe_shape
 from qualify.portable.files import BundleError, read_signoff, write_atomic
 from qualify.portable.junit import printable
-from qualify.report import charts, terminal
-from qualify.report.gate import device_caveats, device_problems, read_device
+from qualify.report import charts, precisions, terminal
+from qualify.report.gate import device_caveats, device_problems, own_device, read_device
 from qualify.report.stored import Signoff
 
 
@@ -29,7 +29,9 @@ def _environment() -> Any:
     environment.filters["shape"] = describe_shape
     environment.filters["sum_of_values"] = lambda table: sum(table.values())
     environment.filters.update(code=_with_code, toml=toml)
-    environment.globals.update(charts=charts, cells=terminal.cells, commit=terminal.commit)
+    environment.globals.update(
+        charts=charts, precisions=precisions, cells=terminal.cells, commit=terminal.commit
+    )
     return environment
 
 
@@ -69,5 +71,6 @@ def write_index(reports: Path) -> None:
         with contextlib.suppress(BundleError, KeyError):
             signoff = read_signoff(path.parent)
             row = {"cells": terminal.cells(signoff), "page": (path.parent / "report.html").exists()}
+            row["choice"] = precisions.cells(signoff, own_device(path.parent, signoff))
             signoffs.append(signoff | row | {"folder": path.parent.name})
     _write(reports / "index.html", signoffs=signoffs)

@@ -30,6 +30,7 @@ from qualify.portable.runners.onnxruntime import CPU
 from qualify.regimes.partition import Regimes
 from qualify.report.git import commit_of
 from qualify.report.ledger import Ledger
+from qualify.report.precisions import against_int8
 from qualify.report.stored import Signoff, StoredRun, StoredTest
 
 _MOST_DRAWN = 4
@@ -82,7 +83,12 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
         "runs": [_run(result) for result in results],
         "tests": [_test(test) for test in evidence.tests if test.started],
     }
-    return signoff | _details(evidence)  # type: ignore[return-value]
+    signoff |= _details(evidence)  # type: ignore[typeddict-item]
+    if entry.family:
+        signoff["family"] = entry.family
+    if advice := against_int8(signoff):
+        signoff["advice"] = advice
+    return signoff
 
 
 def _details(evidence: Evidence) -> dict[str, object]:
@@ -113,6 +119,9 @@ def _details(evidence: Evidence) -> dict[str, object]:
         found["trtexec"] = criteria.plan.build().trtexec(criteria.plan.tensorrt)
     total = Agreement.over(r.agreement for r in evidence.results if r.sample or not quantised)
     found["agreement"] = asdict(total) | {"rate": total.rate, "summary": str(total)}
+    found["sample_agreement"] = str(
+        Agreement.over(r.agreement for r in evidence.results if r.sample)
+    )
     found["exhibits"] = _shown_rows(evidence, total)
     if file and quantised and total.total and (samples := evidence.last(records.SampleCount)):
         found["int8"] = {

@@ -22,7 +22,13 @@ class StoredTest(TypedDict):
 class Signoff(TypedDict, total=False):
     format: int
     model: str
+    family: str
     task: str
+    precision: str
+    samples: Any
+    sample_agreement: str
+    multiply_adds: Any
+    advice: str
     entry: Any
     git: Any
     accuracy: Any

@@ -3,8 +3,11 @@
 import re
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
 from qualify.portable.junit import printable
+from qualify.report import precisions
+from qualify.report.gate import own_device
 from qualify.report.stored import Signoff
 
 HEADINGS = ("model", "verdict", "worst error", "agreement", "shapes", "accuracy")
@@ -49,21 +52,25 @@ def compiled(signoff: Signoff) -> str:
     return "; ".join([*parts, f"{built['engine_bytes'] / 1e6:,.1f} MB"])
 
 
+def _advice(signoff: Signoff) -> list[str]:
+    return [signoff["advice"]] if "advice" in signoff else []
+
+
 def _remarks(signoff: Signoff) -> list[str]:
     if signoff["verdict"] == "qualified":
         plan = compiled(signoff)
-        return [f"Compiled plan: {plan}. Kernels are no measure of time."] * bool(plan) + signoff[
-            "caveats"
-        ]
+        about = plan and f"Compiled plan: {plan}. Kernels are evidence of speed, not speed."
+        return [*filter(None, [about]), *signoff["caveats"]]
     return [*signoff["reasons"][:3], *signoff["urgent"]]
 
 
 def notes(signoffs: list[Signoff]) -> Iterator[str]:
     """Why a model is not qualified, or else its caveats. One that models share is told once."""
     owners: dict[str, list[str]] = {}
-    for signoff in signoffs:
-        for text in _remarks(signoff):
-            owners.setdefault(text, []).append(signoff["model"])
+    for remarks in (_advice, _remarks):
+        for signoff in signoffs:
+            for text in remarks(signoff):
+                owners.setdefault(text, []).append(signoff["model"])
     scored = {s["model"]: s["accuracy"].get("rows") for s in signoffs if "accuracy" in s}
     if len(set(scored.values())) > 1:
         owners["These accuracies are not all on the same rows."] = list(scored)
@@ -78,6 +85,16 @@ def notes(signoffs: list[Signoff]) -> Iterator[str]:
 def table(signoffs: list[Signoff], reports: str) -> Iterator[tuple[str, str]]:
     """Each line, after the verdict that it shows."""
     rows = [(*HEADINGS, "files"), *((*cells(s), f"{reports}/{s['model']}/") for s in signoffs)]
+    yield from _aligned(rows)
+
+
+def precision_table(family: list[Signoff], reports: Path) -> Iterator[tuple[str, str]]:
+    """Likewise, with the entry's name at its head."""
+    rows = [precisions.cells(s, own_device(reports / s["model"], s)) for s in family]
+    yield from _aligned([(family[0]["family"], *precisions.HEADINGS[1:]), *rows])
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> Iterator[tuple[str, str]]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for at, row in enumerate(rows):
         yield row[1] if at else "", "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -89,5 +106,9 @@ def markdown(signoffs: list[Signoff]) -> str:
 
     rows = [HEADINGS, ("---",) * len(HEADINGS), *map(cells, signoffs)]
     lines = ["### qualify", "", *(f"| {' | '.join(map(escaped, row))} |" for row in rows), ""]
-    lines += [f"- {escaped(s['model'])}: {escaped(text)}" for s in signoffs for text in _remarks(s)]
+    lines += [
+        f"- {escaped(s['model'])}: {escaped(text)}"
+        for s in signoffs
+        for text in (*_advice(s), *_remarks(s))
+    ]
     return "\n".join(lines) + "\n\n"

@@ -1,94 +1,100 @@
-"""qualify's FP16 and INT8 files beside onnxruntime's converters. Run it on an idle machine.
+"""qualify's FP16 and INT8 files beside ModelOpt's, by one suite and one builder.
 
-python tests/benchmarks/precision.py [--pictures FOLDER] [NAME ...]
+python tests/benchmarks/precision.py [--modelopt PYTHON] [--photographs FOLDER] [NAME ...]
+
+PYTHON is that of an environment with nvidia-modelopt[onnx]. Run it on an idle machine.
 """
 
 import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnx
 from measuring import measure
+from PIL import Image
 
-REVIEWS = Path(__file__).resolve().parents[2] / "samples/reviews.txt"
+HERE = Path(__file__).resolve().parent
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODERNBERT = ("answerdotai/ModernBERT-base", "text-classification")
-# The checkpoint and task, the precision, and the share of multiply-adds to reach.
 MODELS = {
-    "wav2vec2": ("facebook/wav2vec2-base-960h", "ctc", "fp16", 0.9),
-    "modernbert-fp16": (*MODERNBERT, "fp16", 0.95),
-    "sst2": (SST2, "text-classification", "int8", 0.7),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "sentence-embedding", "int8", 0.7),
-    "resnet": ("microsoft/resnet-50", "image-classification", "int8", 0.9),
-    "modernbert-int8": (*MODERNBERT, "int8", 0.5),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "sentence-embedding", "int8"),
+    "sst2": (SST2, "text-classification", "int8"),
+    "resnet": ("microsoft/resnet-50", "image-classification", "int8"),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", "ctc", "fp16"),
+    "modernbert": (*MODERNBERT, "fp16"),
 }
-MOST_TIME = {"fp16": 3, "int8": 6}
+CROPS = 120
 
 
-def plain(bundle, target, precision):
-    """At their defaults. The quantiser calibrates on the samples that then judge it."""
-    from onnxruntime.quantization import CalibrationDataReader, quantize_static
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    class Reader(CalibrationDataReader):
-        cases = map(np.load, sorted(bundle.glob("cases/samples-*"))[:8])
-
-        def get_next(self):
-            case = next(self.cases, {})
-            return {key[6:]: case[key] for key in case if key.startswith("input/")} or None
-
-    if precision == "int8":
-        return quantize_static(bundle / "model/model.onnx", target, Reader())
-    converted = OnnxModel(convert_float_to_float16(onnx.load(bundle / "model/model.onnx")))
-    converted.topological_sort()
-    onnx.save(converted.model, target)
+def crops(photographs, folder, seed):
+    rng = np.random.default_rng(seed)
+    pictures = [Image.open(path).convert("RGB") for path in sorted(photographs.iterdir())]
+    folder.mkdir()
+    for at in range(CROPS):
+        picture = pictures[at % len(pictures)]
+        side = int(min(picture.size) * rng.uniform(0.4, 1))
+        left, top = (rng.integers(size - side + 1) for size in picture.size)
+        picture.crop((left, top, left + side, top + side)).save(folder / f"{at}.jpg")
+    return str(folder)
 
 
-def compare(root, name, pictures):
-    checkpoint, task, precision, goal = MODELS[name]
+def entries(root, name, photographs):
+    checkpoint, task, precision = MODELS[name]
     keys = {"checkpoint": checkpoint, "task": task, "target": "jetpack-6.2", "runtime": "tensorrt"}
-    keys["untrained"] = ["classifier.*"] * (checkpoint == MODERNBERT[0])
-    if precision == "int8":
-        keys["samples"] = str(pictures if "image" in task else REVIEWS)
-    lines = ["[defaults]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
-    lines += ["axes.batch = [1, 4]"] * (task == "ctc")
-    lines += ["[models.full]", "[models.own]", f'precision = "{precision}"']
-    lines += ["[models.plain]", 'onnx = "plain.onnx"']
-    (root / "models.toml").write_text("\n".join(lines))
+    keys |= {"untrained": ["classifier.*"] * (checkpoint == MODERNBERT[0]), "axes.batch": [1, 4]}
+    tables = {"defaults": keys, "models.full": {}, "models.qualify": {"precision": precision}}
+    tables["models.modelopt"] = {"onnx": "modelopt.onnx"}
+    if "image" in task:
+        keys["samples"], again = (crops(photographs, root / f"draw{n}", n) for n in range(2))
+        tables["models.other-draw"] = {"precision": precision, "samples": again}
+    elif precision == "int8":
+        keys |= {"samples": str(HERE.parents[1] / "samples/reviews.txt"), "axes.sequence": [2, 128]}
+    return "\n".join(
+        line
+        for title, table in tables.items()
+        for line in (f"[{title}]", *(f"{key} = {json.dumps(v)}" for key, v in table.items()))
+    )
+
+
+def compare(root, name, args):
+    (root / "models.toml").write_text(entries(root, name, args.photographs))
     env = os.environ | {"QUALIFY_CACHE": str(root / ".cache")}
 
-    def run(model, *args, cold=True):
+    def run(model, *options, cold=False):
         if cold:
             shutil.rmtree(root / ".cache", ignore_errors=True)
-        command = [sys.executable, "-m", "pytest", "--model", model, *args]
+        command = [sys.executable, "-m", "pytest", "--model", model, *options]
         seconds = measure(f"{name}, {model}", command, root, env, must_pass=False).seconds
-        return seconds, json.loads((root / "reports" / model / "signoff.json").read_text())
+        found = json.loads((root / "reports" / model / "signoff.json").read_text())
+        built, shares = found.get("engine_build", {}), found.get("multiply_adds", {}).get("shares")
+        print(f"  {found['verdict']} {found['reasons'][:1]}; samples {found['sample_agreement']}")
+        print(f"  {shares}, {built.get('plan')}, {built.get('engine_bytes', 0) / 1e6:.0f} MB")
+        if half := built.get("in_fp16"):
+            print(f"  in FP16: {half['plan']}, {half['engine_bytes'] / 1e6:.0f} MB", flush=True)
+        return seconds
 
-    (full, _), (seconds, own) = run("full"), run("own")
-    plain(root / "reports/full", root / "plain.onnx", precision)
-    theirs = run("plain", "-x", cold=False)[1]
-    work = own.get("multiply_adds", {})
-    print(
-        f"  qualify: {own['verdict']} {own['reasons'][:1]}, {own['agreement']['summary']}\n"
-        f"  {work.get('shares', {}).get(precision, 0):.1%} in {precision} (goal {goal:.0%}), "
-        f"{work.get('file_bytes', 0) / 1e6:.0f} MB, "
-        f"{seconds / full:.2f} x the FP32 run (goal {MOST_TIME[precision]})\n"
-        f"  onnxruntime: {theirs['verdict']} {theirs['reasons'][:1]}",
-        flush=True,
-    )
+    full = run("full", cold=True)
+    print(f"  {run('qualify', cold=True) / full:.2f} x the FP32 run, both cold", flush=True)
+    if "other-draw" in (root / "models.toml").read_text():
+        run("other-draw")
+    if args.modelopt and MODELS[name][2] == "int8":
+        method = "entropy" if name == "resnet" else "max"
+        script = [HERE / "modelopt_file.py", root / "reports/full", root / "modelopt.onnx", method]
+        subprocess.run([args.modelopt, *script], check=True, capture_output=True)
+        run("modelopt", "-k", "argmax_on_samples or engine_builds or precision")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"among {', '.join(MODELS)}")
-    parser.add_argument("--pictures", type=Path, help="at least 75 photographs, for resnet")
+    parser.add_argument("--modelopt", metavar="PYTHON")
+    parser.add_argument("--photographs", type=Path, help="a folder of them, for resnet")
     args = parser.parse_args()
-    for name in args.names or [name for name in MODELS if args.pictures or name != "resnet"]:
+    for name in args.names or [name for name in MODELS if args.photographs or name != "resnet"]:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(Path(scratch), name, args.pictures and args.pictures.resolve())
+            compare(Path(scratch), name, args)

@@ -11,11 +11,9 @@ from exporting import dynamic_int8, load
 from in_process import judge
 from project import classifier
 
-from qualify.conversion import int8, ranges
 from qualify.evidence import FileUnderTest, SampleCount, WorkShares
 from qualify.graph import half
 from qualify.graph.footprint import multiply_adds
-from qualify.graph.sessions import open_copy
 from qualify.portable.judge.scale import Sizes
 
 OWN = {"checkpoint": "weights", "task": "small_tasks:Small", "options": {"head": "cosine"}}
@@ -54,7 +52,7 @@ def test_layer_that_would_overflow_is_kept_in_fp32(root):
 def test_layer_that_loses_most_is_spared(root, precision, size):
     found = judge(root, **flawed({"cancelling": size}), precision=precision)
     assert "moves the outputs" in outcome(found)[1]["/model/outer/MatMul"]
-    assert "80% of this file's multiply-adds are still in FP32" in found.caveats
+    assert outcome(found)[0][{"fp16": "fp32", "int8": "fp16"}[precision]] > 0.5
 
 
 @pytest.mark.parametrize(
@@ -173,30 +171,3 @@ def test_rejected_file_ends_with_an_entry_that_converts(judged):
     )
     (entry,) = tomllib.loads(message.rpartition("in models.toml:")[2])["models"].values()
     assert entry["precision"] == "int8" and "onnx" not in entry and entry["samples"]["path"]
-
-
-@pytest.mark.parametrize(
-    ("node", "shape", "weight"),
-    [
-        ("MatMul", (3, 5, 4), (4, 6)),
-        ("Gemm<transB = 1, alpha = 2.0>", (3, 4), (6, 4)),
-        ("Conv", (3, 4, 5, 5), (6, 4, 3, 3)),
-        ("Conv<pads = [1, 1, 1, 1]>", (3, 4, 5, 5), (6, 4, 3, 3)),
-        ("Conv<group = 2>", (3, 4, 5, 5), (6, 2, 3, 3)),
-    ],
-)
-def test_evening_a_layers_input_changes_no_value(node, shape, weight):
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal(shape, np.float32) + 3
-    model = graph(
-        f"(float{list(shape)} x, float{list(weight)} w) => (float y) {{ y = {node}(x, w) }}"
-    )
-    model.graph.outputs[0].shape, stored = None, model.graph.inputs.pop()
-    stored.const_value = onnx_ir.tensor(rng.standard_normal(weight, np.float32), name="w")
-    model.graph.register_initializer(stored)
-    before = open_copy(model, 1).run({"x": x})["y"]
-    rows = np.moveaxis(x, 1 if "Conv" in node else -1, -1).reshape(-1, 4)
-    found = ranges._best(model.graph[0], ranges._Seen([rows.min(0), rows.max(0)], [rows]))
-    assert (found.centre is None) == ("pads" in node or "group" in node)
-    int8._isolate(model, {"y": found})
-    np.testing.assert_allclose(open_copy(model, 1).run({"x": x})["y"], before, atol=1e-4)
