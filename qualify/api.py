@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench import inspections
+from qualify.bench import generation, inspections
 from qualify.bench.predictions import predictions
 from qualify.bench.recorder import Recorder
 from qualify.bench.sample_results import SampleResults, assert_case_agrees, assert_right_together
 from qualify.bench.trial import Trial
+from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.diagnosis.mismatch import Mismatch
 from qualify.errors import MISMATCH, Unjudged, assert_none
@@ -100,7 +101,7 @@ class Export:
 
     @property
     def path(self) -> Path:
-        """The ONNX file. Read it; do not change it."""
+        """The ONNX file, or of several the one that the last step calls. Do not change it."""
         return self._path
 
     def compare(self, inputs: Case | Sequence[Any]) -> Comparison:
@@ -121,18 +122,33 @@ class Export:
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         """The file's decision for each raw input. With several outputs, each is a dict."""
         rows, most = _listed(inputs), self._bench.reference.space.batch.high
-        decisions = []
+        decisions: list[Any] = []
         for chunk in (rows[at : at + most] for at in range(0, len(rows), most)):
             result = self.compare(chunk)
             result._assert_measured()
             if result._result.inside:  # It rejects the file anyway, so it is explained here.
                 result.assert_parity()
+            if self._bench.reference.facts.decoding:
+                decisions += self._texts(result._trial.batch)[: len(chunk)]
+                continue
             rules, labels = self._bench.rules, self._bench.reference.facts.labels
             count = len(result._trial.batch.rows)
             columns = predictions(rules, labels, result.actual, result.valid, count)
             for row in list(zip(*columns.values()))[: len(chunk)]:
                 decisions.append(row[0] if len(row) == 1 else dict(zip(columns, row)))
         return decisions
+
+    def _texts(self, batch: Batch) -> list[str]:
+        return self._bench.reference.text_of(generation.file_tokens(self._bench, batch))
+
+    def assert_same_texts(self) -> bool:
+        """Running free on the samples, it writes what `generate()` does. False if it cannot."""
+        if decodes := self._bench.reference.facts.decoding is not None:
+            self.compare_samples()
+            texts, partings = generation.compare_texts(self._bench)
+            self._recorder.send([texts])
+            assert_none("The file writes another text than PyTorch", partings, cause=MISMATCH)
+        return decodes
 
     def fails(self, case: Case) -> bool:
         """Whether the case crashes or lacks parity."""

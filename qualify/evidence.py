@@ -77,6 +77,7 @@ class Origin:
     warnings: list[str] = field(default_factory=list)
     calibration: str | None = None
     spared: list[Spared] = field(default_factory=list)
+    layout: list[str] = field(default_factory=list)  # Of an export: the part for each call.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,15 @@ class SampleCount:
     columns: dict[str, str] = field(default_factory=dict)
     skipped: int = 0
     sha256: str = ""
+
+
+@dataclass(frozen=True)
+class Texts:
+    """How the file's greedy texts for the samples compare with PyTorch's."""
+
+    total: int
+    same: int
+    tied: int  # They part where PyTorch's two tokens are too close to call.
 
 
 @dataclass(frozen=True)
@@ -251,6 +261,7 @@ class Refusal:
     module: str
     reason: str
     advice: str
+    file: str = ""
 
 
 @dataclass(frozen=True)
@@ -294,6 +305,7 @@ Record = (
     | TargetCheck
     | Criteria
     | TestOutcome
+    | Texts
     | Untrained
 )
 R = TypeVar("R", bound=Record)

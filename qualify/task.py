@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qualify.calls import Axes as Axes
+from qualify.calls import Call
 from qualify.portable.judge.decision import Decision
+from qualify.portable.runners.decoding import Decoding
 
 if TYPE_CHECKING:
     import torch
 
 Row = dict[str, np.ndarray]
-Axes = tuple[str | None, ...]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Axis:
     window: int | None = None  # Attention's, at whose edges exports go wrong.
     needs: tuple[str, int, int] | None = None  # (other, each, more): size >= other x each + more.
     opt: int | None = None  # What TensorRT tunes its kernels for. Absent: a typical sample's size.
+    pads: bool = True  # Otherwise all rows of a batch have one size.
+    counts_calls: bool = False  # qualify sets it on a loop's `steps`.
 
     @staticmethod
     def of(given: Axis | Sequence[int] | Mapping[str, int]) -> Axis:
@@ -71,6 +75,7 @@ class Task:
     axes: dict[str, Any] = {"batch": (1, 8)}  # Each is anything that `Axis.of` takes.
     labels: Sequence[str] = ()
     option_types: Mapping[str, Any] | None = None  # None: any options are taken.
+    carried: Mapping[str, str] = {}  # Each input that is fed back -> the output that feeds it.
 
     padding_by_input: Mapping[str, int] = {}
     rows_ignore_padding = False  # A claim, which qualify tests before relying on it.
@@ -103,6 +108,10 @@ class Task:
         """One row of these sizes, without the batch axis, drawn from `rng` alone."""
         raise NotImplementedError(f"{type(self).__name__} must define generate()")
 
+    def start(self, batch: int) -> Any:
+        """The first value of each `carried` input, in that order or by name."""
+        raise NotImplementedError(f"{type(self).__name__} must define start()")
+
     def encode(self, sample: Any) -> Row:
         """One real input as a row. By default it is already one: a mapping, or the sole input."""
         first, *others = self.inputs
@@ -117,12 +126,25 @@ class Task:
         return []
 
     def forward(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
-        """A tensor, or a tuple in the order of `outputs`."""
+        """A tensor, or a tuple in the order of `outputs` and then of `carried`."""
         return model(*inputs.values())
 
     def forward_for_export(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
         """The same function, in a form that survives tracing. The reference never uses it."""
         return self.forward(model, inputs)
+
+    def calls(self, model: torch.nn.Module, example: Row) -> list[Call]:
+        """Private. What is exported, in the order of its first use."""
+        outputs = {name: output.axes for name, output in self.outputs.items()}
+        return [Call(self.inputs, outputs, example, self.forward_for_export)]
+
+    def decoding(self) -> Decoding | None:
+        """Private. For a model that is fed its own tokens."""
+        return None
+
+    def text_of(self, tokens: list[int]) -> str:
+        """Private. For the same."""
+        raise NotImplementedError
 
     def sizes_of_output_axes(self, sizes: dict[str, int]) -> dict[str, int]:
         """A row's size along axes that only outputs have."""

@@ -10,6 +10,7 @@ from qualify.cache.keys import about_file, own_code
 from qualify.candidate.candidate import Candidate
 from qualify.cases.space import Space
 from qualify.portable.arrays import Arrays, Shape
+from qualify.portable.runners.script import MODEL
 from qualify.reference.facts import probe_batch
 from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
@@ -55,7 +56,9 @@ def conditions_between(
 ) -> list[Condition]:
     """Those of either side that hold at only one of the two shapes."""
     grid, _ = _grid(reference.space)
-    if not all(shape[axis] in sizes for shape in shapes for axis, sizes in grid.sizes.items()):
+    if reference.facts.loop or not all(
+        shape[axis] in sizes for shape in shapes for axis, sizes in grid.sizes.items()
+    ):
         return []
     first, second = (tuple(n.index(s[a]) for a, n in grid.sizes.items()) for s in shapes)
     sides = (torch_side(reference), _graph_side(candidate, grid.axes, grid.axes))
@@ -99,7 +102,7 @@ def _graph_side(candidate: Candidate, sizes: Shape, live: dict[str, Number]) -> 
     from qualify.regimes.graph_side import read_graph
     from qualify.regimes.step import Tensor
 
-    signature, file, inputs = candidate.signature, candidate.findings.file, {}
+    signature, file, inputs = candidate.signature, candidate.parts[MODEL].findings.file, {}
     for ours, theirs in signature.binding.inputs.items():
         tensor = signature.inputs[ours]
         counts = tuple((sizes[axis], live[axis]) for axis in tensor.axes[1:] if axis)

@@ -11,6 +11,7 @@ from qualify.candidate.candidate import Candidate
 from qualify.cases.case import Case, case_id
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Rule
+from qualify.portable.judge.steps import located
 from qualify.reference.reference import Reference
 from qualify.run import step
 
@@ -37,7 +38,8 @@ class Bench:
         self.candidate.assert_names()
         self.candidate.assert_loads()
         asked = questions(self.reference, self.candidate, self.plan.group("samples"))
-        return [Trials(q, self.reference, self.candidate.graph.picks) for q in asked if q]
+        picks = self.candidate.graph.picks and not self.candidate.script.loops
+        return [Trials(question, self.reference, picks) for question in asked if question]
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -62,6 +64,8 @@ class Bench:
             inside=self.reference.space.holds(batch.shape) and not nan,
             unrounded=[deviation for trial in graph for deviation in trial.result.deviations],
         )
+        if (script := whole.question.script).loops:
+            result = located(result, script.place)
         outcome = Outcome(result, whole, graph[0] if result.graph_is_wrong else whole)
         self.results.setdefault(name, result)
         if sum(array.nbytes for array in (batch.inputs | whole.actual).values()) <= _KEPT_BYTES:

@@ -71,7 +71,11 @@ def _variants(start: Case, facts: Facts) -> Iterator[Case]:
     space = facts.space
     yield from (replace(start, rows={}), space.ragged(dict(start.shape)))
     yield from (replace(start, content=content) for content in space.contents[1:])
-    floats = [name for name, tensor in facts.inputs.items() if "float" in tensor.dtype]
+    floats = [
+        name
+        for name, tensor in facts.inputs.items()
+        if "float" in tensor.dtype and not tensor.implied
+    ]
     yield from (replace(start, content=f"{name} {how}") for how in _CHANGES for name in floats)
     yield from (replace(start, content=content) for content in space.stress_contents)
 

@@ -1,7 +1,7 @@
 """How close a simulated FP16 graph comes to overflowing, and where."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,15 +31,25 @@ class Peak:
 
 def peaks(question: Question, batches: list[Batch]) -> list[Peak]:
     """Each rounded tensor's largest magnitude over the batches, in graph order."""
-    model, rounded = question.form.graph()
+    parts = question.script.parts
+    found = ((part, peak) for part in parts for peak in _peaks_of(part, question, batches))
+    return [replace(p, node=f"{part}.onnx: {p.node}") if parts[1:] else p for part, p in found]
+
+
+def _peaks_of(part: str, question: Question, batches: list[Batch]) -> list[Peak]:
+    model, rounded = question.form.graph(part)
     if not rounded:
         return []
     names = tap_extremes(model, [tensor.unrounded for tensor in rounded])
-    runner, binding = question.form.open_copy(model), question.binding
+    tapped, runs = {part: question.form.open_copy(model)}, []
     del model
-    fetched = (runner.run(binding.feed(batch.inputs | batch.implied)) for batch in batches)
-    runs = [[outputs[name] for name in names] for outputs in fetched]
-    results = np.array(runs, np.float64).reshape(len(batches), len(rounded), 3)
+    for batch in batches:
+        for called in question.calls(batch, tapped):
+            if called.binding.part == part:
+                runs.append([called.fetched[name] for name in names])
+                if called.step < 0:
+                    break
+    results = np.array(runs, np.float64).reshape(len(runs), len(rounded), 3)
     found = []
     for tensor, (highs, lows, sums) in zip(rounded, results.transpose(1, 2, 0)):
         # What is infinite before it is rounded, such as log(0), is no overflow.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -19,10 +20,14 @@ from qualify.portable.judge.rule import Expectation, Rule
 
 def false_declarations(bench: Bench, trial: Trial) -> Iterator[tuple[str, bool]]:
     """Each with whether it is harmless."""
-    arrays = trial.batch.inputs | trial.batch.implied | trial.actual
-    dims, where = {n: a.shape for n, a in arrays.items()}, describe_shape(trial.batch.shape)
-    for text, harmless in bench.candidate.signature.false_shapes(dims):
-        yield text if harmless else f"at {where}: {text}", harmless
+    where, script = describe_shape(trial.batch.shape), trial.question.script
+    for called in islice(trial.question.calls(trial.batch), len(script.bindings)):
+        part, used = bench.candidate.parts[called.binding.part], called.binding
+        names = (*used.outputs.values(), *used.carried.values())
+        arrays = called.feed | {name: called.fetched[name] for name in names}
+        for text, harmless in part.signature.false_shapes({n: a.shape for n, a in arrays.items()}):
+            told = bench.candidate.about(part, text)
+            yield told if harmless else f"at {where}: {told}", harmless
 
 
 def window_steps(bench: Bench, windows: dict[str, int]) -> Iterator[str]:
@@ -48,8 +53,8 @@ def window_steps(bench: Bench, windows: dict[str, int]) -> Iterator[str]:
 
 
 def unoptimised_mismatches(bench: Bench, cases: list[Case]) -> Iterator[str]:
-    runner = bench.candidate.form.open(optimise=False)
-    for trial in (bench.trials[0].run(case, runner=runner) for case in cases):
+    runners = bench.candidate.form.open(optimise=False)
+    for trial in (bench.trials[0].run(case, runners=runners) for case in cases):
         if trial.result.fault:
             yield f"at {describe_shape(trial.batch.shape)}: {trial.result.worst.summary}"
 
@@ -71,7 +76,9 @@ def moves_with_batch_mates(bench: Bench, trial: Trial) -> float:
     batch, runs = trial.batch, bench.reference.runs
     facts, arrays = bench.reference.facts, (batch.inputs, batch.implied)
     copies = ({name: a[:1].repeat(len(a), 0) for name, a in part.items()} for part in arrays)
-    twins = replace(batch, inputs=next(copies), implied=next(copies))
+    twins = replace(
+        batch, inputs=next(copies), implied=batch.implied if facts.loop else next(copies)
+    )
     rules = {
         n: rule for n, rule in _strict(bench).items() if facts.outputs[n].axes[:1] == ("batch",)
     }

@@ -105,6 +105,8 @@ class Plan:
     def _regimes(self) -> Regimes:
         if self._run.depth == "smoke":
             return Regimes()
+        if self._reference.facts.loop:
+            return Regimes(gaps=["the code of a loop is not read"])
         if self._candidate is None:
             return Regimes(gaps=list(analysis.torch_side(self._reference).gaps))
         found = analysis.regimes(self._reference, self._candidate)

@@ -1,5 +1,6 @@
 """One way of running the file, with the rules and limits that such a run is held to."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from qualify.candidate.form import Form
@@ -7,43 +8,54 @@ from qualify.cases.batches import Batch
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.limit import Limit, Noise, SampleError, limit_for
 from qualify.portable.judge.rule import Rule
-from qualify.portable.runners.runner import Binding, Runner
+from qualify.portable.runners.runner import Runner, Runners
+from qualify.portable.runners.script import MODEL, Called, Script
 from qualify.run import step
 
 
 @dataclass
 class Question:
     form: Form
-    binding: Binding
+    script: Script
     rules: dict[str, Rule]
     on_samples: dict[str, SampleError]  # For the outputs whose rounding cannot be taken out.
 
     def limit(
-        self, name: str, unusual: bool = False, by_rate: bool = False, noise: Noise | None = None
+        self,
+        name: str,
+        unusual: bool = False,
+        by_rate: bool = False,
+        sample: bool = True,
+        noise: Noise | None = None,
     ) -> Limit:
         rule, on_samples = self.rules[name], self.on_samples.get(name)
-        return limit_for(rule.policy, rule.sizes.typical, noise, on_samples, unusual, by_rate)
+        typical = rule.sizes.typical
+        return limit_for(rule.policy, typical, noise, on_samples, unusual, by_rate, sample)
 
     def with_errors(self, on_samples: dict[str, SampleError]) -> "Question":
         known = replace(self, on_samples=on_samples)
         rules = {name: replace(rule, limit=known.limit(name)) for name, rule in self.rules.items()}
         return replace(known, rules=rules)
 
-    def outputs(self, batch: Batch, runner: Runner | None = None) -> Arrays:
+    def outputs(self, batch: Batch, runners: Runners | None = None) -> Arrays:
         """The file's outputs, by the task's names."""
-        return self.binding.run(runner or self.form.runner, batch.inputs | batch.implied)
+        return self.script.run(runners or self.form.runners, batch.inputs | batch.implied)
+
+    def calls(self, batch: Batch, changed: Runners | None = None) -> Iterator[Called]:
+        """Each call, with these runners in place of the form's own."""
+        runners = {**self.form.runners, **(changed or {})}
+        return self.script.calls(runners, batch.inputs | batch.implied)
 
     def outputs_and_picks(self, batch: Batch) -> tuple[Arrays, Arrays]:
-        """The same, and the indices that TopK and ArgMax picked on the way."""
+        """Of a single call: the outputs, and the indices that TopK and ArgMax picked on the way."""
         runner, names = self._tapped
-        fetched = runner.run(self.binding.feed(batch.inputs | batch.implied))
-        outputs = {ours: fetched[theirs] for ours, theirs in self.binding.outputs.items()}
-        return outputs, {name: fetched[name] for name in names}
+        (called,) = self.calls(batch, {MODEL: runner})
+        return called.outputs, {name: called.fetched[name] for name in names}
 
     @step
     def _tapped(self) -> tuple[Runner, list[str]]:
         from qualify.graph.taps import tap_picks
 
-        model, _ = self.form.graph()
+        model, _ = self.form.graph(MODEL)
         names = tap_picks(model)
         return self.form.open_copy(model), names

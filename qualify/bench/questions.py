@@ -27,7 +27,7 @@ def questions(
     reference: Reference, candidate: Candidate, samples: list[Case]
 ) -> tuple[Question, Question | None]:
     """That of the file as it is, and that of its graph alone if the two can be parted."""
-    facts, runs, binding = reference.facts, reference.runs, candidate.signature.binding
+    facts, runs = reference.facts, reference.runs
 
     def of(form: Form) -> Question:
         rules = rules_for(facts.outputs, reference.entry, form.policies, form.unrounded)
@@ -36,7 +36,7 @@ def questions(
         ):
             expected = (runs.expect(runs.batch(case)) for case in samples)
             rules[name] = knowing_samples(name, rules[name], expected)
-        return Question(form, binding, rules, {})
+        return Question(form, candidate.script, rules, {})
 
     whole = of(candidate.form)
     if candidate.unrounded and not facts.rounds:

@@ -63,7 +63,8 @@ class Recorder:
         """Offer a case to the replay."""
         plan, name = self.criteria.plan, case_id(case)
         if self._bundled.wants(name, group):
-            implied = {key: a for key, a in batch.implied.items() if key in plan.binding.inputs}
+            taken = {key for binding in plan.script.bindings for key in binding.inputs}
+            implied = {key: array for key, array in batch.implied.items() if key in taken}
             expected = self.bench.trials[0].without_ties(batch, expected)
             sample, inputs = self.bench.plan.is_sample(case), batch.inputs | implied
             self._run.send(

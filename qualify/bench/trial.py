@@ -12,7 +12,7 @@ from qualify.portable.judge.constants import MARGIN, NOISE_MARGIN, REDRAWS, WIDE
 from qualify.portable.judge.limit import Limit, Noise
 from qualify.portable.judge.result import Deviation, Result
 from qualify.portable.judge.rule import Expectation
-from qualify.portable.runners.runner import Runner, RuntimeFault
+from qualify.portable.runners.runner import Runners, RuntimeFault
 from qualify.reference.reference import Reference
 
 
@@ -54,22 +54,25 @@ class Trials:
         wild = case.content.partition(":")[0] not in (*self._facts.space.contents, "tokens")
         limits = {
             name: question.limit(
-                name, case.content != "natural", sample or (wild and not question.on_samples)
+                name,
+                case.content != "natural",
+                sample or (wild and not question.on_samples),
+                sample,
             )
             for name in question.rules
         }
         return batch, replace(self._runs.expect(batch), limits=limits)
 
-    def run(self, case: Case, sample: bool = False, runner: Runner | None = None) -> Trial:
-        trial = self._once(case, sample, runner)
+    def run(self, case: Case, sample: bool = False, runners: Runners | None = None) -> Trial:
+        trial = self._once(case, sample, runners)
         if not trial.result.worst.measured:
             return trial
-        return self._allowing_chance(case, self._allowing_noise(trial), runner)
+        return self._allowing_chance(case, self._allowing_noise(trial), runners)
 
-    def _once(self, case: Case, sample: bool, runner: Runner | None) -> Trial:
+    def _once(self, case: Case, sample: bool, runners: Runners | None) -> Trial:
         question, (batch, expectation) = self.question, self.expect(case, sample)
         try:
-            trial = Trial.of(question, batch, expectation, question.outputs(batch, runner))
+            trial = Trial.of(question, batch, expectation, question.outputs(batch, runners))
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
             # If PyTorch cannot run the batch either, this raises, and `axes` takes the blame.
@@ -129,13 +132,13 @@ class Trials:
         noise = Noise(NOISE_MARGIN * found.error, NOISE_MARGIN * found.ratio)
         return noise if found.measured else None
 
-    def _allowing_chance(self, case: Case, trial: Trial, runner: Runner | None) -> Trial:
+    def _allowing_chance(self, case: Case, trial: Trial, runners: Runners | None) -> Trial:
         """INT8 throws a row far off now and then. A fault does so with other content too."""
         missed = {d.output: self._rows(d) for d in trial.result.deviations if d.fault and d.by_row}
         missed = {name: rows for name, rows in missed.items() if rows and case.shape}
         for draw in range(REDRAWS):
             if any(missed.values()):
-                again = self._once(replace(case, seed=case.seed + draw + 1), False, runner).result
+                again = self._once(replace(case, seed=case.seed + draw + 1), False, runners).result
                 for deviation in again.deviations:
                     if deviation.measured and deviation.output in missed:
                         missed[deviation.output] &= self._rows(deviation)

@@ -1,18 +1,20 @@
-"""Parses and builds one file. Run as a process, because the builder may abort or run away."""
+"""Parses and builds each part. Run as a process, because the builder may abort or run away."""
 
 import contextlib
 import json
 import os
 import re
 import sys
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import tensorrt_rtx as trt
 
 from qualify.builder.log import compiled_plan, plain
-from qualify.evidence import EngineBuild, Refusal
+from qualify.evidence import CompiledPlan, EngineBuild, Refusal
 from qualify.lifetime import exit_with_parent
 from qualify.portable.runners.build import Profile
 from qualify.portable.runners.runner import RuntimeFault
@@ -125,14 +127,38 @@ def build(job: Job, scratch: Path) -> EngineBuild:
     modules = editing.modules_of(node, job.own_export) if node else []
     advice = knowledge.advice(node.op_type if node else "", first.reason)
     refusal = Refusal(
-        editing.label(node) if node else "", "".join(modules[-1:]), first.reason, advice
+        editing.label(node) if node else "",
+        "".join(modules[-1:]),
+        first.reason,
+        advice,
+        Path(job.path).name,
     )
     return replace(unbuilt, left_out=left_out, refusal=refusal)
+
+
+def _added(first: EngineBuild, second: EngineBuild) -> EngineBuild:
+    """The engines of two parts, told as one."""
+    ours, theirs, refusal = first.plan, second.plan, first.refusal or second.refusal
+    plan = None
+    if ours and theirs:
+        products = dict(Counter(ours.products) + Counter(theirs.products))
+        fused = ours.fused_attentions + theirs.fused_attentions
+        plan = CompiledPlan(ours.kernels + theirs.kernels, products, fused)
+    halves = [replace(side.in_fp16 or side, in_fp16=None) for side in (first, second)]
+    return replace(
+        first,
+        engine_bytes=0 if refusal else first.engine_bytes + second.engine_bytes,
+        plan=plan,
+        left_out=first.left_out + second.left_out,
+        refusal=refusal,
+        in_fp16=_added(*halves) if first.in_fp16 or second.in_fp16 else None,
+    )
 
 
 if __name__ == "__main__":
     exit_with_parent()
     folder = Path(sys.argv[1])
-    built = build(Job(**json.loads((folder / "job.json").read_bytes())), folder)
+    jobs = json.loads((folder / "job.json").read_bytes())
+    built = reduce(_added, (build(Job(**job), folder) for job in jobs))
     (folder / "result.json").write_text(json.dumps(asdict(built)))
     os._exit(0)

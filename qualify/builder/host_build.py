@@ -32,24 +32,28 @@ class HostBuild:
         return "" if version_of("tensorrt-rtx") else INSTALL
 
     @step
-    def _job(self) -> dict[str, object]:
+    def _jobs(self) -> dict[str, dict[str, object]]:
+        """By part."""
         file, target = self._candidate, self._entry.profile
         assert target is not None
         file.assert_data_whole()
         file.assert_names()
         return {
-            "profile": file.signature.profile(self._reference.space, self._reference.typical_shape),
-            # It offers no Jetson's GPU. These are the nearest to Orin's and to Thor's.
-            "gpu": "SM86" if target.before("10.13") else "SM120",
-            "plugins": target.plugins,
-            "own_export": not self._entry.onnx,
-            "has_pairs": file.graph.has_qdq,
+            name: {
+                "profile": part.profile,
+                # It offers no Jetson's GPU. These are the nearest to Orin's and to Thor's.
+                "gpu": "SM86" if target.before("10.13") else "SM120",
+                "plugins": target.plugins,
+                "own_export": not self._entry.onnx,
+                "has_pairs": part.graph.has_qdq,
+            }
+            for name, part in file.parts.items()
         }
 
     @property
     def _key(self) -> list[object]:
         hashes = self._candidate.artifact.hashes
-        return about_file(hashes, self._job, own_code("builder", "portable/runners"))
+        return about_file(hashes, self._jobs, own_code("builder", "portable/runners"))
 
     def start(self) -> None:
         """Begin now, unless the cache has the result."""
@@ -60,7 +64,8 @@ class HostBuild:
         from qualify.builder.process import BuilderProcess
 
         self._reference.run.progress("building the engine with NVIDIA's builder")
-        return BuilderProcess(self._job | {"path": str(self._candidate.path)})
+        parts = self._candidate.parts
+        return BuilderProcess([job | {"path": str(parts[n].path)} for n, job in self._jobs.items()])
 
     def close(self) -> None:
         if self._process:
@@ -75,7 +80,8 @@ class HostBuild:
         built = self._reference.memo.value(self._key, EngineBuild, wait)
         # It has no --fp16, so its plan is not the one that the device will make.
         plan = None if self._entry.engine == "fp16" else built.plan
-        return replace(built, plan=plan, attentions=self._candidate.graph.attentions)
+        attentions = sum(part.graph.attentions for part in self._candidate.parts.values())
+        return replace(built, plan=plan, attentions=attentions)
 
     def assert_builds(self) -> None:
         built = self.result
@@ -84,6 +90,7 @@ class HostBuild:
             self._reference.run.send(caveat)
         if refusal := built.refusal:
             lines = {
+                "file": refusal.file * (len(self._candidate.parts) > 1),
                 "node": refusal.node,
                 "module": refusal.module,
                 "reason": refusal.reason,

@@ -20,10 +20,10 @@ MEMORY_SHARE = 0.6  # Of the machine's. The tests that run meanwhile need the re
 
 
 class BuilderProcess:
-    def __init__(self, job: dict[str, object]) -> None:
+    def __init__(self, jobs: list[dict[str, object]]) -> None:
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._folder = Path(self._scratch.name)
-        (self._folder / "job.json").write_text(json.dumps(job))
+        (self._folder / "job.json").write_text(json.dumps(jobs))
         command = [sys.executable, "-P", "-m", "qualify.builder.child", self._scratch.name]
         with open(self._folder / "log", "wb") as log:
             self._child = psutil.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)

@@ -28,7 +28,15 @@ _REPORTED = (
     ),
 )
 # Whole packages, so that no module that computes a cached result can be forgotten.
-_REFERENCE_CODE = ("task.py", "tasks", "cases", "reference", "portable/judge")
+_REFERENCE_CODE = (
+    "task.py",
+    "calls.py",
+    "tasks",
+    "cases",
+    "reference",
+    "portable/judge",
+    "portable/runners/decoding.py",
+)
 
 
 @cache

@@ -37,7 +37,7 @@ _EXPORTER_ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Artifact:
-    path: Path
+    paths: dict[str, Path]  # By part.
     sources: dict[str, Path]  # Name in the bundle's model/ folder -> where it is now.
     hashes: dict[str, str]
     processor: Path  # The folder that holds the tokenizer or processor.
@@ -203,4 +203,6 @@ def cached(slot: Path) -> Artifact | None:
 def _artifact(slot: Path, hashes: dict[str, str], origin: Origin) -> Artifact:
     folder = slot / "model"
     sources = {name: folder / name for name in hashes}
-    return Artifact(folder / "model.onnx", sources, hashes, folder, origin)
+    return Artifact(
+        {part: folder / f"{part}.onnx" for part in origin.layout}, sources, hashes, folder, origin
+    )

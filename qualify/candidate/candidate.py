@@ -1,26 +1,22 @@
-"""The file under test. The manual lists the members of `Candidate` that are public."""
+"""The files under test. The manual lists the members of `Candidate` that are public."""
 
 import contextlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from qualify.cache.keys import versions
-from qualify.candidate import processor
-from qualify.candidate.artifact import ExportJob, final_opset
+from qualify.candidate import processor, target_fit
+from qualify.candidate.artifact import Artifact, ExportJob, final_opset
 from qualify.candidate.converted import converted
-from qualify.candidate.findings import Findings
-from qualify.candidate.form import Form
+from qualify.candidate.form import Form, arithmetic_of
+from qualify.candidate.part import Part, parts_of, script_of
 from qualify.candidate.signature import Signature
-from qualify.candidate.supplied import gather, supplied_digest
-from qualify.candidate.work_shares import work_shares
-from qualify.errors import (
-    Failure,
-    Unjudged,
-    assert_none,
-    suggest,
-)
-from qualify.evidence import FileUnderTest, TargetCheck
-from qualify.portable.judge.policy import FP32, Arithmetic
+from qualify.candidate.supplied import gather, supplied_files
+from qualify.candidate.work_shares import record_work
+from qualify.errors import Failure, Unjudged, assert_none
+from qualify.evidence import FileUnderTest
+from qualify.portable.files import sha256
+from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
 from qualify.run import step
 
@@ -32,21 +28,13 @@ class Candidate:
         self._entry, self._run = entry, run = reference.entry, reference.run
         if entry.samples or entry.policy.quantised:
             _ = reference.samples  # Bad or too few samples are reported before any long step.
-        if path := entry.supplied:
-            digest = supplied_digest(entry, path)
-            self.findings = Findings(path, digest, reference)
-            self.graph = self.findings.outline()
-            self.artifact = gather(path, self.graph, digest, processor.saved_processor(reference))
-        else:
-            made = ExportJob(reference).run(meanwhile)
-            self.artifact = made = converted(made, reference) if entry.converts else made
-            self.findings = Findings(made.path, made.hashes["model.onnx"], reference)
-            self.graph = self.findings.outline()
-        self.path = self.artifact.path
-        self.form = self._form(self.graph.arithmetic)
+        self.artifact, self.parts = _obtain(reference, meanwhile)
+        *_, self._last = self.parts.values()
+        self.path, self.graph = self._last.path, self._last.graph
+        self.form = self._form(unrounded=False)
         self.policy = self.form.policy
-        pairs = self.graph.unrounded if self.policy.quantised else None
-        self.unrounded = self._form(pairs, unrounded=True) if pairs else None
+        pairs = self.policy.quantised and any(p.graph.unrounded for p in self.parts.values())
+        self.unrounded = self._form(unrounded=True) if pairs else None
         run.send(
             FileUnderTest(
                 self.artifact.hashes,
@@ -61,12 +49,21 @@ class Candidate:
             )
         )
 
-    def _form(self, arithmetic: dict[str, Arithmetic], unrounded: bool = False) -> Form:
-        """Only the outputs that the task names have a say in its precision."""
+    def _form(self, unrounded: bool) -> Form:
+        script = None
         with contextlib.suppress(Failure):  # The test that needs the signature reports it.
-            if bound := self.signature.binding.outputs:
-                arithmetic = {ours: arithmetic[theirs] for ours, theirs in bound.items()}
-        return Form(self.path, arithmetic, self._entry.engine, self._run.threads, unrounded)
+            script = self.script
+        found = arithmetic_of({n: p.graph for n, p in self.parts.items()}, script, unrounded)
+        paths = {name: part.path for name, part in self.parts.items()}
+        return Form(paths, found, self._entry.engine, self._run.threads, unrounded)
+
+    @step
+    def script(self) -> Script:
+        return script_of(self.parts, self._reference)
+
+    @property
+    def signature(self) -> Signature:
+        return self._last.signature
 
     @property
     def precision(self) -> str:
@@ -80,26 +77,22 @@ class Candidate:
     def offers_more_rows_than_the_task(self) -> bool:
         return self._reference.facts.single_row and self.signature.declares_dynamic_batch()
 
-    @step
-    def signature(self) -> Signature:
-        entry, facts = self._entry, self._reference.facts
-        for key, given, known in (
-            ("names", entry.names, [*facts.inputs, *facts.outputs]),
-            ("tolerance", entry.tolerance.model_extra or (), [*facts.outputs]),
-        ):
-            for name in set(given) - set(known):
-                problem = f"the task has no {name!r}. {suggest(name, known)}"
-                raise Unjudged(f"{entry.where(key)}: {problem}", blocking=True)
-        names = entry.names if entry.onnx else {}
-        return Signature(self.graph, facts.inputs, facts.outputs, names, facts.space.ranges)
+    def problems(self, find: Callable[[Part], Iterable[str]]) -> list[str]:
+        """What `find` says of each part, after its name if there are several."""
+        return [self.about(part, text) for part in self.parts.values() for text in find(part)]
+
+    def about(self, part: Part, text: str) -> str:
+        return f"{part.path.name}: {text}" if len(self.parts) > 1 else text
 
     def assert_data_whole(self) -> None:
-        problems = self.graph.data_problems(self.path.parent)
+        problems = self.problems(lambda part: part.graph.data_problems(part.path.parent))
         assert_none("The file's external data is broken", problems, blocking=True)
 
     def assert_names(self) -> None:
         title = "The file's inputs and outputs are not the task's"
-        problems = [*self.signature.name_problems(), *self.signature.other_tensors()]
+        problems = self.problems(
+            lambda p: [*p.signature.name_problems(), *p.signature.other_tensors()]
+        )
         assert_none(title, problems and [*problems, *self.lines_that_fit()], blocking=True)
 
     def lines_that_fit(self) -> Iterator[str]:
@@ -117,7 +110,7 @@ class Candidate:
     def assert_loads(self) -> None:
         self.assert_data_whole()
         try:
-            _ = self.form.runner
+            _ = self.form.runners
         except Failure as failure:
             if "BFLOAT16" in self.graph.dtypes and "implementation" in str(failure):
                 title = "The file computes in bfloat16, which onnxruntime cannot run on a CPU"
@@ -127,22 +120,28 @@ class Candidate:
 
     def checker_problems(self) -> list[str]:
         self.assert_data_whole()
-        return self.findings.checker_problems(self.artifact.hashes)
+        return self.problems(lambda part: part.findings.checker_problems(self.artifact.hashes))
 
     def stale_tokens(self) -> list[int] | None:
         """The tokens whose embeddings differ from the checkpoint's. None without tokens."""
         if not self._reference.facts.has_tokens:
             return None
         self.assert_data_whole()
-        tokens = self.findings.stale_tokens(self.artifact.hashes)
-        if tokens is None:
+        found = [part.findings.stale_tokens(self.artifact.hashes) for part in self.parts.values()]
+        if None in found:
             text = "The token table was not found in the graph, so rare tokens were only sampled."
             self._run.caveat(text)
-        return tokens
+        tokens = dict.fromkeys(token for own in found for token in own or ())
+        return None if found == [None] * len(found) else list(tokens)
 
     @property
     def has_processor(self) -> bool:
-        return bool(self.artifact.hashes.keys() - {"model.onnx", *self.graph.data_ends})
+        return bool(self.artifact.hashes.keys() - self.weight_files)
+
+    @property
+    def weight_files(self) -> set[str]:
+        """The ONNX files and their data, by their names in the bundle."""
+        return {f for n, part in self.parts.items() for f in (f"{n}.onnx", *part.graph.data_ends)}
 
     def processor_differences(self) -> list[str]:
         differences, caveats = processor.review(self._reference, self.artifact)
@@ -163,28 +162,27 @@ class Candidate:
 
     def target_problems(self, check: str) -> list[str]:
         """What one of the target's checks says cannot load. Its other findings become caveats."""
-        if check in ("tensor_volume", "memory"):
+        if check in target_fit.NEED_SIZES:
             self.assert_names()
-            self._run.send(self.findings.footprint(self.signature))
-        findings = self.findings.on_target(check, self.signature)
-        self._run.send(TargetCheck(check, findings))
-        for finding in findings:
-            if not finding.fatal:
-                self._run.caveat(f"{self._entry.target}: {finding.text}")
-        return [finding.text for finding in findings if finding.fatal]
+        return target_fit.problems(check, list(self.parts.values()), self.about, self._reference)
 
     def record_gains(self) -> None:
         """Note what share of the work is in low precision."""
-        if self.policy.exact or self.policy.any_layer_half:
-            return
-        self.assert_names()
-        shape = self._reference.space.usual
-        work = self.findings.multiply_adds(self.signature.dims_at(shape))
-        files = (self.artifact.sources.get(name) for name in ("model.onnx", *self.graph.data_ends))
-        found = work_shares(work, shape, sum(file.stat().st_size for file in files if file))
-        self._run.send(found)
-        if unknown := [item.node for item in work if not item.count]:
-            text = f"The shares of multiply-adds leave out {len(unknown)} nodes of unknown size"
-            self._run.caveat(f"{text}, first '{unknown[0]}'.")
-        if (full := found.shares.get(FP32.precision, 0)) > 0.5:
-            self._run.caveat(f"{full:.0%} of this file's multiply-adds are still in FP32.")
+        if not (self.policy.exact or self.policy.any_layer_half):
+            self.assert_names()
+            files = filter(None, map(self.artifact.sources.get, self.weight_files))
+            size = sum(file.stat().st_size for file in files)
+            record_work(list(self.parts.values()), size, self._reference)
+
+
+def _obtain(reference: Reference, meanwhile: Iterator[object]) -> tuple[Artifact, dict[str, Part]]:
+    if given := reference.entry.supplied:
+        paths, layout = supplied_files(given, reference)
+        # Taken first, so that a later change shows.
+        digests = {f"{name}.onnx": sha256(path) for name, path in paths.items()}
+        parts = parts_of(paths, layout, digests, reference)
+        data = {n: f for p in parts.values() for n, f in p.graph.data_files(p.path.parent).items()}
+        return gather(paths, digests, data, processor.saved_processor(reference)), parts
+    made = ExportJob(reference).run(meanwhile)
+    made = converted(made, reference) if reference.entry.converts else made
+    return made, parts_of(made.paths, made.origin.layout, made.hashes, reference)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from qualify.cache.digest import digest
 from qualify.cache.keys import own_code
 from qualify.candidate.artifact import Artifact, cached, final_opset, publish
+from qualify.candidate.part import parts_of, script_of
 from qualify.cases.case import case_id
 from qualify.conversion.calibration import calibration_cases
 from qualify.errors import Failure, raise_if_the_machines_fault
@@ -28,11 +29,11 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
         len(reference.samples.used),
         *map(case_id, calibration_cases(reference)),
     ]
-    code = own_code("conversion", "graph", "portable/judge")
+    code = own_code("conversion", "graph", "portable/judge", "portable/runners")
     slot = run.cache.use("export", digest(reference.model.key, full.hashes, keys, inputs, code))
     if not run.fresh and (found := cached(slot)):
         return found
-    from qualify.conversion.convert import convert
+    from qualify.conversion.convert import Export, convert
 
     with run.cache.lock(slot.name):
         if not run.fresh and (found := cached(slot)):
@@ -45,10 +46,14 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
             shutil.copytree(
                 full.processor,
                 folder,
-                ignore=shutil.ignore_patterns("model.onnx*"),
+                ignore=shutil.ignore_patterns("*.onnx*"),
                 dirs_exist_ok=True,
             )
-            spared = convert(full.path, folder / "model.onnx", reference, final_opset(entry))
+            parts = parts_of(full.paths, full.origin.layout, full.hashes, reference)
+            dims = {name: part.dims_at(reference.space.usual) for name, part in parts.items()}
+            export = Export(full.paths, script_of(parts, reference), dims)
+            del parts
+            spared = convert(export, folder, reference, final_opset(entry))
             source = f"{len(given.used)} samples from {given.source}, and generated inputs"
             made = publish(
                 slot, replace(full.origin, cached=False, calibration=source, spared=spared)

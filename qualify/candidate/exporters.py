@@ -5,11 +5,13 @@ import os
 import pickle
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from qualify.cache.usage import used_files, watching
+from qualify.calls import Axes, Call, in_order
 from qualify.candidate.artifact import ExportSettings
 from qualify.candidate.local_paths import strip_paths
 from qualify.cases.batches import build_batch
@@ -20,7 +22,7 @@ from qualify.evidence import Origin
 from qualify.graph import editing
 from qualify.lifetime import exit_with_parent
 from qualify.reference.checkpoint import Checkpoint
-from qualify.reference.loading import in_order, load
+from qualify.reference.loading import load
 from qualify.task import Task
 
 
@@ -29,47 +31,71 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
 
     task, model = load(entry, checkpoint)
     _fold_parametrizations(model)
-    space = Space.of(task)
-    example = build_batch(task, space.traced).inputs
-    tensors = tuple(torch.from_numpy(array) for array in example.values())
-    exporter = settings.exporter or task.preferred_exporter
-    ranged = {axis for axis, (low, high) in space.ranges.items() if low < high}
-    dynamic = {
-        name: {at: axis for at, axis in enumerate(axes) if axis in ranged}
-        for name, axes in task.inputs.items()
-    }
-    names = {"input_names": list(task.inputs), "output_names": list(task.outputs)}
-    common = {"opset_version": settings.opset, **names}
-    path = folder / "model.onnx"
+    space, exporter = Space.of(task), settings.exporter or task.preferred_exporter
+    with torch.no_grad():
+        calls = task.calls(model, build_batch(task, space.traced).inputs)
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
-        module = _positional(entry, task, model)
-        if exporter == "dynamo":
-            shapes = (tuple(dynamic.values()),) if ranged else None
-            program = torch.onnx.export(
-                module, tensors, dynamo=True, dynamic_shapes=shapes, verbose=False, **common
+        for part in dict.fromkeys(call.wiring.part for call in calls):
+            served = [call for call in calls if call.wiring.part == part]
+            # Past 2 GB the TorchScript exporter writes a file for each tensor.
+            scratch = folder.with_name(part + ".traced")
+            scratch.mkdir()
+            path, module = scratch / f"{part}.onnx", _positional(task, model, served[0])
+            _export_part(
+                module, served[0], _fixed_axes(served, space), exporter, settings.opset, path
             )
-            for node in program.model.graph.all_nodes():
-                # That is the default, which JetPack 6's parser refuses when it is spelt out.
-                if "Scatter" in node.op_type and node.attributes.get_string("reduction") == "none":
-                    del node.attributes["reduction"]
-            program.save(path, external_data=True)
-        else:
-            fixed = {None, *task.axes} - ranged
-            for name, output in task.outputs.items():
-                dynamic[name] = {at: a for at, a in enumerate(output.axes) if a and a not in fixed}
-            torch.onnx.export(
-                module, tensors, str(path), dynamo=False, dynamic_axes=dynamic, **common
-            )
-    del module, model
-    # Past 2 GB the TorchScript exporter writes a file for each tensor.
-    if len(list(folder.iterdir())) > 2:
-        _gather_data(path)
+            if len(files := list(scratch.iterdir())) > 2:
+                editing.save(editing.load(path), folder / path.name, external=True)
+            for file in files if len(files) <= 2 else ():
+                file.rename(folder / file.name)
     task.save_processor(folder)
     strip_paths(folder)
     return Origin(
-        exporter=exporter, traced_shape=dict(space.traced.shape), warnings=_tracer_warnings(caught)
+        exporter=exporter,
+        traced_shape=dict(space.traced.shape),
+        warnings=_tracer_warnings(caught),
+        layout=[call.wiring.part for call in calls],
     )
+
+
+def _fixed_axes(calls: list[Call], space: Space) -> set[str | None]:
+    """Those that have one size in all these calls."""
+    ends = (next(space.corners()) | dict.fromkeys(space.loop_axes, 1), space.largest)
+    sizes = [
+        call.wiring.sizes(shape, bound) for call in calls for bound, shape in zip((0, 2), ends)
+    ]
+    return {None, *(axis for axis in sizes[0] if len({own[axis] for own in sizes}) == 1)}
+
+
+def _export_part(
+    module: Any, call: Call, fixed: set[str | None], exporter: str, opset: int, path: Path
+) -> None:
+    import torch
+
+    def dynamic(tensors: Mapping[str, Axes]) -> dict[str, dict[int, str | None]]:
+        return {
+            name: {at: axis for at, axis in enumerate(axes) if axis not in fixed}
+            for name, axes in tensors.items()
+            if name not in call.unexported
+        }
+
+    inputs, outputs = dynamic(call.inputs), dynamic(call.outputs)
+    tensors = tuple(torch.from_numpy(call.example[name]) for name in inputs)
+    common = {"opset_version": opset, "input_names": [*inputs], "output_names": [*outputs]}
+    if exporter != "dynamo":
+        axes = inputs | outputs
+        torch.onnx.export(module, tensors, str(path), dynamo=False, dynamic_axes=axes, **common)
+        return
+    shapes = (tuple(inputs.values()),) if any(inputs.values()) else None
+    program = torch.onnx.export(
+        module, tensors, dynamo=True, dynamic_shapes=shapes, verbose=False, **common
+    )
+    for node in program.model.graph.all_nodes():
+        # That is the default, which JetPack 6's parser refuses when it is spelt out.
+        if "Scatter" in node.op_type and node.attributes.get_string("reduction") == "none":
+            del node.attributes["reduction"]
+    program.save(path, external_data=True)
 
 
 def _fold_parametrizations(model: Any) -> None:
@@ -81,8 +107,10 @@ def _fold_parametrizations(model: Any) -> None:
             parametrize.remove_parametrizations(module, name)
 
 
-def _positional(entry: Entry, task: Task, model: Any) -> Any:
+def _positional(task: Task, model: Any, call: Call) -> Any:
     import torch
+
+    names = [name for name in call.inputs if name not in call.unexported]
 
     class Exported(torch.nn.Module):
         def __init__(self) -> None:
@@ -90,16 +118,10 @@ def _positional(entry: Entry, task: Task, model: Any) -> Any:
             self.model = model
 
         def forward(self, *tensors: Any) -> Any:
-            results = task.forward_for_export(self.model, dict(zip(task.inputs, tensors)))
-            return in_order(entry, task, results)
+            results = call.forward(self.model, dict(zip(names, tensors)))
+            return in_order(results, list(call.outputs), task)
 
     return Exported().eval()
-
-
-def _gather_data(path: Path) -> None:
-    traced = path.parent.rename(path.parent.with_name("traced"))
-    path.parent.mkdir()
-    editing.save(editing.load(traced / path.name), path, external=True)
 
 
 def _tracer_warnings(caught: list[warnings.WarningMessage]) -> list[str]:

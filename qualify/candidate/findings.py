@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qualify.cache.keys import about_file
-from qualify.candidate.signature import Signature
-from qualify.candidate.supplied import unusable
+from qualify.errors import Failure
 from qualify.graph.outline import Finding, Footprint, Outline, Work
 from qualify.portable.arrays import Arrays
 from qualify.reference.reference import Reference
@@ -33,7 +33,8 @@ class Findings:
             return ModelFile(self._path)
         except NotOnnx:
             problem = "is not an ONNX model, or is cut short. Export or copy it again."
-            raise unusable(self._reference.entry, problem) from None
+            where = self._reference.entry.where("onnx")
+            raise Failure(f"{where}: {self._path} {problem}", blocking=True) from None
 
     def outline(self) -> Outline:
         key = about_file(self._digest, "outline")
@@ -66,10 +67,9 @@ class Findings:
         kind: Any = list[int] | None
         return self._memo.value(about_file(hashes, "suspect tokens"), kind, compare)
 
-    def footprint(self, signature: Signature) -> Footprint:
+    def footprint(self, dims: dict[str, list[int]]) -> Footprint:
         """Sizes at the largest declared shape."""
         largest = self._reference.space.largest
-        dims = signature.dims_at(largest)
 
         def walk() -> Footprint:
             from qualify.graph.footprint import footprint
@@ -86,16 +86,18 @@ class Findings:
 
         return self._memo.value(about_file(self._digest, "work", dims), list[Work], walk)
 
-    def on_target(self, check: str, signature: Signature) -> list[Finding]:
+    def on_target(self, check: str, sizes: Callable[[], Footprint], *more: object) -> list[Finding]:
+        """`more` is anything that the sizes hold besides this file's own."""
         entry = self._reference.entry
 
         def read() -> list[Finding]:
             from qualify.graph.target_checks import TargetChecks
 
             assert entry.profile is not None
-            sizes = cache(lambda: self.footprint(signature))
-            checks = TargetChecks(self.file, entry.profile, sizes, entry.memory_gb, entry.runtime)
+            checks = TargetChecks(
+                self.file, entry.profile, cache(sizes), entry.memory_gb, entry.runtime
+            )
             return list(getattr(checks, check)())
 
-        key = about_file(self._digest, check, repr(entry.profile), entry.as_written)
+        key = about_file(self._digest, check, repr(entry.profile), entry.as_written, repr(more))
         return self._memo.value(key, list[Finding], read)

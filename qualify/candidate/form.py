@@ -1,4 +1,4 @@
-"""The file in a form that is judged: as it is, or with its Q/DQ pairs taken out."""
+"""The files in a form that is judged: as they are, or with their Q/DQ pairs taken out."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
+from qualify.graph.outline import Outline
 from qualify.portable.judge.policy import Arithmetic, Policy, policy_for
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
 from qualify.portable.runners.runner import Runner, RuntimeFault
+from qualify.portable.runners.script import Script
 from qualify.run import step
 
 if TYPE_CHECKING:
@@ -19,26 +21,46 @@ if TYPE_CHECKING:
     from qualify.graph.simulation import Rounded
 
 
+def arithmetic_of(
+    graphs: dict[str, Outline], script: Script | None, unrounded: bool
+) -> dict[str, Arithmetic]:
+    """On the way to each output that the task names. That of the state before it counts too."""
+    own = {n: (unrounded and graph.unrounded) or graph.arithmetic for n, graph in graphs.items()}
+    found: dict[str, Arithmetic] = {}
+    carried: list[Arithmetic] = []
+    for binding in script.bindings if script else ():
+        carried += [own[binding.part][theirs] for theirs in binding.carried.values()]
+        for ours, theirs in binding.outputs.items():
+            ways = [own[binding.part][theirs], *filter(None, [found.get(ours)]), *carried]
+            found[ours] = Arithmetic(
+                max(way.roundings for way in ways),
+                any(way.quantised for way in ways),
+                max(way.floats for way in ways),
+                ways[0].on_a_grid,
+            )
+    return found or {name: way for ways in own.values() for name, way in ways.items()}
+
+
 class Form:
     def __init__(
         self,
-        path: Path,
+        paths: dict[str, Path],
         arithmetic: dict[str, Arithmetic],
         engine: str,
         threads: int,
         unrounded: bool = False,
     ) -> None:
-        self._path, self._threads, self.unrounded = path, threads, unrounded
+        self._paths, self._threads, self.unrounded = paths, threads, unrounded
         self.policy = policy_for(arithmetic.values(), engine)
         self.policies: dict[str, Policy] = {
             output: policy_for([own], engine) for output, own in arithmetic.items()
         }
 
-    def graph(self, simulated: bool = True) -> tuple[ir.Model, list[Rounded]]:
+    def graph(self, part: str, simulated: bool = True) -> tuple[ir.Model, list[Rounded]]:
         """A copy to change, and the tensors that are rounded to FP16 in it."""
         from qualify.graph import editing, simulation, unrounding, unsigned
 
-        model, policy = editing.load(self._path), self.policy
+        model, policy = editing.load(self._paths[part]), self.policy
         if self.unrounded:
             unrounding.remove_pairs(model)
         unrounding.round_weights(model)
@@ -56,28 +78,35 @@ class Form:
             what = "FP16 cannot be simulated" if self.policy.half else "A changed copy cannot run"
             raise Unjudged(f"{what} for this graph", [str(fault)], blocking=True) from None
 
-    def open(self, optimise: bool = True) -> Runner:
-        """A session in which FP16 is not simulated."""
+    def open(self, optimise: bool = True) -> dict[str, Runner]:
+        """Sessions in which FP16 is not simulated."""
+        return {part: self._open(part, optimise) for part in self._paths}
+
+    def _open(self, part: str, optimise: bool) -> Runner:
         if self.unrounded or (self.policy.quantised and not optimise):
-            return self.open_copy(self.graph(simulated=False)[0])
+            return self.open_copy(self.graph(part, simulated=False)[0])
         try:
-            return OnnxRuntimeRunner(self._path, session_options(self._threads, optimise))
+            return OnnxRuntimeRunner(self._paths[part], session_options(self._threads, optimise))
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
-            raise Failure("onnxruntime cannot load the file", [str(fault)], blocking=True) from None
+            which = self._paths[part].name if len(self._paths) > 1 else "the file"
+            raise Failure(f"onnxruntime cannot load {which}", [str(fault)], blocking=True) from None
 
     @step
-    def runner(self) -> Runner:
+    def runners(self) -> dict[str, Runner]:
         """What is judged: for FP16, a simulation."""
         if not self.policy.half:
             return self.open()
-        if not self.unrounded:
-            self.open()  # The saved bytes must load too.
+        for part in () if self.unrounded else self._paths:
+            self._open(part, optimise=True)  # The saved bytes must load too.
         require_live_rounding()
-        runner = self.open_copy(self.graph()[0])
+        return {part: self.open_copy(self.graph(part)[0]) for part in self._paths}
+
+    @property
+    def description(self) -> str:
         which = "floating-point tensor and weight" if self.policy.any_layer_half else "FP16 tensor"
-        runner.description += f", with every {which} rounded to FP16"
-        return runner
+        simulated = f", with every {which} rounded to FP16" if self.policy.half else ""
+        return next(iter(self.runners.values())).description + simulated
 
 
 def require_live_rounding() -> None:

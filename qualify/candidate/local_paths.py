@@ -13,7 +13,7 @@ _ORIGIN_KEY = re.compile(r".*(name_or_path|_file)|cache_dir")
 
 
 def strip_paths(folder: Path) -> None:
-    for path in folder.glob("model.onnx"):
+    for path in folder.glob("*.onnx"):
         _strip_stack_traces(path)
     for path in folder.rglob("*config.json"):
         try:

@@ -50,8 +50,8 @@ def review(reference: Reference, artifact: Artifact) -> tuple[list[str], list[st
 
 def saved_labels(artifact: Artifact) -> dict[Path, list[str]]:
     """The classes that a config.json beside the file names."""
-    found = {}
-    for file in (artifact.path.parent / "config.json", artifact.processor / "config.json"):
+    found, places = {}, {path.parent for path in artifact.paths.values()}
+    for file in (place / "config.json" for place in (*places, artifact.processor)):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             by_id = json.loads(file.read_bytes())["id2label"]
             found[file] = [str(by_id[str(at)]) for at in range(len(by_id))]

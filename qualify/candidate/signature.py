@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
-from qualify.cases.space import Space
 from qualify.graph.outline import Declared, Outline
-from qualify.portable.arrays import Shape
-from qualify.portable.runners.build import BOUNDS, Profile
-from qualify.portable.runners.runner import Binding
-from qualify.reference.facts import Tensor
+from qualify.portable.runners.script import Binding
+from qualify.reference.call_facts import Tensor
 
 _CHANNELS = (1, 3)
 
@@ -33,7 +31,7 @@ class Signature:
     names: dict[str, str]
     ranges: dict[str, tuple[int, int]]
 
-    @property
+    @cached_property
     def binding(self) -> Binding:
         def matched(ours: dict[str, Tensor], theirs: dict[str, Declared]) -> dict[str, str]:
             needed = [name for name, tensor in ours.items() if not tensor.implied]
@@ -142,14 +140,14 @@ class Signature:
                 yield f"{' and '.join(sorted(axes))} share the name {dim!r}. Give each its own."
 
     def false_shapes(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, bool]]:
-        """Where one run contradicts the declaration, and whether only a reused name does."""
+        """Where one call contradicts the declaration, and whether only a reused name does."""
         named: dict[int | str, int] = {}
-        for ours, theirs in self.binding.inputs.items():
-            named.update(zip(self.graph.inputs[theirs].dims or (), shapes[ours]))
+        for theirs in self.binding.inputs.values():
+            named.update(zip(self.graph.inputs[theirs].dims or (), shapes[theirs]))
         input_axes = {axis for tensor in self.inputs.values() for axis in tensor.axes}
         for ours, theirs in self.binding.outputs.items():
-            dims, actual = self.graph.outputs[theirs].dims, shapes[ours]
-            if dims is None:
+            dims, actual = self.graph.outputs[theirs].dims, shapes.get(theirs)
+            if dims is None or actual is None:
                 continue
             claim = f"{theirs} is declared as {dims}, but a run returned {list(actual)}"
             if len(dims) != len(actual):
@@ -180,11 +178,9 @@ class Signature:
         """The dimensions of each of the file's inputs, for a batch of this shape."""
         return {theirs: tensor.dims_at(shape) for theirs, tensor, _ in self._pairs("inputs")}
 
-    def profile(self, space: Space, typical: Shape) -> Profile:
-        """For each of the file's inputs: its least, typical and greatest dimensions."""
-        shapes = zip(BOUNDS, (next(space.corners()), typical, space.largest))
-        bounds = {bound: self.dims_at(shape) for bound, shape in shapes}
-        return {name: {bound: bounds[bound][name] for bound in BOUNDS} for name in bounds["min"]}
+    def unbound_outputs(self) -> list[str]:
+        bound = self.binding.outputs.values()
+        return [name for name in self.graph.outputs if name not in bound]
 
     def is_dynamic(self, name: str) -> bool:
         return any(isinstance(dim, str) for dim in self.graph.inputs[name].dims or [""])

@@ -2,13 +2,26 @@
 
 from collections import Counter, defaultdict
 
+from qualify.candidate.part import Part
 from qualify.evidence import WorkShares
 from qualify.graph.layers import layer_names
 from qualify.graph.outline import Work
 from qualify.portable.arrays import Shape
+from qualify.reference.reference import Reference
 
 
-def work_shares(work: list[Work], shape: Shape, file_bytes: int) -> WorkShares:
+def record_work(parts: list[Part], file_bytes: int, reference: Reference) -> None:
+    shape, run = reference.space.usual, reference.run
+    work = [item for part in parts for item in part.findings.multiply_adds(part.dims_at(shape))]
+    run.send(found := _shares(work, shape, file_bytes))
+    if unknown := [item.node for item in work if not item.count]:
+        text = f"The shares of multiply-adds leave out {len(unknown)} nodes of unknown size"
+        run.caveat(f"{text}, first '{unknown[0]}'.")
+    if (full := found.shares.get("fp32", 0)) > 0.5:
+        run.caveat(f"{full:.0%} of this file's multiply-adds are still in FP32.")
+
+
+def _shares(work: list[Work], shape: Shape, file_bytes: int) -> WorkShares:
     total = sum(item.count for item in work)
     shares: Counter[str] = Counter()
     layers: dict[str, Counter[str]] = defaultdict(Counter)

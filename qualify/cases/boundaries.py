@@ -23,9 +23,9 @@ def plan(space: Space, depth: str, stress: bool, lean: bool = False) -> dict[str
         **{name: _corner(space, name) for name in corners},
         "batch-sizes": _batch_sizes(space),
         "shortest": (case for name in space.row_axes for case in _shortest(space, name)),
-        "config": (case for name in space.row_axes for case in _config(space, name)),
-        "multiples-of-32": (c for name in space.row_axes for c in _multiples(space, name, depth)),
-        "other-multiples": (c for name in space.row_axes for c in _other_multiples(space, name)),
+        "config": (case for name in space.sized_axes for case in _config(space, name)),
+        "multiples-of-32": (c for name in space.sized_axes for c in _multiples(space, name, depth)),
+        "other-multiples": (c for name in space.sized_axes for c in _other_multiples(space, name)),
         "padding": _padding(space),
         "content": _content(space, stress),
     }
@@ -96,7 +96,7 @@ def _batch_sizes(space: Space) -> Iterator[Case]:
 
 def _shortest(space: Space, name: str) -> Iterator[Case]:
     axis, first = space.axes[name], space.sizes(name)[0]
-    steps = {*range(1, 9 if axis.stride == 1 else 2)}
+    steps = {*range(1, 9 if axis.stride == 1 and not axis.counts_calls else 2)}
     steps |= {count * axis.stride + step for count in (1, 2, 3) for step in (-1, 0)}
     for at, step in enumerate(sorted(steps - {0})):
         yield space.ragged(space.shape(1 + at % 2, {name: first + step * axis.step}))
@@ -188,7 +188,7 @@ def _content(space: Space, stress: bool) -> Iterator[Case]:
 
 def token_cases(space: Space, tokens: Sequence[int]) -> Iterator[Case]:
     """Rows that hold these tokens, few enough at a time that one wrong token shows."""
-    for name in list(space.row_axes)[:1]:  # Tokens run along the first input.
+    for name in space.sized_axes[:1]:  # Tokens run along the first input.
         frame = space.needed(name, dict.fromkeys(space.axes, 5)) + 4
         count = max(1, min(32, space.sizes(name)[-1] - frame))
         for some in (tokens[start : start + count] for start in range(0, len(tokens), count)):
@@ -198,7 +198,7 @@ def token_cases(space: Space, tokens: Sequence[int]) -> Iterator[Case]:
 
 def _spread(space: Space, planned: set[tuple[int, ...]], least: int) -> Iterator[Case]:
     """More shapes, cheap ones first, until there are `least` or the range has no more."""
-    along = {name: space.sizes(name) for name in space.row_axes}
+    along = {name: space.sizes(name) for name in space.sized_axes}
     rows = [{name: n} for name, sizes in along.items() for n in sizes[:: max(1, len(sizes) // 256)]]
     shapes = [
         space.shape(batch, row) for batch in space.batch.sizes[:least] for row in rows or [{}]

@@ -10,6 +10,7 @@ from qualify.portable.arrays import Shape
 from qualify.task import Axis, Task
 
 TOKEN_BUDGET = 8192
+_FEW_STEPS = 4
 _PATCH = 16  # A picture costs one token for each square of this side.
 _GOLDEN = 0.6180339887  # Its multiples spread evenly.
 # Padded rows take their sizes from this short list, so their references are reused.
@@ -29,7 +30,10 @@ class Space:
     @classmethod
     def of(cls, task: Task) -> "Space":
         axes = {name: Axis.of(axis) for name, axis in task.axes.items()}
-        named = ([axis for axis in own[1:] if axis] for own in task.inputs.values())
+        named = (
+            [name for name in own[1:] if name and not axes[name].counts_calls]
+            for own in task.inputs.values()
+        )
         area = next((list(dict.fromkeys(own)) for own in named if len(set(own)) > 1), [])
         return cls(
             axes,
@@ -47,6 +51,16 @@ class Space:
     @property
     def row_axes(self) -> dict[str, Axis]:
         return {name: axis for name, axis in self.axes.items() if name != "batch"}
+
+    @property
+    def loop_axes(self) -> list[str]:
+        """`steps`, for a model that is called in a loop."""
+        return [name for name, axis in self.axes.items() if axis.counts_calls]
+
+    @property
+    def sized_axes(self) -> list[str]:
+        """Those with special sizes. A long loop goes through every shorter one."""
+        return [name for name in self.row_axes if name not in self.loop_axes]
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:
@@ -111,6 +125,8 @@ class Space:
     def _beside(self, name: str, other: int) -> int:
         """A size from anywhere in the range, so that pictures are tall, wide and square."""
         sizes, share = self.axes[name].sizes, other * _GOLDEN % 1
+        if name in self.loop_axes:  # Each step is a call, and the corners run the long loops.
+            return sizes[:_FEW_STEPS][int(len(sizes[:_FEW_STEPS]) * share)]
         if name in self.area and int(share * 100) % 4 == 0:
             return other
         return sizes[int(len(sizes) * share ** (1 if name in self.area else 2))]
@@ -139,7 +155,8 @@ class Space:
             sizes = {}
             for name, axis in self.row_axes.items():
                 size = max(rows[name][at], shortest[name], self.needed(name, shortest))
-                sizes[name] = min(size + (axis.low - size) % axis.step, shape[name])
+                size = size + (axis.low - size) % axis.step if axis.pads else shape[name]
+                sizes[name] = min(size, shape[name])
             built.append(self._fitted(sizes))
         return Case(shape, {name: [row[name] for row in built] for name in rows}, content, seed)
 

@@ -9,6 +9,7 @@ from typing import Any
 from qualify.config.keys import TASKS
 from qualify.errors import ConfigError
 from qualify.reference.training import read_json
+from qualify.task import Axis
 
 _HEADS = {
     "ForSequenceClassification": "text-classification",
@@ -19,6 +20,9 @@ _HEADS = {
     "ForSemanticSegmentation": "semantic-segmentation",
     "ForQuestionAnswering": "question-answering",
     "VisionModelWithProjection": "image-embedding",
+    "ForCausalLM": "text-generation",
+    "LMHeadModel": "text-generation",
+    "WhisperForConditionalGeneration": "speech-to-text",
     "ForMaskedLM": "hidden-state",
     "ForPreTraining": "hidden-state",
     "Model": "hidden-state",
@@ -26,6 +30,8 @@ _HEADS = {
 _ADAPTED = {
     "SEQ_CLS": "text-classification",
     "TOKEN_CLS": "token-classification",
+    "CAUSAL_LM": "text-generation",
+    "SEQ_2_SEQ_LM": "text2text-generation",
     "QUESTION_ANS": "question-answering",
 }
 _DEFAULT_LENGTH = 512
@@ -61,6 +67,14 @@ def guess(folder: Path, name: str, task: str | None, known: Guess | None = None)
         kernels, strides = config.get("conv_kernel", [400]), config.get("conv_stride", [320])
         shortest = 1 + sum((size - 1) * math.prod(strides[:at]) for at, size in enumerate(kernels))
         found.axes |= {"batch": (1, 4), "time": (shortest, 500 * math.prod(strides))}
+    elif "steps" in (own := TASKS[found.task].axes):
+        keys = ("max_target_positions", "max_position_embeddings", "n_positions")
+        positions = next(filter(None, map(config.get, keys)), math.inf)
+        prompt, steps = (Axis.of(own[name]) for name in ("sequence", "steps"))
+        most = int(min(steps.high, positions / 2))
+        if TASKS[found.task].sample_form == "text":
+            found.axes["sequence"] = (prompt.low, int(min(prompt.high, positions - most)))
+        found.axes["steps"] = (1, most)
     elif "sequence" in TASKS[found.task].axes:
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         if positions and any(
@@ -96,6 +110,11 @@ def _task(folder: Path, name: str, config: Any) -> Guess:
             f"image-{'classification' if classifies else 'embedding'}", "the checkpoint is timm's"
         )
     sees = {"image_size", "num_channels", "vision_config"} & config.keys()
+    if architecture.endswith(("ForConditionalGeneration", "MTModel")) and config.get(
+        "is_encoder_decoder"
+    ):
+        reads_text = not (sees or {"num_mel_bins", "input_feat_per_channel"} & config.keys())
+        head = "text2text-generation" if reads_text else head
     if head == "hidden-state" and sees and not config.get("is_encoder_decoder"):
         return Guess("image-embedding", f"the checkpoint is a {architecture}")
     is_encoder = "max_position_embeddings" in config and not config.get("is_encoder_decoder")

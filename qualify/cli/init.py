@@ -30,7 +30,8 @@ _FILE = Path("models.toml")
 def init(args: Namespace) -> None:
     existing = read_toml(_FILE) if _FILE.exists() else {}
     entries = ModelsFile(_FILE.absolute()) if existing.get("models") else None
-    known = {name: entries.entry(name) for name in entries.names} if entries else {}
+    known = {name: entries.entry(name) for name in entries.models} if entries else {}
+    known = {entry.family or name: entry for name, entry in known.items()}
     name = args.name or _name(args, known)
     check_name(name, known, "--name")
     source = install_source(args.install_from) if args.ci else ""
@@ -40,7 +41,7 @@ def init(args: Namespace) -> None:
         print(f"kept    {_FILE}: it already has {name}")
     else:
         raise ConfigError(f"{_FILE} already has another model called {name!r}. Pass --name.")
-    entry = ModelsFile(_FILE.absolute()).entry(name)
+    entry = known.get(name) or ModelsFile(_FILE.absolute()).entry(name)
 
     batches = Axis.of(entry.axes.get("batch", (1, 2))).high > 1
     test = render(
@@ -88,7 +89,8 @@ def _form(task: str) -> str:
 def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     probe = Entry(name=name, file=_FILE.absolute())
     folder = configuration_folder(probe, args.checkpoint or ".")
-    outline = supplied_file.read_outline(Path(args.onnx)) if args.onnx else None
+    is_file = args.onnx and not Path(args.onnx).is_dir()
+    outline = supplied_file.read_outline(Path(args.onnx)) if is_file else None
     steps, best, _ = training.best_step(folder)
     if steps and ":" not in (args.task or ""):
         command = shlex.join(["qualify", "init", os.path.join(args.checkpoint, best)])
@@ -101,7 +103,7 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
         found = _for_bare_weights(name, folder, args.checkpoint)
     else:
         found = guess(model, args.checkpoint, args.task, adapter_task(folder))
-    if outline:
+    if outline and "steps" not in found.axes:
         supplied_file.fit(found, outline)
     tokenizer, lacks = _tokenizer(args, probe, found.task, [folder, model])
     values = vars(args) | {"tokenizer": tokenizer, "inherits": inherits_target}

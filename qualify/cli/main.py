@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "--engine",
         type=Path,
         metavar="FILE",
-        help="also demand that this engine was the one replayed",
+        help="also demand that this engine, or each in this folder, was the one replayed",
     )
 
     compare = commands.add_parser("compare", help="show what changed between bundles")

@@ -7,6 +7,7 @@ from pathlib import Path
 from qualify.errors import brief
 from qualify.portable.files import read_signoff, tampering, well_formed
 from qualify.portable.junit import printable
+from qualify.portable.replay.report import engines_of
 from qualify.portable.seal import disagreements
 from qualify.report import page, terminal
 from qualify.report.gate import device_caveats, device_objections, device_problems, read_device
@@ -58,7 +59,7 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
         lines.append(
             f"device: passed on {device['machine'].get('board')} with {device['provider']}"
         )
-        if replayed := device.get("engine"):
+        for replayed in engines_of(device).values():
             which = f"{engine} is the one that was replayed" if engine else "name it with --engine"
             lines.append(
                 f"engine {replayed['sha256'][:12]}, TensorRT {replayed['tensorrt']}: {which}"

@@ -60,7 +60,7 @@ def measure(
     model.graph.remove([node for tap in taps.values() if (node := tap.producer())], safe=True)
     seen = {value: _Seen() for value in taps}
     for lesson in calibration.lessons:
-        for fetched, share in lesson.calls(runner):
+        for fetched, share in calibration.calls(runner, lesson):
             for value, tap in taps.items():
                 values = np.atleast_2d(fetched[str(tap.name)])
                 if values.size:

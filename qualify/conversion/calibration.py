@@ -1,20 +1,23 @@
 """The inputs that a search learns from, and what the FP32 file gives for them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from qualify.calls import STEPS
 from qualify.cases.batches import Batch
 from qualify.cases.boundaries import token_cases
 from qualify.cases.case import Case
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
+from qualify.portable.judge.limit import limit_for
 from qualify.portable.judge.policy import Policy
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Expectation
-from qualify.portable.runners.runner import Runner, RuntimeFault
+from qualify.portable.runners.runner import Runner, Runners, RuntimeFault
+from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
 from qualify.reference.rules import knowing_samples, rules_for
 
@@ -33,6 +36,7 @@ def calibration_cases(reference: Reference) -> list[Case]:
     unusual = (space.ragged(space.example(2, 47), content) for content in space.contents[1:])
     generated = [
         *map(space.ragged, natural),
+        *(Case(space.shape(1, {name: space.largest[name]})) for name in space.loop_axes),
         *unusual,
         *token_cases(space, space.rare_tokens[::-1]),
     ]
@@ -45,10 +49,6 @@ class Lesson:
     batch: Batch
     expectation: Expectation
 
-    def calls(self, runner: Runner) -> Iterator[tuple[Arrays, float]]:
-        """All that the runner gives for it, and the share of the lesson which that stands for."""
-        yield runner.run(self.batch.inputs), 1.0
-
 
 class Trial(NamedTuple):
     lesson: Lesson
@@ -56,19 +56,46 @@ class Trial(NamedTuple):
     result: Result
 
 
-def lessons_from(full: Runner, reference: Reference, taken: set[str | None]) -> Iterator[Lesson]:
-    """`taken` names the file's inputs: the exporter drops one that has no effect."""
+class Stage(NamedTuple):
+    """The part that is being converted, and what runs around it."""
+
+    script: Script
+    part: str
+    others: Runners
+
+
+def lessons_from(full: Runners, script: Script, reference: Reference) -> Iterator[Lesson]:
     for case in calibration_cases(reference):
         batch = reference.runs.batch(case)
-        batch = replace(batch, inputs={n: a for n, a in batch.inputs.items() if n in taken})
         with contextlib.suppress(RuntimeFault):  # The suite explains a crash.
-            yield Lesson(case, batch, reference.runs.masked(batch, full.run(batch.inputs)))
+            outputs = script.run(full, batch.inputs | batch.implied)
+            yield Lesson(case, batch, reference.runs.masked(batch, outputs))
+
+
+@dataclass
+class _Switched:
+    runner: Runner
+    switches: Arrays
+    description: str = ""
+
+    def run(self, feed: Arrays, kept: Collection[str] = ()) -> Arrays:
+        return self.runner.run(feed | self.switches)
 
 
 class Calibration:
     """The lessons, and the rules of the precision that is being searched for."""
 
-    def __init__(self, reference: Reference, lessons: list[Lesson], policy: Policy) -> None:
+    def __init__(
+        self, reference: Reference, lessons: list[Lesson], stage: Stage, policy: Policy
+    ) -> None:
+        script, self._part, self._others = stage
+        # The lessons hold what an encoder gives, so it runs again only while it is the part.
+        opens = any(binding.part == self._part for binding in script.opening)
+        self._script = script if opens else replace(script, opening=[])
+        own = [binding for binding in script.steps if binding.part == self._part]
+        self.state = {
+            b.inputs[n]: out for b in own for n, out in b.carried.items() if n in b.inputs
+        }
         if not policy.quantised:
             real = [lesson for lesson in lessons if not lesson.case.shape]
             rows = accumulate((len(lesson.case.inputs) for lesson in real), initial=0)
@@ -88,11 +115,28 @@ class Calibration:
         """Unusual content can amplify any rounding, so it shows ranges and not errors."""
         return [lesson for lesson in self.lessons if lesson.case.content == "natural"]
 
+    def calls(self, runner: Runner, lesson: Lesson) -> Iterator[tuple[Arrays, float]]:
+        """All that the part gives at each of its calls, and the share of them that each is."""
+        steps = lesson.batch.shape[STEPS] if self._script.loops else 1
+        for called in self._script.calls({**self._others, self._part: runner}, _given(lesson)):
+            if called.binding.part == self._part:
+                yield called.fetched, 1 / steps if called.binding is self._script.steps[-1] else 1
+            elif self._script.opening:
+                return
+
     def trial(self, runner: Runner, lesson: Lesson, switches: Arrays) -> Trial:
+        runners = {**self._others, self._part: _Switched(runner, switches)}
         try:
-            actual = runner.run(lesson.batch.inputs | switches)
+            actual = lesson.expectation.outputs | self._script.run(runners, _given(lesson))
         except RuntimeFault as fault:
             return Trial(lesson, {}, Result.of_crash(str(fault)))
-        result = compare(lesson.expectation, actual, self.rules)
         sample = not lesson.case.shape
+        limits = {
+            n: limit_for(r.policy, r.sizes.typical, sample=sample) for n, r in self.rules.items()
+        }
+        result = compare(replace(lesson.expectation, limits=limits), actual, self.rules)
         return Trial(lesson, actual, replace(result, shape=lesson.batch.shape, sample=sample))
+
+
+def _given(lesson: Lesson) -> Arrays:
+    return lesson.expectation.outputs | lesson.batch.inputs | lesson.batch.implied

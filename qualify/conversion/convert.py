@@ -1,71 +1,107 @@
 """An FP32 export in FP16, or in INT8 with the rest in FP16. What must be FP32 stays so."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from qualify.config.entry import Entry
 from qualify.config.targets import HALF_STEPS_OPSET
-from qualify.conversion.calibration import Calibration, lessons_from
+from qualify.conversion.calibration import Calibration, Stage, lessons_from
 from qualify.conversion.fp16 import needing_fp32
 from qualify.conversion.int8 import Quantiser
 from qualify.errors import Unjudged, suggest
 from qualify.evidence import Spared
 from qualify.graph import editing, half, qdq
 from qualify.graph.footprint import multiply_adds
-from qualify.portable.judge.policy import FP16, INT8
+from qualify.portable.judge.policy import FP16, INT8, Policy
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
+from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
 
 _IR_OF_OPSET_19 = 9
 
 
-def convert(source: Path, target: Path, reference: Reference, opset: int) -> list[Spared]:
-    """`opset` is the converted file's."""
-    entry, run, model = reference.entry, reference.run, editing.load(source)
-    named = {pattern: _named(model, pattern, entry) for pattern in entry.keep_fp32}
-    spared = [Spared(p, f"`keep_fp32` names it ({len(found)} nodes)") for p, found in named.items()]
-    kept = set().union(*named.values())
-    dims = reference.facts.input_dims(reference.space.usual)
-    work = {item.node: item.count for item in multiply_adds(model, dims)}
-    taken = {value.name for value in model.graph.inputs}
-    del model
-    full = OnnxRuntimeRunner(source, session_options(run.threads))
-    lessons = list(lessons_from(full, reference, taken))
-    del full
-    more, reasons = needing_fp32(source, kept, work, Calibration(reference, lessons, FP16), run)
-    kept, model = kept | more, editing.load(source)
-    spared += [Spared(*item) for item in reasons.items()]
-    if entry.policy.quantised:
-        half_steps = opset >= HALF_STEPS_OPSET and entry.takes_half_steps
-        stored_as = np.float16 if half_steps else np.float32
-        quantiser = Quantiser(Calibration(reference, lessons, INT8), run, stored_as)
-        spared += [Spared(*item, "fp16") for item in quantiser.quantise(model, kept, work).items()]
-        if not half_steps:
-            kept |= set(map(editing.name_of, qdq.int8_nodes(model.graph)))
-        if (
-            opset > model.opset_imports[""]
-        ):  # From 18 to 19, operators only gained types and options.
-            model.opset_imports[""], model.ir_version = (
-                opset,
-                max(model.ir_version, _IR_OF_OPSET_19),
-            )
-    half.to_half(model, kept)
-    editing.save(model, target, external=editing.has_external_data(source))
+class Export(NamedTuple):
+    paths: dict[str, Path]  # By part.
+    script: Script
+    dims: dict[str, dict[str, list[int]]]  # Of each part's inputs, at the usual shape.
+
+
+def convert(export: Export, folder: Path, reference: Reference, opset: int) -> list[Spared]:
+    """Each part is searched while the others stay FP32. `opset` is the converted files'."""
+    entry, threads = reference.entry, reference.run.threads
+    named, work = _read(export, entry)
+    spared = [
+        Spared(pattern, f"`keep_fp32` names it ({sum(map(len, found.values()))} nodes)")
+        for pattern, found in named.items()
+    ]
+    full = {
+        n: OnnxRuntimeRunner(path, session_options(threads)) for n, path in export.paths.items()
+    }
+    lessons = list(lessons_from(full, export.script, reference))
+    for part, source in export.paths.items():
+        others = {name: runner for name, runner in full.items() if name != part}
+        full = full if others else {}  # Its memory is needed.
+        calibration = partial(Calibration, reference, lessons, Stage(export.script, part, others))
+        kept = set[str]().union(*(found[part] for found in named.values()))
+        model, own = _converted(source, kept, work[part], calibration, reference, opset)
+        editing.save(model, folder / source.name, external=editing.has_external_data(source))
+        spared += [
+            replace(item, part=f"{source.name}: " * bool(others) + item.part) for item in own
+        ]
+        del model
     return spared
 
 
-def _named(model: ir.Model, pattern: str, entry: Entry) -> set[str]:
-    found = {editing.name_of(node) for node in model.graph if _matches(node, pattern)}
-    if not found:
-        known = {module for node in model.graph for module in editing.modules_of(node)}
+def _converted(
+    source: Path,
+    kept: set[str],
+    work: dict[str, int],
+    calibration: Callable[[Policy], Calibration],
+    reference: Reference,
+    opset: int,
+) -> tuple[ir.Model, list[Spared]]:
+    entry, run = reference.entry, reference.run
+    more, reasons = needing_fp32(source, kept, work, calibration(FP16), run)
+    kept, model = kept | more, editing.load(source)
+    spared = [Spared(*item) for item in reasons.items()]
+    if entry.policy.quantised:
+        half_steps = opset >= HALF_STEPS_OPSET and entry.takes_half_steps
+        quantiser = Quantiser(calibration(INT8), run, np.float16 if half_steps else np.float32)
+        spared += [Spared(*item, "fp16") for item in quantiser.quantise(model, kept, work).items()]
+        if not half_steps:
+            kept |= set(map(editing.name_of, qdq.int8_nodes(model.graph)))
+    if opset > model.opset_imports[""] == HALF_STEPS_OPSET - 1 and entry.policy.quantised:
+        # Operators only gained types and options in that step.
+        model.opset_imports[""], model.ir_version = opset, max(model.ir_version, _IR_OF_OPSET_19)
+    half.to_half(model, kept)
+    return model, spared
+
+
+def _read(
+    export: Export, entry: Entry
+) -> tuple[dict[str, dict[str, set[str]]], dict[str, dict[str, int]]]:
+    """The nodes of each part that each `keep_fp32` pattern names, and each part's work by node."""
+    named: dict[str, dict[str, set[str]]] = {pattern: {} for pattern in entry.keep_fp32}
+    work, known = {}, set[str]()
+    for part, path in export.paths.items():
+        model = editing.load(path)
+        work[part] = {item.node: item.count for item in multiply_adds(model, export.dims[part])}
+        known.update(module for node in model.graph for module in editing.modules_of(node))
+        for pattern, found in named.items():
+            found[part] = {editing.name_of(node) for node in model.graph if _matches(node, pattern)}
+    for pattern in (pattern for pattern, found in named.items() if not any(found.values())):
         advice = suggest(pattern, sorted(known, key=len)[:2000]) if known else ""
         title = f"{entry.where('keep_fp32')}: {pattern!r} matches no module, node or operator"
         raise Unjudged(title, [advice[:300]], blocking=True)
-    return found
+    return named, work
 
 
 def _matches(node: ir.Node, pattern: str) -> bool:

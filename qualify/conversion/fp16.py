@@ -25,7 +25,9 @@ def needing_fp32(
     """The nodes that must stay FP32 besides those `kept`, and the reason for each part of them."""
     spared = _too_large(source, kept, calibration, run)
     model = editing.load(source)
-    groups = _groups(half.prepare(model, {*kept, *spared}), work)
+    groups = _groups(
+        half.prepare(model, {*kept, *spared}), work, _accumulators(model, calibration.state, work)
+    )
     members = {name: list(map(editing.name_of, nodes)) for name, nodes in groups.items()}
     # A table in FP32 costs memory, and no time.
     parts = [Part(name, work.get(name) or _table_size(own[0])) for name, own in groups.items()]
@@ -52,7 +54,9 @@ def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run)
     values = list(dict.fromkeys(value for ends in touched.values() for value in ends))
     names = tap_extremes(model, values)
     runner, peaks = open_copy(model, run.threads), dict.fromkeys(values, 0.0)
-    for fetched, _ in (call for lesson in calibration.lessons for call in lesson.calls(runner)):
+    for fetched, _ in (
+        call for lesson in calibration.lessons for call in calibration.calls(runner, lesson)
+    ):
         for value, high, low in zip(values, names[::3], names[1::3]):
             extremes = np.nan_to_num([fetched[high], 0 if value in masks else -fetched[low]])
             peaks[value] = max(peaks[value], *extremes)
@@ -71,15 +75,30 @@ def _table_size(node: ir.Node) -> int:
     return 0 if table is None else table.size
 
 
-def _groups(nodes: list[ir.Node], work: dict[str, int]) -> dict[str, list[ir.Node]]:
-    """Each table, and each product or convolution with the cheap steps that follow it."""
+def _accumulators(model: ir.Model, state: dict[str, str], work: dict[str, int]) -> set[ir.Node]:
+    """The steps that lead from a carried input to its next value with no product between them."""
+    reached = {value for value in model.graph.inputs if value.name in state}
+    for node in model.graph:
+        if editing.name_of(node) not in work and reached.intersection(node.inputs):
+            reached.update(node.outputs)
+    ends = editing.feeding(value for value in model.graph.outputs if value.name in state.values())
+    return {
+        step for value in reached & ends if (step := value.producer()) and step.op_type not in EXACT
+    }
+
+
+def _groups(
+    nodes: list[ir.Node], work: dict[str, int], accumulators: set[ir.Node]
+) -> dict[str, list[ir.Node]]:
+    """Each table, the state's own steps, and each product with the cheap steps that follow it."""
     groups: list[list[ir.Node]] = []
-    for node in (node for node in nodes if not _table_size(node)):
+    for node in (node for node in nodes if not (_table_size(node) or node in accumulators)):
         if editing.name_of(node) in work or not groups:
             groups.append([])
         groups[-1].append(node)
     groups += [[node] for node in nodes if _table_size(node)]
-    return {editing.name_of(group[0]): group for group in groups}
+    groups += [[node for node in nodes if node in accumulators]]
+    return {editing.name_of(group[0]): group for group in groups if group}
 
 
 def _rounded(value: ir.Value, name: str) -> ir.Value:

@@ -68,15 +68,16 @@ class Search:
         return [self._calibration.trial(self._runner, lesson, switches) for lesson in lessons]
 
     def _probe(self, trials: list[Trial]) -> list[Lesson]:
-        """The lesson that shows most error for its cost. INT8 is judged on samples, so for it
-        that is a sample, if there are any.
-        """
+        """The lesson that shows most error for its cost, among those that matter most."""
         cost, samples = self._calibration.space.tokens, [t for t in trials if t.result.sample]
 
         def worth(trial: Trial) -> float:
             return _error(trial.result) / max(cost(trial.lesson.batch.shape), _PROBE_TOKENS)
 
-        fair = samples if samples and self._calibration.quantised else trials
+        worst = max(trial.result.worst.ratio for trial in trials)
+        fair = [t for t in trials if t.result.fault or 2 * t.result.worst.ratio >= worst]
+        if self._calibration.quantised and samples and not any(t.result.fault for t in fair):
+            fair = samples  # They judge INT8.
         return [max(fair, key=worth).lesson]
 
     def _harms(self, probe: list[Lesson], parts: int) -> np.ndarray:

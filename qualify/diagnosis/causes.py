@@ -14,12 +14,13 @@ from qualify.bench.inspections import moves_with_batch_mates
 from qualify.bench.trial import Trial
 from qualify.cases.case import Case
 from qualify.diagnosis.activations import guesses
+from qualify.diagnosis.loops import loop_causes, stalled_state
 from qualify.diagnosis.modules import Location
 from qualify.diagnosis.shrinking import Smallest
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.rule import Expectation
-from qualify.portable.runners.runner import Runner, RuntimeFault
+from qualify.portable.runners.runner import Runners, RuntimeFault
 from qualify.reference.facts import same
 
 
@@ -41,6 +42,8 @@ class Causes:
             )
         if not form.policy.half:
             return ""
+        if stalled := next(stalled_state(self.bench, trial), ""):
+            return stalled
         harm = first_harm(peaks(trial.question, [self.runs.batch(seen), trial.batch]), form.policy)
         proven = trial.result.fault == "non-finite" or not harm
         # A CPU computes FP16 in FP32.
@@ -57,11 +60,11 @@ class Causes:
         ran = worst.fault not in ("crash", "shape")
         return next(self._candidates(location or Location()) if ran else self._sizes(), "")
 
-    def _file_gives(self, changes: Arrays, wanted: Arrays, runner: Runner | None = None) -> bool:
+    def _file_gives(self, changes: Arrays, wanted: Arrays, runners: Runners | None = None) -> bool:
         """Whether the file gives these outputs when some inputs are changed."""
         batch = self.trial.batch
         try:
-            actual = self.outputs(replace(batch, inputs=batch.inputs | changes), runner)
+            actual = self.outputs(replace(batch, inputs=batch.inputs | changes), runners)
         except RuntimeFault:
             return False
         return self._close(wanted, actual)
@@ -99,6 +102,7 @@ class Causes:
         one_pair = types.any() and not smallest.needs_rows
         if one_pair and self._file_gives({"token_type_ids": types * 0}, trial.actual):
             yield "token_type_ids are ignored. Pass them to the model when exporting."
+        yield from loop_causes(self.bench, trial)
         yield from self._branches()
         yield from self._other_inputs()
         if smallest.needs_padding:

@@ -39,7 +39,7 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
     ran, causes = worst.fault not in ("crash", "shape"), Causes(bench, smallest, trial)
     cause = causes.of_precision(seen)
     location = locate(bench.reference, trial) if ran and not cause else None
-    lines.append(("where", str(location or "")))
+    lines.append(("where", str(location or result.place)))
     if smallest.needs_content and bench.candidate.stale_tokens() == []:
         lines.append(("checked", "the token table is right"))
     lines.append(("cause", cause or causes.likely(location)))

@@ -3,12 +3,11 @@
 from qualify.bench.recorder import Recorder
 from qualify.cases.case import Case
 from qualify.errors import MISMATCH, Failure
-from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.result import Result
 
 
 def title_of(result: Result) -> str:
-    shape = describe_shape(result.shape)
+    shape = result.where
     if result.fault == "crash":
         return f"The file crashes at {shape}"
     if result.graph_is_wrong:

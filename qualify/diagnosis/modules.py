@@ -11,6 +11,7 @@ import numpy as np
 from qualify.bench.trial import Trial
 from qualify.graph.stored_weights import holds
 from qualify.graph.taps import sampled, tap_samples
+from qualify.portable.runners.script import MODEL
 from qualify.reference.reference import Reference
 
 
@@ -47,14 +48,16 @@ class Location:
 
 
 def locate(reference: Reference, trial: Trial) -> Location | None:
+    if trial.question.script.loops:
+        return None
     outputs, every = _module_outputs(reference, trial)
     if not outputs:
         return None
     form, batch = trial.question.form, trial.batch
-    model, _ = form.graph()
+    model, _ = form.graph(MODEL)
     names = tap_samples(model)
-    feed = trial.question.binding.feed(batch.inputs | batch.implied)
-    fetched = list(map(form.open_copy(model).run(feed).__getitem__, names))
+    (called,) = trial.question.calls(batch, {MODEL: form.open_copy(model)})
+    fetched = [called.fetched[name] for name in names]
     tensors: dict[int, list[np.ndarray]] = {}
     for size, values in zip(fetched[::2], fetched[1::2]):
         tensors.setdefault(int(size[0]), []).append(values)
@@ -75,7 +78,9 @@ def locate(reference: Reference, trial: Trial) -> Location | None:
         if not (form.policy.quantised or form.unrounded or any(module.children())):
             others = map(reference.model.module.get_submodule, reversed(right))
             like = next((other for other in others if type(other) is type(module)), None)
-            location.weights_found = _weights_found(form.graph(simulated=False)[0], module, like)
+            location.weights_found = _weights_found(
+                form.graph(MODEL, simulated=False)[0], module, like
+            )
     return location
 
 

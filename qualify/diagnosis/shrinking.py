@@ -158,7 +158,11 @@ class Shrinker:
         frozen = dict(self.bench.candidate.artifact.origin.traced_shape)
         for ours, theirs in signature.binding.inputs.items():
             dims = zip(signature.inputs[ours].axes, graph.inputs[theirs].dims or ())
-            frozen |= {axis: dim for axis, dim in dims if axis and isinstance(dim, int)}
+            frozen |= {
+                axis: dim
+                for axis, dim in dims
+                if axis and axis in case.shape and isinstance(dim, int)
+            }
 
         def above(axis: str, steps: int) -> Shape:
             return dict(case.shape) | {axis: case.shape[axis] + steps * self.space.axes[axis].step}

@@ -105,7 +105,7 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
             )
         if not getattr(option, key):
             raise ConfigError(f"--{key} is empty. Give it a value, or leave it out.")
-    if "onnx" in overrides and not absolute(option.onnx).is_file():
+    if "onnx" in overrides and not absolute(option.onnx).exists():
         raise ConfigError(f"--onnx: {absolute(option.onnx)} is not a file. Give the .onnx file.")
     for key in {"checkpoint", "onnx"} & set(overrides):
         if absolute(overrides[key]).exists():
@@ -179,7 +179,7 @@ def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:
         for key, value in inputs.items():
             path = entry.path(value).resolve() if value else reports
             for folder in rewritten:
-                in_place = key == "onnx" and path == folder / "model/model.onnx"
+                in_place = key == "onnx" and folder / "model" in (path, path.parent)
                 if path.is_relative_to(folder) and not in_place and path.exists():
                     raise WouldBeLost(
                         f"{entry.where(key)}: {path} is inside {folder}, which this run rewrites. "

@@ -110,11 +110,15 @@ def changed_files(folder: Path, hashes: dict[str, str]) -> list[str]:
     return problems
 
 
+def onnx_files(hashes: dict[str, str]) -> list[str]:
+    return [name for name in hashes if name.startswith("model/") and name.endswith(".onnx")]
+
+
 def tampering(folder: Path, hashes: dict[str, str]) -> list[str]:
     """How a bundle differs from its sign-off. A stray tokenizer file changes what ships too."""
     problems = changed_files(folder, hashes)
-    if "model/model.onnx" not in hashes:
-        problems.append("the sign-off lists no model/model.onnx")
+    if not onnx_files(hashes):
+        problems.append("the sign-off lists no ONNX file")
     for path in sorted((folder / "model").rglob("*")):
         name = path.relative_to(folder).as_posix()
         if path.is_file() and name not in hashes and not path.name.startswith("."):

@@ -13,6 +13,7 @@ from .judge.limit import Limit, Noise, limit_for
 from .judge.policy import POLICIES, Policy
 from .judge.rule import Rule
 from .judge.scale import Sizes
+from .runners.script import Binding, Script
 
 
 def upgrade(signoff: Any, bundle: Path, scratch: Path) -> Any:
@@ -22,6 +23,7 @@ def upgrade(signoff: Any, bundle: Path, scratch: Path) -> Any:
     old, samples = signoff["replay"], signoff.get("samples", {}).get("used", 0)
     whole = replace(POLICIES[old["precision"]], agreement=old["least_agreement"], min_samples=0)
     rules = {name: _rule(rule, whole) for name, rule in old["rules"].items()}
+    inputs = {**old["binding"]["inputs"], **{name: name for name in old["binding"]["zeros"]}}
     replay = {
         "has_half": whole.half,
         "has_int8": whole.quantised,
@@ -29,10 +31,7 @@ def upgrade(signoff: Any, bundle: Path, scratch: Path) -> Any:
         "samples": samples,
         "rules": {name: asdict(rule) for name, rule in rules.items()},
         "cases": [_case(case, old["binding"], rules, bundle, scratch) for case in old["cases"]],
-        "binding": {
-            "inputs": {**old["binding"]["inputs"], **{n: n for n in old["binding"]["zeros"]}},
-            "outputs": old["binding"]["outputs"],
-        },
+        "script": asdict(Script([Binding(inputs, old["binding"]["outputs"])])),
     }
     return {**signoff, "format": FORMAT, "replay": replay}
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from qualify.calls import STEPS
 from qualify.cases.batches import Batch, build_batch
 from qualify.cases.space import TOKEN_BUDGET, Space
 from qualify.errors import Unjudged
-from qualify.portable.arrays import Arrays, Shape
+from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.constants import FP32_RTOL, STANDARD_ERRORS
 from qualify.portable.judge.decision import unpadded
@@ -19,29 +20,14 @@ from qualify.portable.judge.joint import JointDecision
 from qualify.portable.judge.limit import limit_for
 from qualify.portable.judge.policy import FP32
 from qualify.portable.judge.rule import Expectation, Rule
-from qualify.portable.judge.scale import Sizes, learn_sizes
-from qualify.reference.decisions import StoredDecision, store
+from qualify.portable.judge.scale import learn_sizes
+from qualify.portable.runners.decoding import Decoding
+from qualify.reference.call_facts import CallFacts, Tensor, learn_calls
+from qualify.reference.decisions import store
 from qualify.reference.state import changed_by
-from qualify.task import Axes, Output, Task
+from qualify.task import Output, Task
 
 Forward = Callable[..., Arrays]
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An input or output, as PyTorch had it in one small run."""
-
-    axes: Axes  # One entry a dimension.
-    dims: tuple[int, ...]
-    dtype: str
-    decision: StoredDecision = field(default_factory=StoredDecision)
-    sizes: Sizes = field(default_factory=lambda: Sizes(0))
-    inert: bool = False  # An input that the outputs do not depend on.
-    implied: str = ""  # For an input that only a file may take: how to make it.
-    class_axis: int | None = None
-
-    def dims_at(self, shape: Shape) -> list[int]:
-        return [shape.get(axis or "", size) for axis, size in zip(self.axes, self.dims)]
 
 
 @dataclass(frozen=True)
@@ -59,6 +45,13 @@ class Facts:
     state: str  # What the model remembers from one call to the next, if that changes its outputs.
     rounds: bool  # It was trained with quantisation, and PyTorch rounds as the file does.
     rows_independent: bool = False
+    loop: list[CallFacts] = field(default_factory=list)
+    decoding: Decoding | None = None
+
+    @property
+    def calls(self) -> list[CallFacts]:
+        """Each kind of call of a file, in the order of their first use."""
+        return self.loop or [CallFacts(self.inputs, self.outputs)]
 
     @property
     def has_mask(self) -> bool:
@@ -68,11 +61,9 @@ class Facts:
     def about_state(self) -> str:
         return (
             f"the model keeps state in {self.state}: a second call on the same input gives other "
-            "outputs. A file has no memory, so pass that state in and out as tensors."
+            "outputs. A file has no memory, so have forward() take and return that state, and "
+            'declare it in the task, as in carried = {"state": "state_out"}.'
         )
-
-    def input_dims(self, shape: Shape) -> dict[str, list[int]]:
-        return {name: tensor.dims_at(shape) for name, tensor in self.inputs.items()}
 
 
 def probe_batch(task: Task, tokens: int = 14) -> Batch:
@@ -98,16 +89,20 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
             inert = len(batch.inputs) > 1 and same(results, forward(batch.inputs | {name: other}))
         except Exception:  # Then it certainly has an effect.
             inert = False
-        inputs[name] = _described(array, task.inputs[name], inert=inert)
+        inputs[name] = Tensor.of(array, task.inputs[name], inert=inert)
     for name, array in batch.implied.items():
         first = next(iter(task.inputs.values()))
-        inputs[name] = _described(array, first, inert=True, implied=task.implied_inputs[name])
+        inputs[name] = Tensor.of(array, first, inert=True, implied=task.implied_inputs[name])
+    loops = bool(Space.of(task).loop_axes)
     probes, outputs, caveats = [(batch, results)], {}, list(task.signoff_caveats)
     for more in (probe_batch(task, tokens) for tokens in (9, 11, 17)):
         with contextlib.suppress(Unjudged):  # The case that needs such a shape reports it.
             probes.append((more, forward(more.inputs)))
     for name, output in task.outputs.items():
-        outputs[name] = _output(output, [(batch, results[name]) for batch, results in probes])
+        learnt = _output(output, [(batch, results[name]) for batch, results in probes])
+        outputs[name] = replace(
+            learnt, stepped=loops and output.axes[1:2] in ((STEPS,), ("calls",))
+        )
         caveats += _argmax_caveats(
             name, output, {run[name].shape[-1:] for _, run in probes}, outputs[name]
         )
@@ -125,6 +120,8 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
         options=list(task.option_types or ()),
         state=_state(model, batch, results, forward) if same(results, again) else "",
         rounds=any(re.search("FakeQuant|Quantizer$", type(m).__name__) for m in model.modules()),
+        loop=learn_calls(task, model, {n for n in task.inputs if inputs[n].inert}) if loops else [],
+        decoding=task.decoding(),
     )
     independent = task.rows_ignore_padding and _rows_agree(facts, batch, results, forward)
     return replace(facts, rows_independent=independent)
@@ -144,9 +141,8 @@ def _state(model: Any, batch: Batch, first: Arrays, forward: Forward) -> str:
 
 
 def _argmax_caveats(name: str, output: Output, widths: set[Any], tensor: Tensor) -> list[str]:
-    spatial = len(tensor.axes) > 3 or (
-        len(tensor.axes) == 3 and (tensor.axes[-1] or len(widths) > 1)
-    )
+    rank = len(tensor.axes) - tensor.stepped
+    spatial = rank > 3 or (rank == 3 and (tensor.axes[-1] or len(widths) > 1))
     text = (
         f"The argmax of {name} runs over its last axis, which looks spatial, so its agreement may "
         "mean nothing. Name the axis of the classes, as in Output(..., class_axis=1)."
@@ -188,7 +184,7 @@ def _allowance(model: Any) -> int:
 
 
 def _output(output: Output, probes: list[tuple[Batch, np.ndarray]]) -> Tensor:
-    tensor = _described(probes[0][1], output.axes, class_axis=output.class_axis)
+    tensor = Tensor.of(probes[0][1], output.axes, class_axis=output.class_axis)
     runs = [
         (values, np.broadcast_to(batch.valid(output.axes, values.shape), values.shape))
         for batch, values in probes
@@ -198,12 +194,6 @@ def _output(output: Output, probes: list[tuple[Batch, np.ndarray]]) -> Tensor:
     least = max(output.least_scale, getattr(output.decision, "least_scale", 0))
     sizes = learn_sizes(runs, [axis is None for axis in tensor.axes], least)
     return replace(tensor, decision=store(output.decision, rows), sizes=sizes)
-
-
-def _described(array: np.ndarray, axes: Axes, **rest: Any) -> Tensor:
-    return Tensor(
-        (*axes, *[None] * array.ndim)[: array.ndim], array.shape, str(array.dtype), **rest
-    )
 
 
 def row_by_row(facts: Facts, batch: Batch, forward: Forward) -> Arrays:

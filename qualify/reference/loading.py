@@ -3,12 +3,13 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from qualify.cache.usage import watching
+from qualify.calls import STEPS
 from qualify.cases.space import Space
 from qualify.config.entry import Entry
 from qualify.config.keys import TASKS
@@ -24,6 +25,7 @@ from qualify.errors import (
 from qualify.portable.judge.decision import Decision, short_names
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.quiet import quiet
+from qualify.reference.unrolled import unrolled
 from qualify.task import Axis, Task
 
 
@@ -67,21 +69,10 @@ def load(entry: Entry, checkpoint: Checkpoint, seed: int = 0) -> tuple[Task, Any
     _keep_declarations(task)
     task.weights_not_used = [*task.weights_not_used, *unused]
     _check_declarations(entry, task)
+    one, task = task, unrolled(task) if task.carried else task
     _settle_axes(entry, task)
+    one.axes = task.axes
     return task, model
-
-
-def in_order(entry: Entry, task: Task, results: Any) -> tuple[Any, ...]:
-    """What `forward` returned, as a tensor for each of the task's outputs."""
-    import torch
-
-    if isinstance(results, Mapping):
-        results = [results.get(name) for name in task.outputs]
-    results = results if isinstance(results, list | tuple) else [results]
-    if len(results) != len(task.outputs) or not all(map(torch.is_tensor, results)):
-        wanted = f"a tensor for each of {list(task.outputs)}, in that order or by name"
-        raise Unjudged(f"{entry.task}: forward() must return {wanted}", blocking=True)
-    return tuple(results)
 
 
 @contextlib.contextmanager
@@ -136,6 +127,7 @@ def _check_declarations(entry: Entry, task: Task) -> None:
     for name, axis in zip(task.axes, map(Axis.of, task.axes.values())):
         if axis.low > axis.high or axis.step < 1 or (axis.needs or [name])[0] not in task.axes:
             problems.append(f"axis {name}: mend its range, its step or the axis that it `needs`")
+    problems += _loop_problems(task) if task.carried else ()
     known = short_names()
     for name, output in task.outputs.items():
         if not isinstance(output.decision, Decision) and output.decision not in known:
@@ -151,6 +143,17 @@ def _check_declarations(entry: Entry, task: Task) -> None:
         raise Unjudged(
             f"{entry.where('task')}: {entry.task} is incomplete", problems, blocking=True
         )
+
+
+def _loop_problems(task: Task) -> Iterator[str]:
+    for name in {*task.carried, *task.carried.values()} & {*task.inputs, *task.outputs}:
+        yield f"{name} is in `carried`, so leave it out of `inputs` and `outputs`"
+    for name, axes in (task.inputs | {n: out.axes for n, out in task.outputs.items()}).items():
+        if STEPS in axes or axes[:1] != ("batch",):
+            yield f"{name} is one step's, so its axes start with 'batch', and have no 'steps'"
+    for name, result in task.carried.items():
+        if name == result:
+            yield f"`carried` needs another name for the output that feeds {name}"
 
 
 def _settle_axes(entry: Entry, task: Task) -> None:

@@ -9,15 +9,16 @@ from qualify.cache.digest import digest
 from qualify.cache.keys import reference_key
 from qualify.cache.memo import Memo
 from qualify.cache.usage import Usage, used_files, watching
+from qualify.calls import in_order
 from qualify.cases.batches import Batch, build_batch
 from qualify.cases.case import Case
 from qualify.config.entry import Entry
 from qualify.config.keys import TASKS
-from qualify.errors import Unjudged, brief, raise_if_the_machines_fault
+from qualify.errors import Failure, Unjudged, brief, raise_if_the_machines_fault
 from qualify.portable.arrays import Arrays, Shape, describe_shape
 from qualify.reference.checkpoint import resolve
 from qualify.reference.facts import probe_batch
-from qualify.reference.loading import in_order, load
+from qualify.reference.loading import load
 from qualify.reference.quiet import quiet
 from qualify.reference.state import restored
 from qualify.reference.weights import fingerprint
@@ -82,13 +83,15 @@ class Model:
         try:
             with quiet(), watching(), restored(module, task), torch.no_grad():
                 results = (around or _plainly)(given, lambda: task.forward(module, given))
+        except Failure:
+            raise
         except Exception as error:
             raise_if_the_machines_fault(error)
             shape = describe_shape(self.shape_of(inputs))
             title = f"{self._entry.where('axes')} is wrong: PyTorch itself cannot run {shape}"
             facts = [brief(error), "Narrow `axes` to what the model takes."]
             raise Unjudged(title, facts, cause="axes") from None
-        return in_order(self._entry, task, results)
+        return in_order(results, list(task.outputs), task)
 
     def forward(self, inputs: Arrays, around: Around | None = None) -> Arrays:
         results = zip(self.task.outputs, self.tensors(inputs, around))

@@ -36,6 +36,17 @@ class Reference:
         """How far two runs on one batch differ."""
         return self.facts.repeat_error
 
+    def assert_state_is_declared(self) -> None:
+        if self.facts.state:
+            text = self.facts.about_state
+            raise Unjudged("Only a first call can be compared", [text[0].upper() + text[1:]])
+
+    def text_of(self, rows: list[list[int]]) -> list[str]:
+        """What a decoder's tokens spell."""
+        return self.memo.value(
+            ["text", rows], list[str], lambda: [*map(self.model.task.text_of, rows)]
+        )
+
     def missing_weights(self) -> list[str]:
         """Those that inference uses and the checkpoint lacks, apart from the `untrained` ones."""
         seeded = self.seeded_weights

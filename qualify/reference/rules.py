@@ -11,7 +11,7 @@ from qualify.portable.judge.constants import MARGIN, MOST_POSITIONS
 from qualify.portable.judge.limit import limit_for
 from qualify.portable.judge.policy import Policy
 from qualify.portable.judge.rule import Expectation, Rule
-from qualify.reference.facts import Tensor
+from qualify.reference.call_facts import Tensor
 
 
 def rules_for(
@@ -34,6 +34,7 @@ def rule_for(tensor: Tensor, policy: Policy) -> Rule:
     rule = Rule(
         stored.name, tensor.sizes, policy, limit, stored.settings, stored.source, tensor.class_axis
     )
+    rule = replace(rule, stepped=tensor.stepped)
     if not policy.quantised:
         return rule
     if "float" not in tensor.dtype and stored.name in ("none", "argmax"):

@@ -75,15 +75,18 @@ def _worst_by(runs: list[StoredRun], *axes: str) -> list[StoredRun]:
     return sorted(worst.values(), key=lambda run: bool(run["fault"]))
 
 
+def _band(ratio: float) -> int:
+    return sum(ratio >= edge for edge in _BANDS)
+
+
 def _mark(run: StoredRun, x: float, y: float) -> Mark:
     result = (
         run["fault"]
         if run["fault"] not in ("", "value", "decision")
         else f"error {run['error']:.2g}"
     )
-    band = sum(run["ratio"] >= edge for edge in _BANDS)
     title = f"{describe_shape(run['shape'])}: {result}"
-    return Mark(x, y, bool(run["fault"]), band, title)
+    return Mark(x, y, bool(run["fault"]), _band(run["ratio"]), title)
 
 
 def _axis_scale(signoff: Signoff, axis: str, start: float, end: float) -> Scale:
@@ -155,4 +158,27 @@ def error_by_size(signoff: Signoff, axis: str) -> Chart:
             for run, error, top in zip(runs, errors, unmeasured)
         ],
         limit=" ".join(f"{x(size)},{y(limit)}" for size, limit in limits),
+    )
+
+
+def error_by_step(signoff: Signoff) -> Chart:
+    """The worst error in each stretch of a loop, as a share of its limit."""
+    points = [(call, max(ratio, 1e-5)) for call, ratio in signoff["by_step"]]
+    ratios, last = [ratio for _, ratio in points], points[-1][0]
+    low, high = (
+        math.floor(math.log10(min(*ratios, 0.1))),
+        math.floor(math.log10(max(*ratios, 1))) + 1,
+    )
+    x = Scale(1, int(last), LEFT + 12, RIGHT - 12, log=last > 16)
+    y = Scale(10.0**low, 10.0**high, BOTTOM - 8, TOP + 8)
+    return Chart(
+        x_label="call",
+        y_label="error / limit",
+        x_ticks=x.ticks(),
+        y_ticks=[(y(10.0**n), f"{10.0**n:g}") for n in range(low, high + 1, 1 + (high - low) // 9)],
+        marks=[
+            Mark(x(call), y(ratio), ratio > 1, _band(ratio), f"from call {call}: {ratio:.2g}")
+            for call, ratio in points
+        ],
+        limit=f"{LEFT},{y(1)} {RIGHT},{y(1)}",
     )

@@ -7,7 +7,14 @@ from pathlib import Path
 from qualify.portable.files import BundleError, hash_of, read_signoff, sha256
 from qualify.portable.jetson import is_later_patch, is_release
 from qualify.portable.replay.history import numbered_folders, terms_of
-from qualify.portable.replay.report import ENGINE, DeviceReport
+from qualify.portable.replay.report import (
+    ENGINES,
+    DeviceReport,
+    Engine,
+    candidates_in,
+    engine_file,
+    engines_of,
+)
 from qualify.report.stored import Signoff
 
 
@@ -87,8 +94,9 @@ def device_objections(
 def _last_result(
     folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None
 ) -> list[str]:
-    saved = folder / "device" / ENGINE
-    unsigned = [f"no passing replay of this bundle signed {saved}"] * saved.exists()
+    place = folder / "device"
+    saved = sorted(set(place.glob(ENGINES)) - set(candidates_in(place).values()))
+    unsigned = [f"no passing replay of this bundle signed {file}" for file in saved]
     if device is None:
         return [_why_absent(folder)] if (folder / "device/signoff.json").exists() else unsigned
     if _other_bundle(host, device) or device["verdict"] == "incomplete":
@@ -97,11 +105,14 @@ def _last_result(
         return [f"the device's verdict is {device['verdict']}"]
     if _unproven(host, device):
         return ["the device's verdict is qualified, but its tests did not all pass"]
-    if "engine" not in device:
-        return unsigned
-    if saved.is_file():
-        return engine_problems(saved, device)
-    return [] if engine else [f"{saved} is missing: copy it back, or name it with --engine"]
+    signed = {place / engine_file(part): own for part, own in engines_of(device).items()}
+    problems = [text for file, text in zip(saved, unsigned) if file not in signed]
+    for file, replayed in signed.items():
+        if file.is_file():
+            problems += _other_engine(file, replayed)
+        elif not engine:
+            problems.append(f"{file} is missing: copy it back, or name it with --engine")
+    return problems
 
 
 def device_problems(
@@ -148,11 +159,19 @@ def device_caveats(host: Signoff, device: DeviceReport | None) -> Iterator[str]:
     yield from device["caveats"] if device and device["machine"].get("jetson") else ()
 
 
-def engine_problems(file: Path, device: DeviceReport) -> list[str]:
-    if "engine" not in device:
+def engine_problems(given: Path, device: DeviceReport) -> list[str]:
+    """`given` is an engine, or a folder with one for each part."""
+    if not (engines := engines_of(device)):
         fix = "run it again with --runtime tensorrt or --engine"
         old = "this bundle's replay.pyz cannot, so run the suite again on the host"
         return [f"the replay judged no engine: {fix if 'runtime' in device else old}"]
-    replayed, given = device["engine"]["sha256"], sha256(file)
-    hashes = f"its SHA-256 starts {given[:12]}, not {replayed[:12]}"
-    return [f"{file} is not the engine that was replayed: {hashes}"] * (given != replayed)
+    if len(engines) > 1 and not given.is_dir():
+        return [f"--engine must be a folder with {', '.join(map(engine_file, engines))}"]
+    files = {part: given / engine_file(part) if given.is_dir() else given for part in engines}
+    return [text for part in engines for text in _other_engine(files[part], engines[part])]
+
+
+def _other_engine(file: Path, replayed: Engine) -> list[str]:
+    given = sha256(file)
+    hashes = f"its SHA-256 starts {given[:12]}, not {replayed['sha256'][:12]}"
+    return [f"{file} is not the engine that was replayed: {hashes}"] * (given != replayed["sha256"])

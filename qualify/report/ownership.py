@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from qualify.config.entry import Entry
@@ -45,7 +46,8 @@ def is_foreign_index(reports: Path) -> bool:
 def supplied_in_place(signoff: Signoff) -> str | None:
     """The `onnx` of a run that qualified the bundle's own model."""
     onnx = str((signoff.get("entry") or {}).get("onnx"))
-    return onnx if onnx.endswith(f"{signoff.get('model')}/model/model.onnx") else None
+    in_place = re.search(rf"{re.escape(str(signoff.get('model')))}/model(/[^/]*)?$", onnx)
+    return onnx if in_place else None
 
 
 def is_replaceable(bundle: Path) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 
 from qualify.config.toml_lines import toml
 from qualify.portable.arrays import describe_shape
-from qualify.portable.files import BundleError, read_signoff, write_atomic
+from qualify.portable.files import BundleError, onnx_files, read_signoff, write_atomic
 from qualify.portable.junit import printable
+from qualify.portable.replay.report import engines_of
 from qualify.report import charts, precisions, terminal
 from qualify.report.gate import device_caveats, device_problems, own_device, read_device
 from qualify.report.stored import Signoff
@@ -30,7 +31,12 @@ def _environment() -> Any:
     environment.filters["sum_of_values"] = lambda table: sum(table.values())
     environment.filters.update(code=_with_code, toml=toml)
     environment.globals.update(
-        charts=charts, precisions=precisions, cells=terminal.cells, commit=terminal.commit
+        charts=charts,
+        onnx_files=onnx_files,
+        engines_of=engines_of,
+        precisions=precisions,
+        cells=terminal.cells,
+        commit=terminal.commit,
     )
     return environment
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from itertools import zip_longest
 
 from pydantic_core import to_json
 
@@ -24,6 +25,7 @@ from qualify.portable.files import FORMAT
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Rule
+from qualify.portable.judge.steps import STRETCHES
 from qualify.portable.judge.verdict import Verdict
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.runners.onnxruntime import CPU
@@ -41,6 +43,7 @@ _KEYS: dict[str, type[records.Record]] = {
     "accuracy": records.Accuracy,
     "baseline": records.AgainstBaseline,
     "fp16": records.Headroom,
+    "texts": records.Texts,
     "engine_build": records.EngineBuild,
     "footprint": Footprint,
     "multiply_adds": records.WorkShares,
@@ -116,9 +119,11 @@ def _details(evidence: Evidence) -> dict[str, object]:
             "replay": plan,
         }
         found |= {"graph_tolerances": _tolerances(criteria.unrounded)} if criteria.unrounded else {}
-        found["trtexec"] = criteria.plan.build().trtexec(criteria.plan.tensorrt)
+        found["trtexec"] = criteria.plan.trtexec(criteria.plan.tensorrt)
     total = Agreement.over(r.agreement for r in evidence.results if r.sample or not quantised)
     found["agreement"] = asdict(total) | {"rate": total.rate, "summary": str(total)}
+    if by_step := _by_step(evidence.results):
+        found["by_step"] = by_step
     found["sample_agreement"] = str(
         Agreement.over(r.agreement for r in evidence.results if r.sample)
     )
@@ -132,6 +137,13 @@ def _details(evidence: Evidence) -> dict[str, object]:
             "least_samples": file.policy.min_samples,
         }
     return found
+
+
+def _by_step(results: list[Result]) -> list[list[float]]:
+    """For each stretch of a loop: its first call, from 1, and its worst share of the limit."""
+    each = [d.by_stretch for result in results for d in (*result.deviations, *result.unrounded)]
+    worst = map(max, zip_longest(*each, fillvalue=0.0))
+    return [[int(start) + 1, ratio] for start, ratio in zip(STRETCHES, worst)]
 
 
 def _tolerances(rules: dict[str, Rule]) -> dict[str, dict[str, object]]:

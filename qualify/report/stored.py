@@ -29,6 +29,7 @@ class Signoff(TypedDict, total=False):
     sample_agreement: str
     multiply_adds: Any
     advice: str
+    by_step: list[list[float]]
     entry: Any
     git: Any
     accuracy: Any

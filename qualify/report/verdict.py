@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import islice
 
 from qualify.evidence import Criteria, Evidence, FileUnderTest, Gap, OneWayBranch
-from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.verdict import Requirement, Shortfall, Verdict, decide, of_test
 from qualify.portable.replay.plan import SavedCase
 
@@ -19,7 +18,7 @@ def _shortfalls(evidence: Evidence) -> Iterator[Shortfall]:
     yield from _tests_with("failure", evidence)
     # A test may ask for a case and never look at it.
     for result in islice((r for r in evidence.results if r.fault and r.inside), _LISTED):
-        where = f"{describe_shape(result.shape)} ({result.group})"
+        where = f"{result.where} ({result.group})"
         yield Shortfall(Requirement.CASES, f"the file fails at {where}: {result.worst.summary}")
     if criteria := evidence.last(Criteria):
         yield from criteria.shortfalls(evidence.results)

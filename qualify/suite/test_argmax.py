@@ -17,3 +17,9 @@ def test_argmax_on_ragged_batches(
         not_applicable("a quantised file has a rate to meet, which only samples can show")
     for case in qualify_plan.cases("ragged"):
         export.compare(case).assert_agreement()
+
+
+def test_generated_text(export: Export) -> None:
+    """Fed its own tokens, a decoder writes the greedy text of `generate()`, apart from ties."""
+    if not export.assert_same_texts():
+        not_applicable("the model does not write tokens step by step")

@@ -3,7 +3,7 @@ from qualify import Candidate, assert_none, assert_that, not_applicable
 
 def test_external_data_is_whole(qualify_file: Candidate) -> None:
     """Every data file is inside the model's folder and long enough."""
-    if not qualify_file.graph.data_ends:
+    if not any(part.graph.data_ends for part in qualify_file.parts.values()):
         not_applicable("the file has no external data")
     qualify_file.assert_data_whole()
 
@@ -15,11 +15,11 @@ def test_onnx_checker(qualify_file: Candidate) -> None:
 
 def test_opset(qualify_file: Candidate) -> None:
     """The file has the opset that was asked for. An exporter may quietly keep its own."""
-    wanted, actual = qualify_file.wanted_opset, qualify_file.graph.opset
-    if wanted is None:
+    if (wanted := qualify_file.wanted_opset) is None:
         not_applicable("the entry asks for no opset")
-    advice = f'Write opset = {actual}, or export with exporter = "torchscript".'
-    assert_that(actual == wanted, f"The file has opset {actual}, not {wanted}", advice)
+    for actual in (part.graph.opset for part in qualify_file.parts.values()):
+        advice = f'Write opset = {actual}, or export with exporter = "torchscript".'
+        assert_that(actual == wanted, f"The file has opset {actual}, not {wanted}", advice)
 
 
 def test_session_loads(qualify_file: Candidate) -> None:

@@ -24,3 +24,8 @@ def test_reference_is_deterministic(qualify_reference: Reference) -> None:
     error = qualify_reference.repeat_error
     advice = "Something in the model stays random after eval(), such as F.dropout(x, p)."
     assert_that(error == 0, f"Two PyTorch runs on one batch differ by {error:.3g}", advice)
+
+
+def test_state_is_declared(qualify_reference: Reference) -> None:
+    """The model remembers nothing from call to call, apart from what the task has `carried`."""
+    qualify_reference.assert_state_is_declared()

@@ -4,7 +4,7 @@ from qualify import Candidate, Entry, Export, Plan, assert_none, assert_that, no
 def test_no_training_nodes(qualify_file: Candidate) -> None:
     """The graph was exported for inference."""
     title = "The graph is in training mode. Export it after model.eval()"
-    assert_none(title, qualify_file.graph.training_nodes)
+    assert_none(title, qualify_file.problems(lambda part: part.graph.training_nodes))
 
 
 def test_runs_repeat(export: Export, qualify_plan: Plan) -> None:

@@ -4,14 +4,15 @@ from qualify import Candidate, Case, Export, Plan, assert_none
 def test_names_and_dtypes(qualify_file: Candidate) -> None:
     """The file takes the task's inputs and gives its outputs, in usable types."""
     qualify_file.assert_names()
-    problems = list(qualify_file.signature.dtype_problems())
+    problems = qualify_file.problems(lambda part: part.signature.dtype_problems())
     title = "The file's dtypes are not the task's"
     assert_none(title, problems and [*problems, *qualify_file.lines_that_fit()])
 
 
 def test_ranged_axes_are_dynamic(qualify_file: Candidate) -> None:
     """No axis with a range is fixed in the file, or tied to another."""
-    problems = [*qualify_file.signature.frozen_axes(), *qualify_file.signature.tied_axes()]
+    problems = qualify_file.problems(lambda part: part.signature.frozen_axes())
+    problems += qualify_file.problems(lambda part: part.signature.tied_axes())
     assert_none(
         "The file cannot serve `axes`. Export it with these axes dynamic, or narrow the range",
         problems and [*problems, *qualify_file.lines_that_fit()],
@@ -20,7 +21,8 @@ def test_ranged_axes_are_dynamic(qualify_file: Candidate) -> None:
 
 def test_inputs_reach_an_output(qualify_file: Candidate) -> None:
     """An input that matters to PyTorch is not left dangling."""
-    assert_none("The file ignores an input", qualify_file.signature.ignored_inputs())
+    ignored = qualify_file.problems(lambda part: part.signature.ignored_inputs())
+    assert_none("The file ignores an input", ignored)
 
 
 def test_declared_shapes(export: Export, qualify_plan: Plan, qualify_file: Candidate) -> None:

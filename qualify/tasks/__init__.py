@@ -17,5 +17,5 @@ __all__ = list(_CLASS_NAMES.values())
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
+    module = re.sub(r"(?<=\D)(?=[A-Z])", "_", name).lower()
     return getattr(import_module(f"{__name__}.{module}"), name)

@@ -59,7 +59,9 @@ def test_own_file_keeps_float_weights(tmp_path):
     found = judge(tmp_path, **keys, precision="int8")
     weights = onnx.load(found.bundle / "model/model.onnx").graph.initializer
     assert found.verdict == "qualified" and "limit from the samples" not in found.caveats
-    assert {weight.data_type for weight in weights if len(weight.dims) > 1} == {1}
+    assert {weight.data_type for weight in weights if len(weight.dims) > 1} == {
+        onnx.TensorProto.FLOAT16
+    }
 
 
 @pytest.mark.parametrize(("second", "pairs"), [("0.5", 1), ("0.25", 0)])

@@ -173,6 +173,42 @@ def _laya(folder):
     return ()
 
 
+_SPECIAL = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+
+
+def _gpt2():
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": POSITIONS}
+    config = tf.GPT2Config(vocab_size=VOCABULARY, initializer_range=0.2, **sizes, **_SPECIAL)
+    return tf.GPT2LMHeadModel(config), tokenizer(types=False)
+
+
+def _mistral():
+    keys = {"num_key_value_heads": 1, "num_hidden_layers": 2, "sliding_window": 8}
+    config = tf.MistralConfig(
+        vocab_size=VOCABULARY, initializer_range=0.2, **keys, **SIZES, **_SPECIAL
+    )
+    return tf.MistralForCausalLM(config), tokenizer(types=False)
+
+
+def _t5():
+    config = _t5_encoder().config.to_dict() | _SPECIAL | {"decoder_start_token_id": 0}
+    config |= {"is_encoder_decoder": True, "use_cache": True}
+    return tf.T5ForConditionalGeneration(tf.T5Config(**config)), tokenizer(types=False)
+
+
+def _whisper():
+    stacks = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{part}_{key}": n for part in ("encoder", "decoder") for key, n in stacks.items()}
+    sizes |= {"d_model": 32, "max_source_positions": 50, "max_target_positions": 40}
+    config = tf.WhisperConfig(
+        vocab_size=VOCABULARY, decoder_start_token_id=2, init_std=0.2, **sizes, **_SPECIAL
+    )
+    model = tf.WhisperForConditionalGeneration(config)
+    settings = {"no_timestamps_token_id": 4, "suppress_tokens": list(range(7, 1500))}
+    model.generation_config = tf.GenerationConfig(decoder_start_token_id=2, **settings, **_SPECIAL)
+    return model, tf.WhisperFeatureExtractor(chunk_length=1), tokenizer(types=False)
+
+
 _CLASSIFIER = tf.BertForSequenceClassification
 _KINDS = {
     "modernbert": lambda _: (_modernbert(), tokenizer(types=False)),
@@ -196,6 +232,10 @@ _KINDS = {
     "dinov2": lambda _: _dinov2(),
     "reader": lambda _: (_bert(tf.BertForQuestionAnswering, initializer_range=0.1), tokenizer()),
     "laya": _laya,
+    "gpt2": lambda _: _gpt2(),
+    "mistral": lambda _: _mistral(),
+    "t5": lambda _: _t5(),
+    "whisper": lambda _: _whisper(),
 }
 
 

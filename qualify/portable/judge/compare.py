@@ -15,6 +15,7 @@ from .limit import Limit
 from .result import Deviation, Result
 from .rule import Expectation, Rule, as_decided
 from .scale import Sizes, as_rows, row_sizes
+from .steps import by_stretch, first_step
 from .sums import channel_sums
 
 
@@ -65,7 +66,10 @@ def _output(
     broken = ~(np.isfinite(got) & np.isfinite(wanted))
     if broken.any():
         count = f"{int(broken.sum())} of {int(valid.sum())} values are not finite"
-        return Deviation(name, "non-finite", f"{_element(name, wanted, got, broken)}; {count}")
+        summary = f"{_element(name, wanted, got, broken)}; {count}"
+        return Deviation(
+            name, "non-finite", summary, first_step=rule.stepped and first_step(broken)
+        )
     deviation = Deviation(name, "", f"{name} is empty on both sides")
     if wanted.size:
         scale = rule.sizes.scales(wanted, valid)
@@ -76,6 +80,8 @@ def _output(
             tally = Agreement.of(name, rule.decider, turned, rule.constant)
     if tally.flips and not (deviation.fault or limit.flips_allowed):
         deviation = replace(deviation, fault="decision", summary=str(tally.flipped[0]))
+        if rule.stepped:
+            deviation = replace(deviation, first_step=[*tally.flipped[0].index, 0][1])
     return replace(deviation, agreement=tally, why=limit.why)
 
 
@@ -111,7 +117,14 @@ def _values(name: str, rule: Rule, limit: Limit, pair: Pair, scale: np.ndarray) 
     error, ratio = (float(min(values.max(), HUGE)) for values in (errors, by_row))
     live = pair.valid.reshape(len(by_row), -1).any(axis=1)
     measured = row_errors[:, live].tolist() if row_errors.size else []
-    return Deviation(name, fault, summary, error, ratio, most, misses=misses, by_row=measured)
+    found = Deviation(name, fault, summary, error, ratio, most, misses=misses, by_row=measured)
+    if not rule.stepped:
+        return found
+    if limit.row is not None:  # The limit is on whole rows, so each step is held to it here.
+        ratios = np.sqrt(np.square(errors / scale).mean(-1, keepdims=True)) / limit.row
+    return replace(
+        found, first_step=first_step(ratios >= min(1, ratios.max())), by_stretch=by_stretch(ratios)
+    )
 
 
 def _row_errors(pair: Pair, scale: np.ndarray, errors: np.ndarray, sizes: Sizes) -> np.ndarray:

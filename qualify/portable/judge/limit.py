@@ -53,6 +53,7 @@ def limit_for(
     on_samples: SampleError | None = None,
     unusual: bool = False,
     by_rate: bool = False,
+    sample: bool = True,
 ) -> Limit:
     """`on_samples` is for a run that must show the graph right with rounding still in it."""
     # A floor that did not shrink with the output would pass any output that is small enough.
@@ -63,7 +64,9 @@ def limit_for(
         return replace(limit, why=f"{formula}, as `tolerance` says")
     if policy.quantised and on_samples is None:
         why = f"{CAP:.0%} of a row's size, the cap on INT8's rounding"
-        return replace(limit, row=CAP, by_rate=by_rate, why=why)
+        # Generated inputs often sit on a boundary between classes, where any rounding decides.
+        tie = limit.rtol if sample or not policy.rtol else WIDEST_TIE
+        return replace(limit, rtol=tie, row=CAP, by_rate=by_rate, why=why)
     if policy.quantised and on_samples is not None:
         margin = MARGIN * (2 if unusual else 1)
         row = min(CAP, margin * max(on_samples.row, INT8_STEP))

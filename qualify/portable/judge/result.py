@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ..arrays import Shape
+from ..arrays import Shape, describe_shape
 from .agreement import Agreement
 
 
@@ -24,6 +24,8 @@ class Deviation:
     misses: list[int] = field(default_factory=list)  # The rows that are past the limit.
     by_row: list[list[float]] = field(default_factory=list)  # For INT8: see `SampleError`.
     sums: list[list[float]] = field(default_factory=list)
+    first_step: int = 0  # In a loop: the first with a fault.
+    by_stretch: list[float] = field(default_factory=list)  # And its `ratio` along the steps.
 
     @property
     def measured(self) -> bool:
@@ -44,10 +46,15 @@ class Result:
     inside: bool = True  # Whether the file must serve it: `axes` holds it, and it has no NaN.
     unrounded: list[Deviation] = field(default_factory=list)  # With its Q/DQ pairs taken out.
     turns: list[str] = field(default_factory=list)  # Branches on values that only it turns.
+    place: str = ""  # In a loop: the step and the part at which a fault first shows.
 
     @classmethod
     def of_crash(cls, message: str) -> Result:
         return cls([Deviation("", "crash", message)])
+
+    @property
+    def where(self) -> str:
+        return describe_shape(self.shape) + (f", first {self.place}" if self.place else "")
 
     @property
     def graph_is_wrong(self) -> bool:

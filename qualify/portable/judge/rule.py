@@ -27,6 +27,7 @@ class Rule:
     source: str = ""  # The code of a user's own decision.
     class_axis: int | None = None
     constant: list[float] = field(default_factory=list)  # The best answer that ignores the input.
+    stepped: bool = False  # A loop's steps are on axis 1.
 
     @cached_property
     def decider(self) -> Decision:

@@ -14,13 +14,14 @@ from ..files import write_atomic
 from ..jetson import identify
 from ..junit import Check
 from ..runners import tensorrt
-from ..runners.build import TF32_OVERRIDE, release
+from ..runners.build import TF32_OVERRIDE, Build, release
 from ..runners.onnxruntime import OnnxRuntimeRunner, session_options
 from ..runners.providers import PROVIDERS, node_shares, provider_list
 from ..runners.runner import RuntimeFault
+from ..runners.script import MODEL
 from .apart import run_apart
 from .plan import ReplayPlan
-from .report import CANDIDATE, DeviceReport
+from .report import DeviceReport, Engine, engine_file
 
 
 @dataclass
@@ -53,42 +54,60 @@ class Native:
                 f"{TF32_OVERRIDE} is {override} here. TensorRT may refuse to start the engine "
                 "where that variable differs or is not set."
             )
-        saved = job.bundle / "device" / CANDIDATE
-        if job.engine:
-            write_atomic(saved, job.engine.read_bytes())
+        self._builds = job.plan.builds(report["tf32"])
+        if not job.engine:
+            report["trtexec"] = job.plan.trtexec(version, report["tf32"])
+        # Every build comes first: a process in which CUDA has started cannot fork another.
+        saved = {part: self._obtain(build) for part, build in self._builds.items()}
+        self.runners, facts = {}, {}
+        for part, path in saved.items():
+            engine = path.read_bytes()
+            self.runners[part] = tensorrt.TensorRTRunner(engine)
+            facts[part] = Engine(
+                sha256=hashlib.sha256(engine).hexdigest(),
+                bytes=len(engine),
+                tensorrt=version,
+                built_here=not job.engine,
+            )
+        report.update({"engine": facts[MODEL]} if MODEL in facts else {"engines": facts})
+
+    def _obtain(self, build: Build) -> Path:
+        job, given = self._job, self._job.engine
+        saved = job.bundle / "device" / engine_file(build.part, passed=False)
+        if given and given.is_file() and len(self._builds) > 1:
+            names = ", ".join(map(engine_file, self._builds))
+            raise RuntimeFault(
+                f"This model has several parts. Give --engine a folder with {names}."
+            )
+        if given:
+            source = given / engine_file(build.part) if given.is_dir() else given
+            write_atomic(saved, source.read_bytes())
         else:
-            build, model = job.plan.build(report["tf32"]), job.bundle / "model/model.onnx"
-            report["trtexec"] = build.trtexec(version)
+            model = job.bundle / f"model/{build.part}.onnx"
             # The builder takes most of the memory that it finds, and none of that is the engine's.
             run_apart(
                 "TensorRT's builder",
                 lambda: write_atomic(saved, tensorrt.build_engine(model, build, job.progress)),
             )
-        engine = saved.read_bytes()
-        self.runner = tensorrt.TensorRTRunner(engine)
-        report["engine"] = {
-            "sha256": hashlib.sha256(engine).hexdigest(),
-            "bytes": len(engine),
-            "tensorrt": version,
-            "built_here": not job.engine,
-        }
+        return saved
 
     def after_load(self) -> Check:
-        plan, runner = self._job.plan, self.runner
-        problems = [
-            *(
-                f"The engine has no output {n}."
-                for n in plan.binding.outputs.values()
-                if n not in runner.outputs
-            ),
-            *runner.uncovered({**plan.fixed_inputs, **plan.profile}),
-        ]
-        advice = (
-            [f"Build it with: {plan.build().trtexec(tensorrt.installed_version())}"]
-            if problems
-            else []
-        )
-        return check("engine_covers_axes", " ".join([*problems, *advice]))
+        problems = []
+        for part, build in self._builds.items():
+            runner, calls = self.runners[part], self._job.plan.script.bindings
+            wanted = {
+                n
+                for b in calls
+                if b.part == part
+                for n in (*b.outputs.values(), *b.carried.values())
+            }
+            own = [
+                f"The engine has no output {name}." for name in sorted(wanted - {*runner.outputs})
+            ]
+            own += runner.uncovered({**build.fixed_inputs, **build.profile})
+            advice = f"Build it with: {build.trtexec(tensorrt.installed_version())}"
+            problems += [*own, advice] if own else []
+        return check("engine_covers_axes", " ".join(problems))
 
     def after_first_run(self) -> Iterator[Check]:
         return iter(())
@@ -99,41 +118,47 @@ class Native:
 class OnnxRuntime:
     def __init__(self, job: Job) -> None:
         self._job, report = job, job.report
-        self._provider, build = report["provider"], job.plan.build(report["tf32"])
-        os.environ.update(build.provider_environment())
+        self._provider, builds = report["provider"], job.plan.builds(report["tf32"])
+        for build in builds.values():
+            os.environ.update(build.provider_environment())
         import onnxruntime as ort
 
-        report["trtexec"] = build.trtexec(job.plan.tensorrt)
+        report["trtexec"] = job.plan.trtexec(job.plan.tensorrt, report["tf32"])
         report["runtime"], report["versions"]["onnxruntime"] = "onnxruntime", ort.__version__
-        engines, on_tensorrt = self._engine_cache(ort.__version__), self._provider == "tensorrt"
+        self.runners = {part: self._open(build, ort.__version__) for part, build in builds.items()}
+
+    def _open(self, build: Build, version: str) -> OnnxRuntimeRunner:
+        job, report = self._job, self._job.report
+        engines, on_tensorrt = self._engine_cache(build, version), self._provider == "tensorrt"
         if on_tensorrt:
             engines.mkdir(parents=True, exist_ok=True)
-            report["caveats"] += filter(None, [build.provider_caveat(job.plan.tensorrt)])
+            caveats = [*report["caveats"], build.provider_caveat(job.plan.tensorrt)]
+            report["caveats"] = list(filter(None, dict.fromkeys(caveats)))
         # The optimiser would fuse Q/DQ pairs into operators that TensorRT lacks.
         options = session_options(optimise=not (on_tensorrt and build.has_int8))
         options.enable_profiling = True
-        options.profile_file_prefix = str(job.scratch / "profile")
-        providers = provider_list(
-            self._provider, build, engines, ort.__version__, job.plan.tensorrt
-        )
+        options.profile_file_prefix = str(job.scratch / build.part)
+        providers = provider_list(self._provider, build, engines, version, job.plan.tensorrt)
         report["provider_options"] = providers
         try:
-            self.runner = OnnxRuntimeRunner(job.bundle / "model/model.onnx", options, providers)
+            return OnnxRuntimeRunner(job.bundle / f"model/{build.part}.onnx", options, providers)
         except RuntimeFault as fault:
-            raise RuntimeFault(f"onnxruntime cannot load the file: {fault}") from None
+            raise RuntimeFault(f"onnxruntime cannot load {build.part}.onnx: {fault}") from None
 
-    def _engine_cache(self, runtime: str) -> Path:
+    def _engine_cache(self, build: Build, runtime: str) -> Path:
         """An engine is good for one file, build, runtime and board."""
-        job = self._job
-        files, build = job.report["files"], job.plan.build(job.report["tf32"])
+        job, files = self._job, self._job.report["files"]
         weights = sorted(digest for name, digest in files.items() if name.startswith("model/"))
         rest = json.dumps([weights, repr(build), runtime, identify()])
-        key = f"{files['model/model.onnx']}-{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
+        key = (
+            f"{files[f'model/{build.part}.onnx']}-{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
+        )
         return job.bundle / "device" / "engines" / key
 
     def _still_on_its_provider(self, name: str) -> Check:
-        active = self._job.report["providers"] = self.runner.session.get_providers()
         wanted = PROVIDERS[self._provider]
+        each = (runner.session.get_providers() for runner in self.runners.values())
+        active = self._job.report["providers"] = min(each, key=lambda own: own[0] == wanted)
         advice = "Install the onnxruntime-gpu wheel built for this JetPack, or choose --provider."
         if self._provider == "tensorrt" and not _installed("tensorrt"):
             advice += " This Python has no tensorrt module either: use JetPack's own python3."
@@ -144,8 +169,11 @@ class OnnxRuntime:
         return self._still_on_its_provider("provider_after_load")
 
     def after_first_run(self) -> Iterator[Check]:
-        profile, name = Path(self.runner.session.end_profiling()), PROVIDERS[self._provider]
-        shares = self._job.report["node_shares"] = node_shares(profile)
+        name, runners = PROVIDERS[self._provider], self.runners.values()
+        each = [node_shares(Path(runner.session.end_profiling())) for runner in runners]
+        # That of the part which has least of itself on the provider.
+        shares = min(each, key=lambda own: own.get(name, {}).get("nodes", 0))
+        self._job.report["node_shares"] = shares
         problem = f"{name} is registered but took no node; they ran on {', '.join(shares)}"
         yield check("node_placement", "" if name in shares else problem)
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import platform
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Iterator
 
 import numpy as np
 
-from ..arrays import describe_shape
 from ..judge.agreement import Agreement
 from ..judge.compare import compare
 from ..judge.pooled import shortfalls
 from ..judge.result import Result
+from ..judge.steps import located
 from ..judge.verdict import decide
 from ..junit import Check
-from ..runners.runner import Runner, RuntimeFault
+from ..runners.runner import Runners, RuntimeFault
 from .backends import Job, Native, OnnxRuntime, check, open_backend
 from .plan import SavedCase
 from .report import Latency
@@ -45,7 +46,7 @@ def run_checks(job: Job) -> Iterator[Check]:
         failed = failed or bool(result.message)
         yield result
     if not failed:
-        yield _latency(job, backend.runner)
+        yield _latency(job, backend.runners)
     yield _memory(job)
     yield from backend.after_last_run()
 
@@ -56,15 +57,14 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
         inputs, expectation = unpack(job.bundle, case)
         started = time.perf_counter()
         try:
-            result = compare(expectation, plan.binding.run(backend.runner, inputs), plan.rules)
+            result = compare(expectation, plan.script.run(backend.runners, inputs), plan.rules)
+            result = located(result, plan.script.place) if plan.script.loops else result
         except RuntimeFault as fault:
             result = Result.of_crash(str(fault))
-        results.append(replace(result, shape=case.shape, sample=case.sample))
+        results.append(result := replace(result, shape=case.shape, sample=case.sample))
         job.report["worst_error"] = max(job.report.get("worst_error", 0.0), result.error)
         flips = result.agreement.flipped[:1] if result.fault == "value" else []
-        problem = "; ".join(
-            [f"{describe_shape(case.shape)}: {result.worst.summary}", *map(str, flips)]
-        )
+        problem = "; ".join([f"{result.where}: {result.worst.summary}", *map(str, flips)])
         seconds = time.perf_counter() - started
         yield check(f"case[{Path(case.file).stem}]", problem if result.fault else "", seconds)
         if not has_run and result.fault != "crash":
@@ -76,21 +76,34 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
     yield replace(whole, outcome="error") if decide(found).name == "incomplete" else whole
 
 
-def _latency(job: Job, runner: Runner) -> Check:
-    def timed(case: SavedCase, seconds: float, warm_up: float = 0.0) -> Latency:
-        feed = job.plan.binding.feed(unpack(job.bundle, case)[0])
-        warm = time.perf_counter() + warm_up
-        runner.run(feed)  # The first run at a new shape also pays for the change.
-        while time.perf_counter() < warm:
-            runner.run(feed)
-        times: list[float] = []
-        while len(times) < _TIMED_RUNS and sum(times) < seconds:
-            started = time.perf_counter()
-            runner.run(feed)
-            times.append(time.perf_counter() - started)
-        ms = {f"p{p}": round(float(np.percentile(times, p)) * 1000, 3) for p in (50, 90, 95, 99)}
-        return {"shape": case.shape, "runs": len(times), "ms": ms}
+def _timed(
+    job: Job, runners: Runners, case: SavedCase, seconds: float, warm_up: float = 0
+) -> Latency:
+    inputs, script = unpack(job.bundle, case)[0], job.plan.script
 
+    def once() -> list[float]:
+        """The time of each step. The first includes any encoder's."""
+        marks = [time.perf_counter()]
+        marks += (time.perf_counter() for call in script.calls(runners, inputs) if call.step >= 0)
+        return np.diff(marks).tolist()
+
+    def percentiles(times: list[float]) -> dict[str, float]:
+        return {f"p{p}": round(float(np.percentile(times, p)) * 1000, 3) for p in (50, 90, 95, 99)}
+
+    warm = time.perf_counter() + warm_up
+    once()  # The first run at a new shape also pays for the change.
+    while time.perf_counter() < warm:
+        once()
+    runs: list[list[float]] = []
+    while len(runs) < _TIMED_RUNS and sum(map(sum, runs)) < seconds:
+        runs.append(once())
+    first, later = [run[0] for run in runs], [each for run in runs for each in run[1:]]
+    ms, first_ms = percentiles(later or first), percentiles(first) if script.loops else {}
+    return {"shape": case.shape, "runs": len(runs), "ms": ms, "first_ms": first_ms}
+
+
+def _latency(job: Job, runners: Runners) -> Check:
+    timed = partial(_timed, job, runners)
     cases = job.plan.cases
     by_size = sorted(cases, key=lambda case: np.prod([*case.shape.values()], dtype=float))
     try:

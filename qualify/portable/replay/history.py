@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import BundleError, hash_of, read_signoff, sha256
-from .report import CANDIDATE, ENGINE
+from .report import ENGINES, candidates_in, engine_file, engines_of
 
 
 def terms_of(host: Any) -> str:
@@ -38,8 +38,8 @@ def next_folder(shelf: Path) -> Path:
 
 def shelve_result(device: Path) -> dict[Path, Path]:
     """Moves the last replay's files to earlier/, except a good engine. Returns each new place."""
-    paths = [device / name for name in ("signoff.json", "junit.xml", CANDIDATE)]
-    paths = [path for path in paths if path.exists()]
+    paths = [device / name for name in ("signoff.json", "junit.xml")]
+    paths = [path for path in (*paths, *candidates_in(device).values()) if path.exists()]
     if not paths:
         return {}
     folder = next_folder(device / "earlier")
@@ -49,25 +49,26 @@ def shelve_result(device: Path) -> dict[Path, Path]:
     return moved
 
 
-def promote_engine(device: Path) -> Path | None:
-    """After a pass, model.engine is that replay's, or absent. Returns where the old one went."""
-    old, new, kept = device / ENGINE, device / CANDIDATE, None
-    if old.is_file():
+def promote_engines(device: Path) -> list[Path]:
+    """After a pass, the engines in device/ are that replay's. Returns where old ones went."""
+    new = {device / engine_file(part): path for part, path in candidates_in(device).items()}
+    kept = []
+    for old in sorted(set(device.glob(ENGINES)) - set(new.values())):
         digest = sha256(old)
-        if not (new.is_file() and sha256(new) == digest):
-            kept = _folder_for(digest, device / "earlier") / ENGINE
-            old.rename(kept)
-    if new.is_file():
-        new.replace(old)
+        if old not in new or sha256(new[old]) != digest:
+            kept.append(_folder_for(digest, old.name, device / "earlier") / old.name)
+            old.rename(kept[-1])
+    for place, path in new.items():
+        path.replace(place)
     return kept
 
 
-def _folder_for(digest: str, shelf: Path) -> Path:
+def _folder_for(digest: str, name: str, shelf: Path) -> Path:
     """An engine joins the result that signed it."""
     for folder in numbered_folders(shelf):
         with contextlib.suppress(BundleError, KeyError, TypeError):
             result = read_signoff(folder)
-            signed = result["verdict"] == "qualified" and result["engine"]["sha256"] == digest
-            if signed and not (folder / ENGINE).exists():
+            signed = digest in [engine["sha256"] for engine in engines_of(result).values()]
+            if result["verdict"] == "qualified" and signed and not (folder / name).exists():
                 return folder
     return next_folder(shelf)

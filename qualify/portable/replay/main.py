@@ -16,8 +16,8 @@ from ..jetson import identify
 from ..judge.verdict import Requirement, Shortfall, decide, of_test
 from ..junit import Check
 from ..power import power_mode
-from .history import promote_engine, shelve_result, terms_of
-from .report import CANDIDATE, ENGINE, DeviceReport
+from .history import promote_engines, shelve_result, terms_of
+from .report import ENGINES, DeviceReport, candidates_in, engine_file, engines_of
 
 
 def main() -> int:
@@ -28,15 +28,20 @@ def main() -> int:
         choices=("tensorrt", "onnxruntime"),
         help="default: the entry's, or what is here",
     )
-    add("--engine", type=Path, metavar="FILE", help="judge this engine, and build none")
+    add(
+        "--engine",
+        type=Path,
+        metavar="FILE",
+        help="judge this engine, or this folder's, and build none",
+    )
     add("--provider", choices=("tensorrt", "cuda", "cpu"), help="default: the target's")
     add("--tf32", action="store_true", help="allow TF32, which is off by default")
     args = parser.parse_args()
     native = args.engine or args.runtime == "tensorrt"
     if native and (args.runtime == "onnxruntime" or args.provider in ("cuda", "cpu")):
         parser.error("--engine and --runtime tensorrt use neither onnxruntime nor another provider")
-    if args.engine and not args.engine.is_file():
-        parser.error(f"--engine: {args.engine} is not a file")
+    if args.engine and not args.engine.exists():
+        parser.error(f"--engine: {args.engine} is not a file or a folder")
     provider, runtime = ("tensorrt", "tensorrt") if native else (args.provider, args.runtime)
     try:
         return _replay(
@@ -112,7 +117,7 @@ def _replay(
         if report.get("agreement") == "-" and host["agreement"]["total"]:
             unfinished = "The saved cases hold no decision. Run the whole suite on the host."
     _write(bundle, report, results, unfinished)
-    if report["verdict"] == "qualified" and (kept := promote_engine(device)):
+    for kept in promote_engines(device) if report["verdict"] == "qualified" else ():
         print(junit.printable(f"moved the last engine to {kept}"))
     print(_summary(report, bundle))
     return 0 if report["verdict"] == "qualified" else 1
@@ -144,15 +149,23 @@ def _summary(report: DeviceReport, bundle: Path) -> str:
         )
     for name, timed in report.get("latencies", {}).items():
         shape, ms = " x ".join(map(str, timed["shape"].values())), timed["ms"]
-        lines.append(f"{name} shape ({shape}): p50 {ms['p50']:.1f} ms, p95 {ms['p95']:.1f} ms")
-    if engine := report.get("engine"):
+        first = timed.get("first_ms")
+        loop = f"first step in {first['p50']:.1f} ms, then for each " if first else ""
+        lines.append(
+            f"{name} shape ({shape}): {loop}p50 {ms['p50']:.1f} ms, p95 {ms['p95']:.1f} ms"
+        )
+    for part, engine in engines_of(report).items():
         mode = f", power mode {report['power_mode']}" if report["power_mode"] else ""
-        file = ENGINE if report["verdict"] == "qualified" else CANDIDATE
+        file = engine_file(part, passed=report["verdict"] == "qualified")
         lines.append(
             f"{file}: SHA-256 {engine['sha256'][:16]}, TensorRT {engine['tensorrt']}{mode}"
         )
-    if report["verdict"] != "qualified" and (bundle / "device" / ENGINE).is_file():
-        lines.append(f"{ENGINE} is an earlier replay's. To sign it again, pass it with --engine.")
+    device = bundle / "device"
+    earlier = sorted(set(device.glob(ENGINES)) - set(candidates_in(device).values()))
+    for path in earlier if report["verdict"] != "qualified" else ():
+        lines.append(
+            f"{path.name} is an earlier replay's. To sign it again, pass it with --engine."
+        )
     for name, share in report.get("node_shares", {}).items():
         lines.append(f"{name}: {share['nodes']:.0%} of nodes, {share['time']:.0%} of time")
     lines += [f"caveat: {caveat}" for caveat in report["caveats"]]

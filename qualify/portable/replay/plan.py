@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from ..arrays import Shape
@@ -11,7 +11,8 @@ from ..judge.policy import Policy
 from ..judge.rule import Rule
 from ..judge.scale import Sizes
 from ..runners.build import Build, Profile
-from ..runners.runner import Binding
+from ..runners.decoding import Decoding
+from ..runners.script import Binding, Script
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class SavedCase:
 
 @dataclass(frozen=True)
 class ReplayPlan:
-    binding: Binding
+    """The keys of a build are those of the part that the last step calls."""
+
+    script: Script
     rules: dict[str, Rule]
     least_agreement: float
     precision: str
@@ -41,9 +44,17 @@ class ReplayPlan:
     has_int8: bool = False
     full_nodes: list[str] = field(default_factory=list)
     fixed_inputs: Profile = field(default_factory=dict)  # Those that `profile` leaves out.
+    other_parts: dict[str, Build] = field(default_factory=dict)
 
-    def build(self, tf32: bool = False) -> Build:
-        return Build(self.profile, self.engine, self.has_half, self.has_int8, self.full_nodes, tf32)
+    def builds(self, tf32: bool = False) -> dict[str, Build]:
+        """By part, in the order of their first use."""
+        last = _built(Build, vars(self), part=self.script.steps[-1].part)
+        return {
+            part: replace(self.other_parts.get(part, last), tf32=tf32) for part in self.script.parts
+        }
+
+    def trtexec(self, version: str, tf32: bool = False) -> str:
+        return "\n".join(build.trtexec(version) for build in self.builds(tf32).values())
 
     @classmethod
     def read(cls, stored: Any) -> ReplayPlan:
@@ -55,10 +66,14 @@ class ReplayPlan:
             limits = {name: _built(Limit, limit) for name, limit in own["limits"].items()}
             return _built(SavedCase, own, limits=limits)
 
+        played = stored["script"]
+        calls = {key: [_built(Binding, own) for own in played[key]] for key in ("steps", "opening")}
+        decoding = played["decoding"] and _built(Decoding, played["decoding"])
         return _built(
             cls,
             stored,
-            binding=_built(Binding, stored["binding"]),
+            script=_built(Script, played, decoding=decoding, **calls),
+            other_parts={n: _built(Build, own) for n, own in stored.get("other_parts", {}).items()},
             rules={name: rule(own) for name, own in stored["rules"].items()},
             cases=list(map(case, stored["cases"])),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from ..jetson import Machine
@@ -10,8 +11,24 @@ if TYPE_CHECKING:  # A device without numpy gets a report too.
     from ..arrays import Shape
 
 
-ENGINE = "model.engine"
-CANDIDATE = "candidate.engine"  # Its name until it has passed.
+ENGINES = "*.engine"
+_CANDIDATE = "candidate.engine"
+
+
+def engine_file(part: str, passed: bool = True) -> str:
+    """An engine has another name until it has passed."""
+    return f"{part}.engine" if passed else _CANDIDATE if part == "model" else f"{part}.{_CANDIDATE}"
+
+
+def candidates_in(device: Path) -> dict[str, Path]:
+    """By part."""
+    found = sorted(device.glob(f"*{_CANDIDATE}"))
+    return {path.name[: -len(_CANDIDATE) - 1] or "model": path for path in found}
+
+
+def engines_of(report: DeviceReport) -> dict[str, Engine]:
+    """By part."""
+    return {"model": report["engine"]} if "engine" in report else report.get("engines", {})
 
 
 class Engine(TypedDict):
@@ -24,7 +41,8 @@ class Engine(TypedDict):
 class Latency(TypedDict):
     shape: Shape
     runs: int
-    ms: dict[str, float]
+    ms: dict[str, float]  # Of one call. In a loop: of each step after the first.
+    first_ms: dict[str, float]  # In a loop: until the first step has its outputs.
 
 
 class DeviceReport(TypedDict, total=False):
@@ -42,7 +60,8 @@ class DeviceReport(TypedDict, total=False):
     versions: dict[str, str]
     power_mode: str | None
     runtime: str
-    engine: Engine
+    engine: Engine  # Of a model with one part.
+    engines: dict[str, Engine]  # Or else by part.
     provider: str
     providers: list[str]
     provider_options: list[object]

@@ -46,6 +46,8 @@ class Build:
     # Nodes whose every output is FP32: trtexec would force any other output to FP32 too.
     full_nodes: list[str] = field(default_factory=list)
     tf32: bool = False
+    part: str = "model"
+    fixed_inputs: Profile = field(default_factory=dict)  # Those that `profile` leaves out.
 
     def settings(self, version: str) -> Settings:
         major = release(version)[0]
@@ -66,7 +68,7 @@ class Build:
     def trtexec(self, version: str) -> str:
         """A shell command. If trtexec cannot be told everything, it ends in a comment."""
         settings = self.settings(version)
-        words = ["trtexec", "--onnx=model/model.onnx", "--saveEngine=model.engine"]
+        words = ["trtexec", f"--onnx=model/{self.part}.onnx", f"--saveEngine={self.part}.engine"]
         if self.profile:
             words += [f"--{bound}Shapes={self._shapes(bound)}" for bound in BOUNDS]
         flags = {

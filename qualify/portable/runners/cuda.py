@@ -43,6 +43,7 @@ class Gpu:
     def reserve(self, name: str, size: int) -> int:
         size = max(size, 1)  # TensorRT wants an address even for an empty tensor.
         if name in self._buffers and self._buffers[name][1] < size:
+            size = max(size, self._buffers[name][1] * 5 // 4)  # A cache grows at every step.
             self._free(name)
         if name not in self._buffers:
             address = c_void_p()
@@ -83,6 +84,17 @@ class Gpu:
         if status:
             cause = self._library.cudaGetErrorString(status).decode(errors="replace")
             raise RuntimeFault(f"{function} failed with CUDA error {status}: {cause}.{advice}")
+
+
+class OnGpu:
+    """A tensor in one of the buffers. It lasts until that buffer is written again."""
+
+    def __init__(self, gpu: Gpu, buffer: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._gpu, self._buffer, self.shape, self.dtype = gpu, buffer, shape, dtype
+        self.address = gpu.reserve(buffer, 0)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self._gpu.download(self._buffer, self.shape, self.dtype), dtype)
 
 
 def _load() -> ctypes.CDLL:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
+
+import numpy as np
 
 from ..arrays import Arrays
 from .runner import RuntimeFault
@@ -38,16 +40,46 @@ class OnnxRuntimeRunner:
             raise RuntimeFault(_readable(error)) from None
         self.session.disable_fallback()
         self.description = "onnxruntime's CPU provider" if providers[0] == CPU else "onnxruntime"
-        kinds = {item.name: item.type[len("tensor(") : -1] for item in self.session.get_inputs()}
+        self.device = (
+            "" if self.session.get_providers()[0] == CPU else "cuda"
+        )  # Where state is kept.
+        self._types = {item.name: item.type for item in self.session.get_inputs()}
+        kinds = {name: kind[len("tensor(") : -1] for name, kind in self._types.items()}
         self._dtypes = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}
         self._outputs = [item.name for item in self.session.get_outputs()]
 
-    def run(self, feed: Arrays) -> Arrays:
+    def run(self, feed: Arrays, kept: Collection[str] = ()) -> Arrays:
         try:
-            typed = {name: array.astype(self._dtypes[name]) for name, array in feed.items()}
+            if self.device and (kept or any(isinstance(value, _Held) for value in feed.values())):
+                return self._run_bound(feed, kept)
+            typed = {name: np.asarray(array, self._dtypes[name]) for name, array in feed.items()}
             return dict(zip(self._outputs, self.session.run(self._outputs, typed)))
         except Exception as error:
             raise RuntimeFault(_readable(error)) from None
+
+    def _run_bound(self, feed: Arrays, kept: Collection[str]) -> dict[str, Any]:
+        bound, arrays = self.session.io_binding(), {}
+        for name, given in feed.items():
+            if isinstance(given, _Held) and given.value.data_type() == self._types[name]:
+                bound.bind_ortvalue_input(name, given.value)
+            else:  # The binding holds only the array's address.
+                arrays[name] = np.asarray(given, self._dtypes[name], order="C")
+                bound.bind_cpu_input(name, arrays[name])
+        for name in self._outputs:
+            bound.bind_output(name, self.device if name in kept else "cpu")
+        self.session.run_with_iobinding(bound)
+        values = zip(self._outputs, bound.get_outputs())
+        return {n: _Held(value, bound) if n in kept else value.numpy() for n, value in values}
+
+
+class _Held:
+    """An output that is still where the provider made it."""
+
+    def __init__(self, value: Any, owner: object) -> None:
+        self.value, self._owner = value, owner
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.value.numpy(), dtype)
 
 
 def _readable(error: Exception) -> str:

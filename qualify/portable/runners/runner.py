@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Collection, Mapping, Protocol
 
 from ..arrays import Arrays
 
@@ -15,20 +14,12 @@ class RuntimeFault(Exception):
 class Runner(Protocol):
     description: str
 
-    def run(self, feed: Arrays) -> Arrays:
-        """Every output, from inputs of any fitting dtype. Both go by the file's own names."""
+    def run(self, feed: Arrays, kept: Collection[str] = ()) -> Arrays:
+        """Every output, from inputs of any fitting dtype. Both go by the file's own names.
+
+        Those that are `kept` may stay on the GPU, to be fed to the next call. `np.asarray`
+        fetches one.
+        """
 
 
-@dataclass(frozen=True)
-class Binding:
-    """The task's tensor names, mapped to the file's."""
-
-    inputs: dict[str, str]
-    outputs: dict[str, str]
-
-    def feed(self, inputs: Arrays) -> Arrays:
-        return {theirs: inputs[ours] for ours, theirs in self.inputs.items()}
-
-    def run(self, runner: Runner, inputs: Arrays) -> Arrays:
-        results = runner.run(self.feed(inputs))
-        return {ours: results[theirs] for ours, theirs in self.outputs.items() if theirs in results}
+Runners = Mapping[str, Runner]  # By part.

@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-from typing import Any
+from typing import Any, Collection
 
 import numpy as np
 
 from ..arrays import Arrays
 from .build import Profile
-from .cuda import Gpu
+from .cuda import Gpu, OnGpu
 from .runner import RuntimeFault
 from .shape_ranges import Range, fitting, refusal, shape_input_refusal, uncovered
 from .tensorrt_builder import build_engine
@@ -69,14 +69,14 @@ class TensorRTRunner:
         with explained(f"{self.description} cannot start the engine", "Free some memory."):
             context = self._engine.create_execution_context()
             self._context = require(context, "create_execution_context")
-            self._gpu = Gpu()
+            self._gpu, self._turn = Gpu(), 0
             self._allocator = _output_allocator(trt, self._gpu)
 
     def uncovered(self, wanted: Profile) -> list[str]:
         """Sentences on the wanted shapes that the engine does not take."""
         return uncovered(self._profiles, wanted)
 
-    def run(self, feed: Arrays) -> Arrays:
+    def run(self, feed: Arrays, kept: Collection[str] = ()) -> Arrays:
         if self._context is None:
             raise RuntimeFault("The engine has been closed.")
         fix = "If the engine is your own, check that it was built from this file."
@@ -85,14 +85,17 @@ class TensorRTRunner:
             if missing:
                 raise RuntimeError(f"there is no value for its input {', '.join(missing)}")
             self._bind_inputs({name: self._cast(name, feed[name]) for name in self.inputs})
-            shapes = self._bind_outputs()
+            # A kept output goes to two buffers in turn, since the last one is now an input.
+            self._turn = 1 - self._turn
+            buffers = {n: f"{n} {self._turn}" if n in kept else n for n in self.outputs}
+            shapes = self._bind_outputs(buffers)
             started = self._context.execute_async_v3(self._gpu.stream)
             self._gpu.wait()
             if self._allocator.fault:
                 raise self._allocator.fault
             require(started, "execute_async_v3")
             shapes.update(self._allocator.shapes)
-            return {name: self._download(name, shapes[name]) for name in self.outputs}
+            return {n: self._result(n, shapes[n], buffers[n]) for n in self.outputs}
 
     def close(self) -> None:
         self._context = self._engine = None
@@ -117,8 +120,11 @@ class TensorRTRunner:
         least, _typical, most = self._engine.get_tensor_profile_shape(name, profile)
         return Range(tuple(least), tuple(most))
 
-    def _cast(self, name: str, array: np.ndarray) -> np.ndarray:
+    def _cast(self, name: str, array: Any) -> Any:
+        if isinstance(array, OnGpu) and array.dtype == self._dtypes[name]:
+            return array
         with np.errstate(all="ignore"):
+            array = np.asarray(array)
             cast = array.astype(self._dtypes[name], copy=False)
         if cast.dtype.kind in "iu" and cast is not array and (cast != array).any():
             raise RuntimeFault(
@@ -127,7 +133,7 @@ class TensorRTRunner:
             )
         return cast
 
-    def _bind_inputs(self, feed: Arrays) -> None:
+    def _bind_inputs(self, feed: dict[str, Any]) -> None:
         context = self._context
         shapes = {name: array.shape for name, array in feed.items()}
         index = fitting(self._profiles, shapes)
@@ -138,11 +144,13 @@ class TensorRTRunner:
             require(chosen, "set_optimization_profile_async")
         for name, array in feed.items():
             require(context.set_input_shape(name, array.shape), f"set_input_shape({name})")
-            self._point(name, self._gpu.upload(name, array))
+            is_there = isinstance(array, OnGpu)
+            self._point(name, array.address if is_there else self._gpu.upload(name, array))
 
-    def _bind_outputs(self) -> dict[str, tuple[int, ...]]:
+    def _bind_outputs(self, buffers: dict[str, str]) -> dict[str, tuple[int, ...]]:
         context = self._context
         self._allocator.shapes, self._allocator.fault = {}, None
+        self._allocator.buffers = buffers
         shapes = {name: tuple(context.get_tensor_shape(name)) for name in self.outputs}
         for name, shape in shapes.items():
             if -1 in shape:
@@ -153,18 +161,19 @@ class TensorRTRunner:
                 self._point(name, self._on_host[name].ctypes.data)
             else:
                 size = math.prod(shape) * self._dtypes[name].itemsize
-                self._point(name, self._gpu.reserve(name, size))
+                self._point(name, self._gpu.reserve(buffers[name], size))
         return shapes
 
     def _point(self, name: str, address: int) -> None:
         require(self._context.set_tensor_address(name, address), f"set_tensor_address({name})")
 
-    def _download(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def _result(self, name: str, shape: tuple[int, ...], buffer: str) -> Any:
         if -1 in shape:
             raise RuntimeError(f"it gave no shape for {name}")
         if name in self._on_host:
             return self._on_host[name]
-        return self._gpu.download(name, shape, self._dtypes[name])
+        held = OnGpu(self._gpu, buffer, shape, self._dtypes[name])
+        return np.asarray(held) if buffer == name else held
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -177,11 +186,14 @@ def _output_allocator(trt: Any, gpu: Gpu) -> Any:
 
     class Allocator(trt.IOutputAllocator):
         shapes: dict[str, tuple[int, ...]]
+        buffers: dict[str, str]
         fault: RuntimeFault | None
 
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
             try:
-                return gpu.reserve(name, size)  # cudaMalloc's alignment suits any tensor.
+                return gpu.reserve(
+                    self.buffers[name], size
+                )  # cudaMalloc's alignment suits any tensor.
             except RuntimeFault as fault:
                 self.fault = fault  # The bindings would swallow it.
                 return 0

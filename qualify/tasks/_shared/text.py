@@ -33,6 +33,10 @@ class TextTask(PretrainedTask):
     def _longest(self) -> int:
         return Axis.of(self.axes["sequence"]).high
 
+    @property
+    def _padding_side(self) -> str:
+        return "left" if Axis.of(self.axes["sequence"]).pads_left else "right"
+
     def _load_encoder(self) -> Any:
         import transformers
 
@@ -165,7 +169,7 @@ class TextTask(PretrainedTask):
 
     def _row(self, ids: list[int], types: list[int]) -> Row:
         row = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": types}
-        return {name: np.array(row[name], np.int64) for name in self.inputs}
+        return {name: np.array(row[name], np.int64) for name in self.inputs if name in row}
 
     def samples(self) -> list[Any]:
         lines = sentences()
@@ -175,7 +179,7 @@ class TextTask(PretrainedTask):
     def save_processor(self, folder: Path) -> None:
         super().save_processor(folder)
         saved = copy.deepcopy(self._tokenizer)
-        saved.model_max_length = self._longest
+        saved.model_max_length, saved.padding_side = self._longest, self._padding_side
         # Programs on the device read tokenizer.json, which holds settings of its own.
         if raw := getattr(saved, "backend_tokenizer", None):
             raw.enable_truncation(self._longest, direction=saved.truncation_side)
@@ -186,12 +190,13 @@ class TextTask(PretrainedTask):
         def load() -> Any:
             return self._pretrained("AutoTokenizer", folder, config=self._config)
 
-        longest = self._longest
-        return tokenizer_differences(self._tokenizer, folder, load, sentences(), longest)
+        limits = self._longest, self._padding_side
+        return tokenizer_differences(self._tokenizer, folder, load, sentences(), *limits)
 
     def processor_caveats(self, folder: Path) -> list[str]:
         pad = self.padding_by_input["input_ids"]
-        return list(tokenizer_caveats(self._tokenizer, folder, self.inputs, self._longest, pad))
+        limits = self._longest, self._padding_side
+        return list(tokenizer_caveats(self._tokenizer, folder, self.inputs, *limits, pad))
 
 
 def _positions_start(model: Any) -> int:

@@ -24,7 +24,7 @@ VOCABULARY_FILES = (
 
 
 def tokenizer_differences(
-    original: Any, folder: Path, load: Callable[[], Any], texts: list[str], longest: int
+    original: Any, folder: Path, load: Callable[[], Any], texts: list[str], longest: int, side: str
 ) -> list[str]:
     if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
         return []
@@ -54,7 +54,7 @@ def tokenizer_differences(
         problems += _vocabulary_differences(vocabulary, saved.get_vocab())
         for setting in ("padding_side", "truncation_side", "pad_token_id"):
             theirs, ours = getattr(saved, setting), getattr(original, setting)
-            if theirs != ours:
+            if theirs != ours and (setting, theirs) != ("padding_side", side):
                 problems.append(f"its {setting} is {theirs!r}; the checkpoint's is {ours!r}")
         if saved.model_max_length < min(original.model_max_length, longest):
             problems.append(
@@ -74,7 +74,7 @@ def tokenizer_differences(
 
 
 def tokenizer_caveats(
-    original: Any, folder: Path, inputs: Iterable[str], longest: int, pad: int
+    original: Any, folder: Path, inputs: Iterable[str], longest: int, side: str, pad: int
 ) -> Iterator[str]:
     """Where the saved settings do not yield what the file needs, up to its longest input."""
     raw, settings = _read(folder / "tokenizer.json"), _read(folder / "tokenizer_config.json")
@@ -96,8 +96,9 @@ def tokenizer_caveats(
             f"truncation=True and max_length={longest}."
         )
     if original.pad_token_id is None:
-        side = original.padding_side
         yield f"The tokenizer has no padding token. Pad with id {pad}, on the {side}."
+    elif settings and settings.get("padding_side", original.padding_side) != side:
+        yield f'The tokenizer must pad on the {side}, so set padding_side="{side}".'
     given = settings.get("model_input_names") or original.model_input_names
     for name in {"token_type_ids", "attention_mask"}.intersection(inputs).difference(given):
         yield f"The tokenizer gives {name}, which the file needs, only with return_{name}=True."

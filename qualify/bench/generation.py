@@ -1,0 +1,58 @@
+"""A decoder that runs free, fed its own tokens, beside PyTorch's `generate()`."""
+
+from qualify.bench.bench import Bench
+from qualify.cache.digest import digest
+from qualify.cache.keys import about_file
+from qualify.calls import STEPS
+from qualify.cases.batches import Batch
+from qualify.cases.case import Case
+from qualify.errors import Failure
+from qualify.evidence import Texts
+from qualify.portable.runners.decoding import LOGITS, NEXT
+from qualify.portable.runners.runner import RuntimeFault
+
+
+def pytorch_tokens(batch: Batch) -> list[list[int]]:
+    """A real input is encoded together with what `generate()` makes of it."""
+    return [ids[: row[STEPS]].tolist() for ids, row in zip(batch.inputs[NEXT], batch.rows)]
+
+
+def file_tokens(bench: Bench, batch: Batch) -> list[list[int]]:
+    question = bench.trials[0].question
+
+    def compute() -> list[list[int]]:
+        try:
+            return question.script.generate(question.form.runners, batch.inputs | batch.implied)
+        except RuntimeFault as fault:
+            raise Failure(
+                "The file crashes when it runs free", [str(fault)], cause="crash"
+            ) from None
+
+    key = about_file(bench.candidate.artifact.hashes, bench.entry.as_written, digest(batch.inputs))
+    return bench.reference.memo.value(key, list[list[int]], compute)
+
+
+def compare_texts(bench: Bench) -> tuple[Texts, list[str]]:
+    """The tally, and a line for each text that parts from PyTorch's other than at a tie."""
+    total, same, partings = 0, 0, []
+    for case, samples in bench.plan.sample_batches:
+        batch = bench.reference.runs.batch(case)
+        rows = zip(samples, pytorch_tokens(batch), file_tokens(bench, batch))
+        for row, (sample, ours, theirs) in enumerate(rows):
+            total, same = total + 1, same + (ours == theirs)
+            at = next((at for at, pair in enumerate(zip(ours, theirs)) if pair[0] != pair[1]), None)
+            if at is not None and (margin := _margin(bench, case, (row, at), ours[at], theirs[at])):
+                told = f"PyTorch prefers its own by {margin:.3g}"
+                partings.append(f"{sample.place}: the token at step {at} differs, and {told}")
+    # INT8 has a rate of agreement to meet at each step, and any flip changes all that follows.
+    rated = bench.rules[LOGITS].limit.flips_allowed
+    return Texts(total, same, total - same - len(partings)), [] if rated else partings
+
+
+def _margin(bench: Bench, case: Case, place: tuple[int, int], ours: int, theirs: int) -> float:
+    """It is 0 for a tie. Up to here both sides had the same tokens, so the case's logits apply."""
+    expected, rule = bench.outcome(case).whole.expectation, bench.rules[LOGITS]
+    logits = expected.outputs[LOGITS][place]
+    scale = rule.sizes.scales(logits[None, None], (logits == logits)[None, None])[0, 0]
+    margin = float(logits[ours] - logits[theirs])
+    return margin if margin > expected.limits[LOGITS].tolerance(scale)[ours] else 0.0

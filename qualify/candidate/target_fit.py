@@ -1,0 +1,41 @@
+"""Holds each part to one of the target's checks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from qualify.candidate.part import Part
+from qualify.evidence import TargetCheck
+from qualify.graph.outline import Footprint
+from qualify.reference.reference import Reference
+
+NEED_SIZES = ("tensor_volume", "memory")
+
+
+def problems(
+    check: str, parts: list[Part], about: Callable[[Part, str], str], reference: Reference
+) -> list[str]:
+    def own(part: Part) -> Footprint:
+        return part.findings.footprint(part.largest_dims)
+
+    def together() -> Footprint:
+        """Every part's engine is in memory at once."""
+        busiest = max(map(own, parts), key=lambda found: found.activation_bytes)
+        return replace(busiest, weight_bytes=sum(own(part).weight_bytes for part in parts))
+
+    run = reference.run
+    if check in NEED_SIZES:
+        run.send(together())
+    if check == "memory":
+        findings = parts[-1].findings.on_target(check, together, together())
+    else:
+        findings = [
+            replace(finding, text=about(part, finding.text))
+            for part in parts
+            for finding in part.findings.on_target(check, partial(own, part))
+        ]
+    run.send(TargetCheck(check, findings))
+    for finding in findings:
+        if not finding.fatal:
+            run.caveat(f"{reference.entry.target}: {finding.text}")
+    return [finding.text for finding in findings if finding.fatal]

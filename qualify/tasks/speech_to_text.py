@@ -1,0 +1,110 @@
+"""Whisper: an encoder for a clip of audio, and a decoder that writes its transcript."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qualify.calls import STEPS
+from qualify.portable.runners.decoding import NEXT
+from qualify.task import Axis, Output, Row
+from qualify.tasks._shared.audio import SPEECH, make_audio, read_audio
+from qualify.tasks._shared.generation import DECODER_PROMPT, GenerationTask
+from qualify.tasks._shared.text import sentences
+
+_FEATURES = "input_features"
+_STEPS = 128
+_SETTINGS = ("sampling_rate", "feature_size", "hop_length", "n_fft", "chunk_length")
+
+
+class SpeechToText(GenerationTask):
+    axes = {"batch": (1, 2), "sequence": Axis(1, 4), STEPS: Axis(1, _STEPS)}
+    option_types = {"language": str}
+    sample_form = "file"
+    row_contents = ("natural", "noise", "silence")
+
+    def load(self) -> Any:
+        model = self._load_model("AutoModelForSpeechSeq2Seq")
+        if not hasattr(self._config, "max_target_positions"):
+            raise NotImplementedError("speech-to-text is for Whisper's kin; write a custom task")
+        self._extractor = self._preprocessor("AutoFeatureExtractor")
+        self._tokenizer = self._preprocessor("AutoTokenizer")
+        self._prompt, self._positions = self._task_tokens(model), self._config.max_target_positions
+        self.inputs = {_FEATURES: ("batch",), DECODER_PROMPT: ("batch", "sequence")}
+        steps = Axis(1, min(_STEPS, self._positions - len(self._prompt)))
+        # Its decoder takes no mask, so all rows have prompts of one length.
+        self.axes = self.axes | {"sequence": Axis(1, len(self._prompt), pads=False), STEPS: steps}
+        self._prepare_loop(model, Output(("batch",), "cosine"))
+        return model
+
+    def _task_tokens(self, model: Any) -> list[int]:
+        """Those that ask for a transcript in one language, without times."""
+        settings, language = model.generation_config, self.options.get("language", "en")
+        tokens = [settings.decoder_start_token_id]
+        if getattr(settings, "is_multilingual", False):
+            if f"<|{language}|>" not in settings.lang_to_id:
+                known = ", ".join(sorted(name.strip("<|>") for name in settings.lang_to_id))
+                raise NotImplementedError(f"options.language must be one of {known}")
+            tokens += [settings.lang_to_id[f"<|{language}|>"], settings.task_to_id["transcribe"]]
+        return [*tokens, *filter(None, [getattr(settings, "no_timestamps_token_id", None)])]
+
+    @cached_property
+    def _speech(self) -> np.ndarray:
+        return read_audio(SPEECH, self._extractor.sampling_rate, self._extractor.n_samples)
+
+    @cached_property
+    def _prose(self) -> np.ndarray:
+        return np.array(
+            self._tokenizer(" ".join(sentences()), add_special_tokens=False)["input_ids"]
+        )
+
+    def _features(self, wave: np.ndarray) -> np.ndarray:
+        made = self._extractor(wave, sampling_rate=self._extractor.sampling_rate)
+        return np.asarray(made[_FEATURES][0], np.float32)
+
+    def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
+        most = self._extractor.n_samples
+        wave = make_audio(content, int(most * rng.uniform(0.2, 1) ** 2), self._speech, rng)
+        words = np.roll(self._prose, -rng.integers(len(self._prose)))
+        tokens = np.append(self._prompt, np.resize(words, sizes["sequence"] + sizes[STEPS]))
+        prompt, following = np.split(tokens.astype(np.int64), [sizes["sequence"]])
+        return {
+            _FEATURES: self._features(wave),
+            DECODER_PROMPT: prompt,
+            NEXT: following[: sizes[STEPS]],
+        }
+
+    def encode(self, sample: Any) -> Row:
+        if len(self._prompt) not in Axis.of(self.axes["sequence"]).sizes:
+            raise ValueError(f"its prompt has {len(self._prompt)} tokens: widen `axes.sequence`")
+        most = self._extractor.n_samples
+        wave = read_audio(sample, self._extractor.sampling_rate, most)
+        self.truncated_samples += len(wave) > most
+        prompt = np.array(self._prompt, np.int64)
+        return self._with_continuation({_FEATURES: self._features(wave), DECODER_PROMPT: prompt})
+
+    def samples(self) -> list[Any]:
+        half = len(self._speech) // 2
+        return [self._speech, self._speech[:half], self._speech[half:]]
+
+    def text_of(self, tokens: list[int]) -> str:
+        return super().text_of(tokens).strip()
+
+    def save_processor(self, folder: Path) -> None:
+        super().save_processor(folder)
+        self._extractor.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)
+
+    def processor_differences(self, folder: Path) -> list[str]:
+        problems = []
+        if any(folder.glob("*processor_config.json")):
+            saved = self._pretrained("AutoFeatureExtractor", folder)
+            for key in _SETTINGS:
+                if (theirs := getattr(saved, key, None)) != (ours := getattr(self._extractor, key)):
+                    problems.append(f"its {key} is {theirs!r}; the checkpoint's is {ours!r}")
+        if any(folder.glob("tokenizer*.json")):
+            saved = self._pretrained("AutoTokenizer", folder, config=self._config)
+            if saved.get_vocab() != self._tokenizer.get_vocab():
+                problems.append("its tokenizer decodes ids differently from the checkpoint's")
+        return problems

@@ -1,0 +1,250 @@
+"""Models that are called in a loop: each healthy one qualifies, and each fault is placed."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+import transformers as tf
+from in_process import judge
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+from qualify.cli.inference import guess
+from qualify.evidence import Texts
+from qualify.graph import editing
+from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
+
+AXES = {"batch": [1, 2], "sequence": [2, 12], "steps": [1, 14]}
+TASKS = {
+    "gpt2": {"task": "text-generation", "axes": AXES},
+    "mistral": {"task": "text-generation", "axes": AXES},
+    "t5": {"task": "text2text-generation", "axes": AXES},
+    "whisper": {"task": "speech-to-text", "axes": {"steps": [1, 14]}},
+}
+TARGET = {"target": "jetpack-6.2", "runtime": "tensorrt"}
+
+
+def stream(task, **keys):
+    return {"checkpoint": __file__, "task": f"streams:{task}", "untrained": ["*"]} | keys
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory, checkpoints):
+    """Judges qualify's own export of a model once. Gives its keys, and what was found."""
+    found = {}
+
+    def judged(name):
+        if name not in found:
+            keys = (
+                TASKS[name] | {"checkpoint": checkpoints[name]} if name in TASKS else stream(name)
+            )
+            root = tmp_path_factory.mktemp(name)
+            found[name] = keys, judge(root, **keys, **TARGET)
+        return found[name]
+
+    return judged
+
+
+def replay(bundle):
+    command = [sys.executable, bundle / "replay.pyz", "--provider", "cpu"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gpt2", "t5", "Detector"),
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in ("mistral", "whisper", "Recurrent", "Growing")
+        ),
+    ],
+)
+def test_own_export_qualifies_builds_and_replays(own, name):
+    found = own(name)[1]
+    assert found.verdict == "qualified", found.told
+    files = sorted(path.stem for path in found.bundle.glob("model/*.onnx"))
+    several = ["decoder_model", "decoder_with_past_model", "encoder_model"]
+    assert files == (several if name in ("t5", "whisper") else ["model"])
+    if texts := found.evidence.last(Texts):
+        assert texts.same == texts.total > 1
+    assert bool(texts) == (name in TASKS)
+    assert "Error against step" in (found.bundle / "report.html").read_text()
+    done = replay(found.bundle)
+    assert done.returncode == 0 and "first step in" in done.stdout, done.stdout
+
+
+def changed(bundle, folder, part, change):
+    shutil.copytree(bundle / "model", folder)
+    model = editing.load(folder / f"{part}.onnx")
+    change(model)
+    model.graph.sort()
+    editing.save(model, folder / f"{part}.onnx", external=False)
+    return folder if part != "model" else folder / "model.onnx"
+
+
+def named(model, name):
+    return next(
+        value for value in (*model.graph.inputs, *model.graph.outputs) if value.name == name
+    )
+
+
+def number(model, value):
+    return editing.add_constant(model.graph.inputs[0], "number", np.array(value))
+
+
+def scaled(output, by):
+    """Only where it leaves the graph."""
+
+    def change(model):
+        value = named(model, output)
+        readers = list(value.uses())
+        editing.append_step(value, "was", "Mul", number(model, np.float32(by)))
+        for node, at in readers:
+            node.replace_input_with(at, value)
+
+    return change
+
+
+def wrong_with_a_cache(cache, test, length):
+    """The logits are 10% too large where the cache's length passes the test."""
+
+    def change(model):
+        size = editing.derive(named(model, cache), "size", "Shape", start=2, end=3)
+        holds = editing.derive(size, "holds", test, number(model, length))
+        factors = (number(model, np.float32(by)) for by in (1.1, 1))
+        editing.append_step(
+            named(model, "logits"), "was", "Mul", editing.derive(holds, "by", "Where", *factors)
+        )
+
+    return change
+
+
+def restarts_positions(model):
+    """It counts from 0 at every call, as a wrapper that forgets the cache's length does."""
+    given = named(model, "position_ids")
+    readers, first = (
+        list(given.uses()),
+        editing.derive(given, "least", "ReduceMin", number(model, [1])),
+    )
+    own = editing.derive(given, "own", "Sub", first)
+    for node, at in readers:
+        node.replace_input_with(at, own)
+
+
+def without(output):
+    return lambda model: model.graph.outputs.remove(named(model, output))
+
+
+PAST, WITH_PAST = "past_key_values.0.key", "decoder_with_past_model"
+FAULTS = {
+    "empty cache": ("gpt2", "model", wrong_with_a_cache(PAST, "Equal", 0), ["first at the prompt"]),
+    "positions": ("gpt2", "model", restarts_positions, ["first at step 1", "cache is at fault"]),
+    "stale values": ("gpt2", "model", scaled("present.1.value", 0.9), ["first at step 1"]),
+    "no tensor": ("gpt2", "model", without("present.1.key"), ["no output 'present.1.key'"]),
+    "late": (
+        "t5",
+        WITH_PAST,
+        wrong_with_a_cache("past_key_values.0.decoder.key", "Greater", 8),
+        [f"first at step 9 in {WITH_PAST}.onnx", "fails from steps 9; 8 passes"],
+    ),
+    "encoder": (
+        "t5",
+        "encoder_model",
+        scaled("last_hidden_state", 1.01),
+        ["in encoder_model.onnx"],
+    ),
+    "drift": ("Detector", "model", scaled("state_out", 1 + 2e-6), ["fails from steps"]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fault_is_rejected_at_its_step_and_part(own, tmp_path, fault):
+    name, part, change, phrases = FAULTS[fault]
+    keys, healthy = own(name)
+    supplied = changed(healthy.bundle, tmp_path / "files", part, change)
+    found = judge(tmp_path, explain=True, **keys, onnx=supplied)
+    assert found.verdict == "rejected" and "could not be diagnosed" not in found.told, found.told
+    assert all(phrase in found.told for phrase in phrases), found.told
+
+
+def test_supplied_folder_qualifies_and_a_missing_part_is_named(own, tmp_path):
+    keys, healthy = own("t5")
+    folder = shutil.copytree(healthy.bundle / "model", tmp_path / "files")
+    assert judge(tmp_path, **keys, onnx=folder).verdict == "qualified"
+    (folder / f"{WITH_PAST}.onnx").unlink()
+    found = judge(tmp_path, **keys, onnx=folder)
+    assert found.verdict == "rejected" and f"lacks {WITH_PAST}.onnx" in found.told
+
+
+def test_state_that_stalls_in_fp16_is_rejected_and_our_conversion_spares_it(own, tmp_path):
+    keys, healthy = own("Detector")
+    model = onnx.load(healthy.bundle / "model/model.onnx")
+    onnx.save(convert_float_to_float16(model, keep_io_types=False), tmp_path / "half.onnx")
+    found = judge(tmp_path, explain=True, **keys, onnx="half.onnx")
+    assert found.verdict == "rejected" and "state stalls" in found.told, found.told
+    found = judge(tmp_path, **keys, precision="fp16")
+    shares = json.loads((found.bundle / "signoff.json").read_text())["multiply_adds"]["shares"]
+    assert (found.verdict, shares) == ("qualified", {"fp16": 1.0}), found.told
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "precision"), [("Detector", "int8"), ("gpt2", "fp16"), ("whisper", "fp16")]
+)
+def test_loop_is_converted(own, tmp_path, name, precision):
+    found = judge(tmp_path, **own(name)[0], **TARGET, precision=precision)
+    assert found.verdict == "qualified", found.told
+    assert replay(found.bundle).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrase"),
+    [
+        (stream("Remembering"), 'carried = {"state"'),
+        (stream("Forgetful"), "start() must give a first value for each of ['state']"),
+    ],
+)
+def test_state_must_be_declared(tmp_path, keys, phrase):
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "incomplete" and phrase in found.told, found.told
+
+
+@pytest.mark.slow
+def test_predict_gives_the_text_of_generate(project, checkpoints):
+    folder = checkpoints["gpt2"]
+    tokenizer, prompts = tf.AutoTokenizer.from_pretrained(folder), ["ok", "the word is ok"]
+    model, texts = tf.AutoModelForCausalLM.from_pretrained(folder), []
+    for prompt in prompts:
+        ids = torch.tensor([tokenizer(prompt).input_ids])
+        tokens = model.generate(ids, max_new_tokens=14, do_sample=False)[0, ids.shape[1] :]
+        texts.append(tokenizer.decode(tokens, skip_special_tokens=True))
+    project.write(
+        "test_own.py", f"def test_text(export): assert export.predict({prompts}) == {texts}"
+    )
+    project.models({"m": TASKS["gpt2"] | {"checkpoint": folder}})
+    assert "1 passed" in project.pytest("test_own.py").stdout
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_init_knows_the_task(checkpoints, name):
+    found = guess(checkpoints[name], name, None)
+    assert found.task == TASKS[name]["task"] and "steps" in found.axes
+
+
+def test_onnxruntime_can_hold_state_between_calls(tmp_path):
+    text = "g (float[n] x) => (float[n] y, float[n] z) { y = Add(x, x) z = Neg(x) }"
+    ir.save(
+        ir.from_onnx_text(f'<ir_version: 8, opset_import: ["": 16]> {text}'), tmp_path / "m.onnx"
+    )
+    runner, state = OnnxRuntimeRunner(tmp_path / "m.onnx", session_options()), np.ones(2)
+    runner.device = "cpu"
+    for _ in range(3):
+        state, shown = runner.run({"x": state}, ["y"]).values()
+    assert not isinstance(state, np.ndarray)
+    assert (np.asarray(state).tolist(), shown.tolist()) == ([8, 8], [-4, -4])
