@@ -31,5 +31,7 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[laya,lora,parquet,tensorrt,dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[laya,lora,metrics,parquet,tensorrt,dev]"
+	# Only its schema is read, and what it asks of other packages would hold them back.
+	$(BIN)/pip install --quiet -c constraints.txt --no-deps tritonclient
 	touch $@

@@ -1,5 +1,6 @@
 """What a test gets from the `export` fixture. `Export` and `Comparison` are public."""
 
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from qualify.bench import generation, inspections
-from qualify.bench.predictions import predictions
 from qualify.bench.recorder import Recorder
 from qualify.bench.sample_results import SampleResults, assert_case_agrees, assert_right_together
 from qualify.bench.trial import Trial
@@ -16,7 +16,11 @@ from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.diagnosis.mismatch import Mismatch
 from qualify.errors import MISMATCH, Unjudged, assert_none
-from qualify.evidence import Caveat
+from qualify.evidence import BundleFile, Caveat
+from qualify.handoff.interface import interface
+from qualify.handoff.known_answer import known_answer, known_case
+from qualify.portable.files import INTERFACE
+from qualify.portable.judge.predictions import predictions
 
 
 class Comparison:
@@ -74,7 +78,9 @@ class Comparison:
     def assert_declared_shapes(self) -> None:
         """The outputs have the shapes that the file declares."""
         claims = dict(inspections.false_declarations(self._bench, self._trial))
-        self._recorder.send(Caveat(text) for text, harmless in claims.items() if harmless)
+        self._recorder.send(
+            Caveat("axis-name", text) for text, harmless in claims.items() if harmless
+        )
         assert_none(
             "The file declares a false shape", (text for text in claims if not claims[text])
         )
@@ -149,6 +155,22 @@ class Export:
             self._recorder.send([texts])
             assert_none("The file writes another text than PyTorch", partings, cause=MISMATCH)
         return decodes
+
+    def record_interface(self) -> None:
+        """Put interface.json and a known answer in the bundle. The file must give that answer."""
+        reference, candidate = self._bench.reference, self._bench.candidate
+        case, files = known_case(reference)
+        (result := self.compare(case)).assert_parity()
+        first = next(iter(candidate.parts.values())).graph.inputs
+        answer, tensors = known_answer(
+            reference, result._trial, {n: v.dtype for n, v in first.items()}
+        )
+        described = interface(reference, candidate) | {
+            "known_answer": {"input": next(iter(files), None)} | answer
+        }
+        files |= tensors | {INTERFACE: json.dumps(described, indent=1).encode()}
+        for name, blob in files.items():
+            reference.run.send(BundleFile(name), blob)
 
     def fails(self, case: Case) -> bool:
         """Whether the case crashes or lacks parity."""

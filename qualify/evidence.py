@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from qualify.graph.outline import Finding, Footprint
 from qualify.portable.arrays import Shape
@@ -20,9 +20,10 @@ _SEVERITY = ("unfinished", "passed", "not-applicable", "skipped", "error", "fail
 
 @dataclass(frozen=True)
 class Caveat:
+    id: str  # Its entry in docs/caveats.md.
     text: str
     urgent: bool = False  # Shown even beside a failure.
-    standing: bool = False  # It holds for every model of this kind, so it comes last.
+    standing: bool = False  # It holds for every run of this kind, and is told apart.
 
 
 @dataclass(frozen=True)
@@ -156,11 +157,42 @@ class Texts:
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class BundleFile:
+    """It comes with its bytes."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A class, or a sample by its file and row, on which the file does worse."""
+
+    name: str
+    caption: str
+    pytorch: float
+    onnx: float
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One metric on the labelled samples."""
+
+    name: str
+    title: str
     pytorch: float
     onnx: float
     labelled: int
     rows: str  # A hash of which samples those are.
+    is_share: bool
+    key: str
+    bound: float | None  # The entry's gate.
+    classes: list[Loss]
+    samples: list[Loss]
+
+
+@dataclass(frozen=True)
+class Figures:
+    metrics: list[Figure]
 
 
 @dataclass(frozen=True)
@@ -180,10 +212,14 @@ class Answer:
 @dataclass(frozen=True)
 class Answers:
     rows: list[Answer]
+    marks: dict[str, dict[str, list[Any]]]  # Metric -> sample -> its label's hash, the file's mark.
+    labels: dict[str, Any]  # Of the samples that the bundle may hold.
 
 
 @dataclass(frozen=True)
 class AgainstBaseline:
+    title: str  # The metric's.
+    is_share: bool
     folder: str
     model: str
     date: str
@@ -285,8 +321,9 @@ class TargetCheck:
 
 
 Record = (
-    Accuracy
-    | AgainstBaseline
+    AgainstBaseline
+    | BundleFile
+    | Figures
     | Answers
     | Caveat
     | ShownRow

@@ -47,8 +47,8 @@ class Run:
     def hash_notes(self) -> Path | None:
         return None if self.fresh else self.cache.root
 
-    def caveat(self, text: str) -> None:
-        self.send(Caveat(text))
+    def caveat(self, id: str, text: str) -> None:
+        self.send(Caveat(id, text))
 
     def progress(self, text: str) -> None:
         self.send(Progress(text))

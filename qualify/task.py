@@ -85,6 +85,7 @@ class Task:
     rare_tokens: Sequence[int] = ()
     implied_inputs: Mapping[str, str] = {}  # What a file may take besides -> how to make it.
     sample_form = "record"  # What `encode` takes from a table: a "text", a "file" or all of it.
+    gates: Sequence[str] = ()  # Private. The keys of the metrics that fit a built-in task.
     preferred_exporter = "torchscript"
 
     remote_code_allowed = False  # Set from the entry, before `load`.
@@ -160,6 +161,24 @@ class Task:
 
     def token_table_of(self, model: torch.nn.Module) -> torch.Tensor | None:
         """The table of tokens. With one, `generate` must also take the content "tokens:1,2"."""
+        return None
+
+    def box_placement(self, sample: Any) -> Sequence[float] | None:
+        """(x scale, y scale, x shift, y shift), which take the model's boxes to the sample's own
+        pixels. By default the picture is taken to have been stretched to fill the input.
+        """
+        return None
+
+    def token_places(self, sample: Any, words: Sequence[str]) -> dict[str, Any] | None:
+        """Private. Where a text's words, or its passage's letters, are among its tokens."""
+        return None
+
+    def preprocessing(self) -> dict[str, Any]:
+        """How a caller makes the inputs, as plain data for interface.json."""
+        return {}
+
+    def known_input(self) -> tuple[str, bytes, Any] | None:
+        """One input as a person has it: a file's name, its bytes, and what `encode` takes."""
         return None
 
     def save_processor(self, folder: Path) -> None:

@@ -1,14 +1,16 @@
-"""Holds a file to the accuracy of an earlier release."""
+"""Holds a file to the metrics of an earlier release."""
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from qualify.bench.accuracy import is_right, mistake
 from qualify.bench.bench import Bench
-from qualify.bench.recorder import Recorder
+from qualify.bench.figures import Marked, mistake
+from qualify.bench.marking import Marking
 from qualify.errors import Unjudged, assert_that
 from qualify.evidence import AgainstBaseline, Answer
+from qualify.metrics._metric import Metric, heading, shown
+from qualify.metrics.accuracy import is_right
 from qualify.portable.files import ANSWERS, BundleError, read_answers, read_signoff, well_formed
 from qualify.portable.judge.constants import CHANCE
 from qualify.portable.seal import disagreements
@@ -24,36 +26,91 @@ def chance_of(lost: int, won: int) -> float:
     return min(1.0, sum(math.exp(way - count * math.log(2)) for way in ways))
 
 
-def assert_keeps(
-    recorder: Recorder, rows: list[Answer], bundle: Path, margin: float | None
-) -> None:
-    bench = recorder.bench
-    try:
-        with well_formed(bundle):
-            old = read_signoff(bundle)
-            unfit = [f"it is {old['verdict']}"] * (old["verdict"] != "qualified")
-            for problem in unfit or disagreements(bundle, old):
-                raise BundleError(f"{bundle}: {problem}. Give the bundle of a release.")
-            marks = _marks(bench, rows, bundle, old)
-    except BundleError as error:
-        raise Unjudged(f"{bench.entry.where('baseline')} cannot be used", [str(error)]) from None
+class _Paired(NamedTuple):
+    samples: int
+    before: float
+    now: float
+    chance: float  # That an equally good model would fall this far.
+    lines: list[str]
+
+
+def assert_keeps(bench: Bench, marking: Marking, bundle: Path, margin: float | None) -> None:
+    """By each metric that the entry gates on, or else by the task's usual one."""
+    metrics, gates = marking.metrics, bench.entry.gates
+    gated = [name for name in metrics if metrics[name].key in gates]
+    usual = (
+        "accuracy" if "accuracy" in metrics and not bench.entry.metric else next(iter(metrics), "")
+    )
+    for name in gated or [usual]:
+        figure, metric = marking.figure("baseline", name), metrics[name]
+        try:
+            with well_formed(bundle):
+                old = _release(bundle)
+                if name == "accuracy":
+                    found = _accuracies(bench, marking.labelled, bundle, old)
+                else:
+                    found = _figures(metric, name, marking.marks[name], bundle, old)
+        except BundleError as error:
+            title = f"{bench.entry.where('baseline')} cannot be used"
+            raise Unjudged(title, [str(error)]) from None
+        run, about = bench.reference.run, (bundle.name, old["model"], old["date"])
+        shared, before, now, chance, _ = found
+        run.send(
+            AgainstBaseline(metric.title, metric.is_share, *about, shared, before, now, chance)
+        )
+        if shared < figure.labelled:
+            text = f"The baseline shares only {shared} of the {figure.labelled} labelled samples."
+            run.caveat("baseline", text)
+        _assert_kept(metric, found, margin if metric.is_share else None)
+
+
+def _assert_kept(metric: Metric, found: _Paired, margin: float | None) -> None:
+    before, now = (shown(value, metric.is_share) for value in (found.before, found.now))
+    fall, name = (
+        metric.sign * (found.before - found.now),
+        heading(metric.title),
+    )
+    by_chance = f"An equally good model would do so with a chance of {found.chance:.2g}."
+    assert_that(
+        found.chance >= CHANCE if margin is None else fall <= margin + 1e-9,
+        f"{name} {'fell' if metric.sign > 0 else 'rose'} from {before} to {now} "
+        f"on {found.samples} shared samples",
+        by_chance if margin is None else f"`max_accuracy_drop` allows {margin:.1%}.",
+        *found.lines,
+    )
+
+
+def _release(bundle: Path) -> Any:
+    old = read_signoff(bundle)
+    unfit = [f"it is {old['verdict']}"] * (old["verdict"] != "qualified")
+    for problem in unfit or disagreements(bundle, old):
+        raise BundleError(f"{bundle}: {problem}. Give the bundle of a release.")
+    return old
+
+
+def _require_shared(shared: int, today: int, earlier: int, bundle: Path) -> None:
+    if not shared or 2 * shared < min(today, earlier):
+        sizes = f"{shared} of these {today} labelled samples"
+        raise BundleError(f"{bundle} has decisions on {sizes}. Qualify its model on them again.")
+
+
+def _figures(metric: Metric, name: str, rows: list[Marked], bundle: Path, old: Any) -> _Paired:
+    """A sample whose label has changed since is left out."""
+    earlier = (read_answers(bundle, old, "marks") or {}).get(name, {})
+    shared = [row for row in rows if earlier.get(row.id, [None])[0] == row.label]
+    _require_shared(len(shared), len(rows), len(earlier), bundle)
+    before, now = [earlier[row.id][1] for row in shared], [row.onnx for row in shared]
+    chance = metric.chance_of_fall(before, now)
+    return _Paired(len(shared), metric.figure(before), metric.figure(now), chance, [])
+
+
+def _accuracies(bench: Bench, rows: list[Answer], bundle: Path, old: Any) -> _Paired:
+    marks = _marks(bench, rows, bundle, old)
     count, before, now = len(marks), sum(was for _, was, _ in marks), sum(it for *_, it in marks)
     lost = [row for row, was, it in marks if was and not it]
-    chance, shares = chance_of(len(lost), len(lost) + now - before), (before / count, now / count)
-    bench.reference.run.send(
-        AgainstBaseline(bundle.name, old["model"], old["date"], count, *shares, chance)
-    )
-    if count < len(rows):
-        bench.reference.run.caveat(
-            f"The baseline shares only {count} of the {len(rows)} labelled samples."
-        )
-    by_chance = f"An equally good model would fall so far with a chance of {chance:.2g}."
-    shown = lost[:5] if ANSWERS in old["files"] else []
-    assert_that(
-        chance >= CHANCE if margin is None else before - now <= margin * count + 1e-9,
-        f"Accuracy fell from {shares[0]:.1%} to {shares[1]:.1%} on {count} shared samples",
-        by_chance if margin is None else f"`max_accuracy_drop` allows {margin:.1%}.",
-        *map(mistake, shown),
+    lines = list(map(mistake, lost[:5])) if ANSWERS in old["files"] else []
+    return _Paired(
+        count, before / count, now / count, chance_of(len(lost), len(lost) + now - before), lines
     )
 
 
@@ -64,7 +121,7 @@ def _marks(
     answers, right = read_answers(bundle, old), {row: is_right(row.onnx, row.label) for row in rows}
     if answers is None and _same_source(old, bench, len(rows)):
         bench.reference.run.caveat(
-            "The baseline does not record its samples, so only totals were compared."
+            "baseline", "The baseline does not record its samples, so only totals were compared."
         )
         # The same ones are taken to be right as far as can be, which excuses least.
         before = round(old["accuracy"]["onnx"] * len(rows))
@@ -72,9 +129,7 @@ def _marks(
         return [(row, at < before, right[row]) for at, row in enumerate(ordered)]
     earlier, labels = {row["id"]: row for row in answers or ()}, bench.reference.facts.labels
     shared = [row for row in rows if row.id in earlier]
-    if not shared or 2 * len(shared) < min(len(rows), len(earlier)):
-        sizes = f"{len(shared)} of these {len(rows)} labelled samples"
-        raise BundleError(f"{bundle} has decisions on {sizes}. Qualify its model on them again.")
+    _require_shared(len(shared), len(rows), len(earlier), bundle)
 
     def by_todays_name(row: Answer) -> str:
         name, number = earlier[row.id]["onnx"], earlier[row.id]["onnx_class"]

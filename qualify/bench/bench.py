@@ -50,7 +50,7 @@ class Bench:
 
     def outcome(self, case: Case) -> Outcome:
         """Large arrays do not stay in memory, so they are computed again."""
-        name, sample = case_id(case), self.plan.is_sample(case)
+        name, sample = case_id(case), bool(self.plan.samples_of(case))
         if name in self._small:
             return self._small[name]
         whole, *graph = (trials.run(case, sample) for trials in self.trials)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from qualify.evidence import Caveat
-from qualify.portable.arrays import Arrays, Shape
+from qualify.portable.arrays import Arrays
 from qualify.portable.judge.rule import Expectation, Rule
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.replay.saved_cases import pack
@@ -26,20 +26,22 @@ class BundledCases:
     def take(
         self,
         name: str,
-        group: str,
-        shape: Shape,
-        sample: bool,
+        case: SavedCase,
         inputs: Arrays,
         expected: Expectation,
         rules: dict[str, Rule],
     ) -> tuple[SavedCase | Caveat, bytes]:
         """The case and its file, or a caveat if there is no room."""
+        group = case.group
         kind = group if group in MEGABYTES else "boundaries"
         room = math.inf if group in _CORNERS else MEGABYTES[kind] * 1e6 - self._bytes[kind]
         blob = pack(inputs, expected, rules) if room > 0 else b""
         # The first of a kind always goes, so that the replay has something to run.
         if not blob or (len(blob) > room and self._bytes[kind]):
-            return Caveat(f"Some {kind} are left out of the replay, to keep the bundle small."), b""
+            return Caveat(
+                "cases-left-out",
+                f"Some {kind} are left out of the replay, to keep the bundle small.",
+            ), b""
         self._kept.add(name)
         self._bytes[kind] += len(blob)
-        return SavedCase(f"cases/{group}-{name}.npz", group, shape, sample, expected.limits), blob
+        return case, blob

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from operator import gt, lt
 
+from qualify.bench.answering import kind_of
 from qualify.bench.bench import Bench
 from qualify.candidate.candidate import Candidate
 from qualify.candidate.part import Part
@@ -37,6 +38,7 @@ def criteria(bench: Bench) -> Criteria:
         has_int8=last.has_int8,
         full_nodes=last.full_nodes,
         other_parts=builds,
+        kind=kind_of(bench) if bench.reference.samples.has_labels else None,
     )
     return Criteria(space.ranges, whole.form.description, plan, graph[0].rules if graph else {})
 
@@ -57,19 +59,23 @@ def _build(part: Part, engine: str) -> Build:
 
 def caveats_on(bench: Bench) -> Iterator[Caveat]:
     facts, binding = bench.reference.facts, bench.candidate.signature.binding
-    yield from (Caveat(text, urgent=True) for text in _concessions(bench.candidate, bench.entry))
-    yield from map(Caveat, (*facts.caveats, *boundaries.gaps(facts.space)))
+    yield from (Caveat(*pair, urgent=True) for pair in _concessions(bench.candidate, bench.entry))
+    yield from (Caveat("task", text) for text in facts.caveats)
+    yield from (Caveat("corners", text) for text in boundaries.gaps(facts.space))
     for ours, theirs in () if facts.loop else binding.inputs.items():
         if how := facts.inputs[ours].implied:
-            yield Caveat(f"The file also takes {theirs}, which the caller must add: {how}.")
+            yield Caveat(
+                "extra-input", f"The file also takes {theirs}, which the caller must add: {how}."
+            )
     if bench.trials[-1].question.on_samples:
         yield Caveat(
+            "limit-from-samples",
             "Not all of this file's rounding can be taken out, so its graph is held to a limit "
-            "from the samples. Symmetric Q/DQ pairs around float weights allow a tight one."
+            "from the samples. Symmetric Q/DQ pairs around float weights allow a tight one.",
         )
 
 
-def _concessions(candidate: Candidate, entry: Entry) -> Iterator[str]:
+def _concessions(candidate: Candidate, entry: Entry) -> Iterator[tuple[str, str]]:
     """What the entry lets pass that the defaults would not, and what nothing looks at."""
     general = entry.tolerance.written()
     for name, default in candidate.form.policies.items():
@@ -78,8 +84,10 @@ def _concessions(candidate: Candidate, entry: Entry) -> Iterator[str]:
             value, usual = getattr(written, key), getattr(default, key)
             if looser(value, usual):
                 where = f"tolerance.{name}.{key}" if key in own else f"tolerance.{key}"
-                yield f"`{where}` is {value:g}, which is looser than the default of {usual:.4g}."
+                text = f"`{where}` is {value:g}, which is looser than the default of {usual:.4g}."
+                yield "looser-limit", text
     if spare := candidate.problems(lambda part: part.signature.unbound_outputs()):
-        yield f"Nothing checks these outputs of the file: {', '.join(spare)}."
+        yield "unchecked-output", f"Nothing checks these outputs of the file: {', '.join(spare)}."
     if entry.waived_branches:
-        yield f"No input was sought that turns these branches: {', '.join(entry.waived_branches)}."
+        places = ", ".join(entry.waived_branches)
+        yield "waived-branch", f"No input was sought that takes the other way at {places}."

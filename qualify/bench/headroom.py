@@ -99,7 +99,7 @@ def headroom_of(question: Question, batches: list[Batch]) -> Iterator[Headroom |
         "FP16 was simulated on a CPU, by rounding each tensor. TensorRT's kernels differ, and may "
         "also keep their sums in FP16."
     )
-    yield Caveat(simulated, standing=True)
+    yield Caveat("fp16-simulated", simulated, standing=True)
     if not found:
         return
     top = max(found, key=lambda peak: peak.value)
@@ -107,11 +107,12 @@ def headroom_of(question: Question, batches: list[Batch]) -> Iterator[Headroom |
     headroom, harm = HALF_MAX / max(top.value, 1e-6), first_harm(found, question.form.policy)
     yield Headroom(headroom, top.value, top.node, _by_layer(found), masked, harm, len(batches))
     if harm:
-        yield Caveat(harm[0].upper() + harm[1:])
+        yield Caveat("fp16-headroom", harm[0].upper() + harm[1:])
     elif headroom < _TIGHT:
         reach = f"'{top.node}' reaches {top.value:,.0f} of {HALF_MAX:,.0f}"
-        yield Caveat(f"FP16 headroom is only {headroom:.2f}x: {reach}.")
+        yield Caveat("fp16-headroom", f"FP16 headroom is only {headroom:.2f}x: {reach}.")
     if masked:
         yield Caveat(
-            f"{masked} tensors overflow to -inf where a mask is added, which softmax ignores."
+            "mask-overflow",
+            f"{masked} tensors overflow to -inf where a mask is added, which softmax ignores.",
         )

@@ -7,7 +7,6 @@ from qualify.bench import analysis, branch_search
 from qualify.candidate.candidate import Candidate
 from qualify.cases import boundaries, sweep
 from qualify.cases.case import Case, case_id
-from qualify.cases.space import TOKEN_BUDGET
 from qualify.config.samples import Sample
 from qualify.errors import Failure, suggest
 from qualify.evidence import OneWayBranch
@@ -56,8 +55,9 @@ class Plan:
     def group_of(self, case: Case) -> str:
         return self._groups.get(case_id(case), "regressions")
 
-    def is_sample(self, case: Case) -> bool:
-        return bool(len(case.inputs)) and case_id(case) in self._sample_ids
+    def samples_of(self, case: Case) -> list[Sample]:
+        """Empty for a case that is no batch of the entry's samples."""
+        return self._samples_by_case.get(case_id(case), []) if len(case.inputs) else []
 
     def turned_by(self, case: Case) -> list[str]:
         """The branches that a case of the user's turns, and no generated one did."""
@@ -66,8 +66,8 @@ class Plan:
         return branch_search.turned_by(self._reference.runs, case, self._branches.one_way)
 
     @step
-    def _sample_ids(self) -> set[str]:
-        return set(map(case_id, self.group("samples")))
+    def _samples_by_case(self) -> dict[str, list[Sample]]:
+        return {case_id(case): samples for case, samples in self.sample_batches}
 
     @step
     def _branches(self) -> branch_search.Found:
@@ -105,20 +105,21 @@ class Plan:
     def _regimes(self) -> Regimes:
         if self._run.depth == "smoke":
             return Regimes()
-        if self._reference.facts.loop:
+        if self._reference.facts.loop:  # The sign-off's `basis` says so.
             return Regimes(gaps=["the code of a loop is not read"])
         if self._candidate is None:
             return Regimes(gaps=list(analysis.torch_side(self._reference).gaps))
         found = analysis.regimes(self._reference, self._candidate)
         self._run.send(found)
         for gap in found.gaps[:3]:
-            self._run.caveat(f"Some regimes may be unknown, so more shapes were sampled: {gap}.")
+            text = f"Not every path through the model is known, so more shapes were tried: {gap}."
+            self._run.caveat("paths-unread", text)
         return found
 
     @step
     def sample_batches(self) -> list[tuple[Case, list[Sample]]]:
         """The first sample alone, then the rest in batches of like length."""
-        rows = self._reference.space.rows_of_samples(TOKEN_BUDGET)
+        rows = self._reference.samples_in_a_batch
         used = list(self._reference.samples.used[: 9 if self._run.depth == "smoke" else None])
         # A quantised file is judged on these batches, so they keep their heavy padding.
         rest = used[1:] if self._policy.quantised else sorted(used[1:], key=size_of)

@@ -5,6 +5,7 @@ One run answers both for FP32 and FP16. An INT8 file is also run with its Q/DQ p
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,6 +32,8 @@ def questions(
 
     def of(form: Form) -> Question:
         rules = rules_for(facts.outputs, reference.entry, form.policies, form.unrounded)
+        first = next(iter(rules))
+        rules[first] = replace(rules[first], labels=facts.labels)
         for name in (
             name for name, rule in rules.items() if rule.limit.flips_allowed or rule.limit.row
         ):

@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from qualify.bench.answering import Said, contexts, said
 from qualify.bench.bench import Bench
 from qualify.bench.bundled_cases import BundledCases
 from qualify.bench.criteria import caveats_on, criteria
-from qualify.bench.predictions import first_decisions
 from qualify.bench.shown_rows import ShownRows, shown_row
 from qualify.bench.trial import Trial
 from qualify.cases.batches import Batch
-from qualify.cases.case import Case, case_id
+from qualify.cases.case import Case, case_id, sample_id
 from qualify.evidence import Caveat, Criteria, Record
 from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.constants import WIDEST_TIE
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Expectation
+from qualify.portable.replay.plan import SavedCase
 from qualify.run import Run, step
 
 
@@ -23,7 +24,7 @@ class Recorder:
     def __init__(self, bench: Bench, run: Run) -> None:
         self.bench, self._run = bench, run
         self.results: dict[str, Result] = {}
-        self.answers: dict[str, list[list[str | None]]] = {}  # By case: each side's, for each row.
+        self.answers: dict[str, list[list[Said]]] = {}  # By case: each side's, for each row.
         self._bundled, self._shown = BundledCases(), ShownRows()
 
     def send(self, records: Iterable[Record]) -> None:
@@ -49,9 +50,9 @@ class Recorder:
         calls = {call.index[0]: call for call in reversed([*self._shown.wanted(result)])}
         self.send(shown_row(call, case, trial.batch, both, facts, rules) for call in calls.values())
         if result.sample and trial.result.worst.measured:
-            valid, rows = trial.expectation.valid, len(trial.batch.rows)
-            words = (first_decisions(rules, facts.labels, side, valid, rows) for side in both)
-            self.answers[result.id] = list(words)
+            sides = zip(both, (False, True))
+            samples = plan.samples_of(case)
+            self.answers[result.id] = [said(bench, samples, trial.batch, *side) for side in sides]
         if result.inside and result.judged and not result.fault:
             self.bundle(case, result.group, trial.batch, trial.expectation)
         return result
@@ -66,26 +67,37 @@ class Recorder:
             taken = {key for binding in plan.script.bindings for key in binding.inputs}
             implied = {key: array for key, array in batch.implied.items() if key in taken}
             expected = self.bench.trials[0].without_ties(batch, expected)
-            sample, inputs = self.bench.plan.is_sample(case), batch.inputs | implied
+            samples = self.bench.plan.samples_of(case)
+            saved = SavedCase(
+                f"cases/{group}-{name}.npz", group, batch.shape, bool(samples), expected.limits
+            )
+            if plan.kind is not None:
+                ids = (sample_id(sample.value) for sample in samples)
+                saved = replace(
+                    saved, rows=list(map(list, zip(ids, contexts(self.bench, samples))))
+                )
             self._run.send(
-                *self._bundled.take(name, group, batch.shape, sample, inputs, expected, plan.rules)
+                *self._bundled.take(name, saved, batch.inputs | implied, expected, plan.rules)
             )
 
 
 def _caveats(case: Case, result: Result, trial: Trial) -> Iterator[Caveat]:
     shape, limits = describe_shape(result.shape), trial.expectation.limits
     if not result.inside:  # TensorRT's profile would refuse it.
-        yield Caveat(f"A case outside `axes` is not replayed: {shape}.")
+        yield Caveat("outside-axes", f"A case outside `axes` is not replayed: {shape}.")
     elif not result.judged:
         content = f" with {case.content} content" if case.shape else ""
         noise = f"PyTorch's own rounding noise is too large at {shape}{content}"
-        yield Caveat(f"Unable to judge: {noise}.")
+        yield Caveat("noise", f"Unable to judge: {noise}.")
     elif not result.fault:
         if any(deviation.misses for deviation in result.deviations):
-            yield Caveat("INT8 threw a few rows past their limit, which `agreement` allows.")
+            yield Caveat(
+                "int8-rows", "INT8 threw a few rows past their limit, which `agreement` allows."
+            )
         widened = any(limit.noise for limit in limits.values())
         if widened and trial.under({n: trial.question.limit(n) for n in limits}).result.fault:
             yield Caveat(
+                "noise",
                 "On some cases PyTorch's own rounding noise is past the tolerance, so the limit "
-                f"there is wider, by at most {WIDEST_TIE:.0%} of each value's scale."
+                f"there is wider, by at most {WIDEST_TIE:.0%} of each value's scale.",
             )

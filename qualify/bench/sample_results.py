@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qualify.bench import baseline
-from qualify.bench.accuracy import Marking
 from qualify.bench.inspections import moves_with_batch_mates
+from qualify.bench.marking import Marking
 from qualify.bench.recorder import Recorder
 from qualify.errors import MISMATCH, Failure, Unjudged
 from qualify.evidence import Caveat, Criteria, Record, SampleCount
@@ -42,11 +42,15 @@ class SampleResults:
 
     def assert_accuracy(self, least: float) -> None:
         """The file gives this share of the samples' labels."""
-        self._marking.assert_accuracy(least)
+        self._marking.assert_meets("min_accuracy", least)
+
+    def assert_metric(self, key: str, bound: float) -> None:
+        """The file meets a gate such as `max_wer`."""
+        self._marking.assert_meets(key, bound)
 
     def assert_no_worse_than(self, bundle: Path, margin: float | None = None) -> None:
-        """Accuracy has not fallen below that bundle's by more than the margin, or else chance."""
-        baseline.assert_keeps(self._recorder, self._marking.labelled("baseline"), bundle, margin)
+        """No metric has fallen below that bundle's by more than the margin, or else chance."""
+        baseline.assert_keeps(self._bench, self._marking, bundle, margin)
 
     def assert_agreement(self) -> None:
         """Each output decides as PyTorch's does, and does better than a constant would."""
@@ -65,34 +69,39 @@ class SampleResults:
             read.source, read.found, used, cut, read.columns, read.skipped, read.sha256
         )
         if not used:
-            yield Caveat("No real inputs were run: the task has none. Set `samples`.")
+            yield Caveat("no-samples", "No real inputs were run: the task has none. Set `samples`.")
         if cut:
-            yield Caveat(f"{cut} of {used} samples were larger than `axes`, and were cut to fit.")
+            yield Caveat(
+                "samples-cut",
+                f"{cut} of {used} samples were larger than `axes`, and were cut to fit.",
+            )
         for output, classes in agreement.classes.items():
             if len(classes) == 1:
                 weak = "PyTorch picks the same class for every sample"
-                yield Caveat(f"The agreement check on {output} was weak: {weak}.")
+                yield Caveat("one-class", f"The agreement check on {output} was weak: {weak}.")
         if bench.candidate.policy.quantised:
-            yield from map(Caveat, self._about_int8())
+            yield from self._about_int8()
 
-    def _about_int8(self) -> Iterator[str]:
-        bench, agreement, least = (
-            self._bench,
-            self._agreement,
+    def _about_int8(self) -> Iterator[Caveat]:
+        bench, agreement = self._bench, self._agreement
+        least, (low, high) = (
             self._recorder.criteria.plan.least_agreement,
+            agreement.interval(self._used),
         )
-        low, high = agreement.interval(self._used)
-        if agreement.total:
-            interval = f"95% confidence interval {low:.1%} to {high:.1%}, on {self._used} samples"
-            yield f"INT8 decisions: {agreement.rate:.1%} agree ({interval})."
         if agreement.total and low < least:
-            yield f"The INT8 interval reaches below {least:.0%}. More samples would narrow it."
+            yield Caveat(
+                "int8-samples",
+                f"{agreement.rate:.1%} of INT8's decisions agree, but {self._used} samples show "
+                f"only that the true rate is {low:.1%} to {high:.1%}. More would narrow that.",
+            )
         if self._used and not bench.entry.samples:
-            yield "INT8 was judged on the task's built-in samples only. Set `samples` to yours."
+            text = "INT8 was judged on the task's built-in samples only. Set `samples` to yours."
+            yield Caveat("int8-samples", text)
         cases = [*bench.plan.group("samples")[1:3], *bench.plan.group("ragged")]
         trials = (bench.outcome(case).whole for case in cases)
         if moved := max(moves_with_batch_mates(bench, trial) for trial in trials):
-            yield (
+            yield Caveat(
+                "batch-dependence",
                 f"A row's outputs depend on the other rows in its batch: one moved by {moved:.2g}. "
-                "Dynamic quantisation does this."
+                "Dynamic quantisation does this.",
             )

@@ -103,8 +103,9 @@ class HostBuild:
         if built.left_out:
             where = "; ".join(built.left_out)
             yield Caveat(
-                f"The host built the graph only as far as {where}. Tables judged the rest."
+                "partial-build",
+                f"The host built the graph only as far as {where}. Tables judged the rest.",
             )
         if built.engine_bytes and not built.plan:
             why = "it has no --fp16" if self._entry.engine == "fp16" else "its log cannot be read"
-            yield Caveat(f"NVIDIA's builder took the file, but no plan is shown: {why}.")
+            yield Caveat("no-plan", f"NVIDIA's builder took the file, but no plan is shown: {why}.")

@@ -70,7 +70,13 @@ def reference_key(entry: Entry, *contents: str) -> str:
 
 
 def export_key(reference: str, settings: object) -> str:
-    code = own_code("candidate/exporters.py", "candidate/local_paths.py", "graph/editing.py")
+    code = own_code(
+        "candidate/exporters.py",
+        "candidate/local_paths.py",
+        "candidate/output_sizes.py",
+        "graph/editing.py",
+        "graph/footprint.py",
+    )
     return digest(reference, settings, code)
 
 

@@ -130,7 +130,7 @@ class Candidate:
         found = [part.findings.stale_tokens(self.artifact.hashes) for part in self.parts.values()]
         if None in found:
             text = "The token table was not found in the graph, so rare tokens were only sampled."
-            self._run.caveat(text)
+            self._run.caveat("token-table", text)
         tokens = dict.fromkeys(token for own in found for token in own or ())
         return None if found == [None] * len(found) else list(tokens)
 
@@ -146,7 +146,7 @@ class Candidate:
     def processor_differences(self) -> list[str]:
         differences, caveats = processor.review(self._reference, self.artifact)
         for text in caveats:
-            self._run.caveat(text)
+            self._run.caveat("processor", text)
         return differences
 
     @property

@@ -14,6 +14,7 @@ from qualify.cache.usage import used_files, watching
 from qualify.calls import Axes, Call, in_order
 from qualify.candidate.artifact import ExportSettings
 from qualify.candidate.local_paths import strip_paths
+from qualify.candidate.output_sizes import settle
 from qualify.cases.batches import build_batch
 from qualify.cases.space import Space
 from qualify.config.entry import Entry
@@ -21,6 +22,8 @@ from qualify.errors import Failure, brief
 from qualify.evidence import Origin
 from qualify.graph import editing
 from qualify.lifetime import exit_with_parent
+from qualify.portable.arrays import Shape
+from qualify.reference.call_facts import Tensor
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.loading import load
 from qualify.task import Task
@@ -45,6 +48,7 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
             _export_part(
                 module, served[0], _fixed_axes(served, space), exporter, settings.opset, path
             )
+            settle(path, [_dims(call, sizes) for call, sizes in _extremes(served, space)])
             if len(files := list(scratch.iterdir())) > 2:
                 editing.save(editing.load(path), folder / path.name, external=True)
             for file in files if len(files) <= 2 else ():
@@ -59,13 +63,27 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
     )
 
 
+def _extremes(calls: list[Call], space: Space) -> list[tuple[Call, Shape]]:
+    """Each call with its sizes at the least shape, the traced one, and the greatest."""
+    least = space.nearest(next(space.corners())) | dict.fromkeys(space.loop_axes, 1)
+    shapes = (least, dict(space.traced.shape), space.largest)
+    return [
+        (call, call.wiring.sizes(shape, at)) for call in calls for at, shape in enumerate(shapes)
+    ]
+
+
 def _fixed_axes(calls: list[Call], space: Space) -> set[str | None]:
     """Those that have one size in all these calls."""
-    ends = (next(space.corners()) | dict.fromkeys(space.loop_axes, 1), space.largest)
-    sizes = [
-        call.wiring.sizes(shape, bound) for call in calls for bound, shape in zip((0, 2), ends)
-    ]
-    return {None, *(axis for axis in sizes[0] if len({own[axis] for own in sizes}) == 1)}
+    sizes = [own for _, own in _extremes(calls, space)]
+    ranged = {axis for axis, (low, high) in space.ranges.items() if low < high}
+    return {None, *(a for a in sizes[0].keys() - ranged if len({own[a] for own in sizes}) == 1)}
+
+
+def _dims(call: Call, sizes: Shape) -> dict[str, list[int]]:
+    return {
+        name: Tensor.of(call.example[name], axes).dims_at(sizes)
+        for name, axes in call.inputs.items()
+    }
 
 
 def _export_part(

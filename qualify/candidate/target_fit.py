@@ -37,5 +37,5 @@ def problems(
     run.send(TargetCheck(check, findings))
     for finding in findings:
         if not finding.fatal:
-            run.caveat(f"{reference.entry.target}: {finding.text}")
+            run.caveat("target", f"{reference.entry.target}: {finding.text}")
     return [finding.text for finding in findings if finding.fatal]

@@ -16,9 +16,9 @@ def record_work(parts: list[Part], file_bytes: int, reference: Reference) -> Non
     run.send(found := _shares(work, shape, file_bytes))
     if unknown := [item.node for item in work if not item.count]:
         text = f"The shares of multiply-adds leave out {len(unknown)} nodes of unknown size"
-        run.caveat(f"{text}, first '{unknown[0]}'.")
+        run.caveat("unknown-work", f"{text}, first '{unknown[0]}'.")
     if (full := found.shares.get("fp32", 0)) > 0.5:
-        run.caveat(f"{full:.0%} of this file's multiply-adds are still in FP32.")
+        run.caveat("mostly-fp32", f"{full:.0%} of this file's multiply-adds are still in FP32.")
 
 
 def _shares(work: list[Work], shape: Shape, file_bytes: int) -> WorkShares:

@@ -62,7 +62,8 @@ def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
             """Any number of rows, and any sizes that the allowance has room for beside them."""
             shape = space.shape(among(space.batch.sizes[: max(1, tokens // 64)]), {})
             for name in sorted(space.row_axes, key=lambda _: between(0, 7)):
-                shape[name] = among(_affordable(space, shape, name, tokens))
+                skew = 3 if name in space.loop_axes else 1  # Each step is a call.
+                shape[name] = among(_affordable(space, shape, name, tokens), skew)
             return space.nearest(shape)
 
         def small() -> Shape:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from qualify.portable.files import read_answers, read_signoff, tampering, well_formed
 from qualify.portable.junit import printable
 from qualify.portable.seal import disagreements
-from qualify.report import terminal
+from qualify.report import scores, terminal
 from qualify.report.gate import read_device
 
 _MOST_SAMPLES = 8
 _MOST_ROWS = 6  # Of one kind.
 _COLUMNS, _LEAST_COLUMN = 76, 20
-_ALWAYS = ("date", "verdict", "accuracy")
+_ALWAYS = 2  # The first kinds, the verdict and the metrics, are shown even if they are the same.
 _LIMITS = ("atol", "rtol", "cosine")
 Facts = dict[str, str]
 
@@ -31,10 +31,10 @@ def compare(folders: list[Path]) -> None:
     """Decisions are compared with the first's."""
     first, *others = bundles = list(map(_read, folders))
     rows, same = [["", *map(str, folders)]], []
-    for kind in zip(*(bundle.facts for bundle in bundles)):
+    for at, kind in enumerate(zip(*(bundle.facts for bundle in bundles))):
         keys = dict.fromkeys(key for facts in kind for key in facts)
         every = [[key, *(facts.get(key, "-") for facts in kind)] for key in keys]
-        shown = [row for row in every if len({*row[1:]}) > 1 or row[0] in _ALWAYS or not others]
+        shown = [row for row in every if len({*row[1:]}) > 1 or at < _ALWAYS or not others]
         rows += shown[:_MOST_ROWS]
         if more := len(shown[_MOST_ROWS:]):
             rows.append(["...", f"and {more} more", *[""] * len(others)])
@@ -90,9 +90,8 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
     weights = [folder / name for name in signoff["files"] if name.startswith("model/")]
     size = sum(file.stat().st_size for file in weights if file.is_file())
     yield {"date": terminal.when(signoff), "verdict": signoff["verdict"]}
-    yield {"accuracy": "-"} | one(
-        "accuracy", "accuracy", lambda a: f"{a['onnx']:.1%} of {a['labelled']}"
-    )
+    figures = {f["title"]: f"{scores.value(f)} of {f['labelled']}" for f in scores.figures(signoff)}
+    yield figures or {"accuracy": "-"}
     yield from (one(key, key) for key in ("model", "task", "precision", "engine"))
     yield one("checkpoint", "checkpoint", lambda _: terminal.source(signoff))
     yield one("project", "git", lambda git: git["commit"][:12] + " dirty" * git["dirty"])
@@ -105,10 +104,16 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
     )
     yield each("error", signoff.get("worst_errors"), "{:.1e}".format)
     yield each("limit", limits, "{:.4g}".format)
-    gates = ("min_accuracy", "max_accuracy_drop", "budget")
-    yield each("gate", {k: v for k, v in signoff.get("entry", {}).items() if k in gates})
     yield each(
-        "gate", {"agreement": signoff["replay"]["least_agreement"]} if "replay" in signoff else {}
+        "gate",
+        {
+            k: v
+            for k, v in signoff.get("entry", {}).items()
+            if k.startswith(("min_", "max_", "budget"))
+        },
+    )
+    yield each(
+        "least", {"agreement": signoff["replay"]["least_agreement"]} if "replay" in signoff else {}
     )
     yield each("axis", signoff.get("axes"), lambda ends: "{} to {}".format(*ends))
     yield each("version", signoff.get("versions"))

@@ -86,6 +86,12 @@ def _form(task: str) -> str:
     return TASKS[task].sample_form if task in TASKS else "record"
 
 
+def _gate(task: str) -> str:
+    keys = TASKS[task].gates if task in TASKS else ()
+    key = keys[0] if keys and "max_mae" not in keys else "min_accuracy"
+    return f"{key} = {0.9 if key.startswith('min') else 0.1}"
+
+
 def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     probe = Entry(name=name, file=_FILE.absolute())
     folder = configuration_folder(probe, args.checkpoint or ".")
@@ -106,7 +112,11 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     if outline and "steps" not in found.axes:
         supplied_file.fit(found, outline)
     tokenizer, lacks = _tokenizer(args, probe, found.task, [folder, model])
-    values = vars(args) | {"tokenizer": tokenizer, "inherits": inherits_target}
+    values = vars(args) | {
+        "tokenizer": tokenizer,
+        "inherits": inherits_target,
+        "gate": _gate(found.task),
+    }
     key = toml(name) if "." in name else name
     text = render("entry.toml", **values, key=key, found=found, form=_form(found.task))
     _check_with(text)
@@ -163,6 +173,7 @@ def _extras(entry: Entry) -> list[str]:
     needs = {
         "laya": entry.task == "laya",
         "lora": (folder / "adapter_config.json").is_file(),
+        "metrics": entry.gates.keys() - {"min_accuracy"},
         "parquet": entry.samples and entry.samples.path.lower().endswith(".parquet"),
         "tensorrt": entry.provider == "tensorrt",
         "timm": "pretrained_cfg" in config

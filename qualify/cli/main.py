@@ -29,22 +29,27 @@ def _parser() -> argparse.ArgumentParser:
         help="where the pipeline installs qualify from; default: where this copy came from",
     )
     verify = commands.add_parser("verify", help="exit 0 only if a bundle is fit to deploy")
-    verify.add_argument("bundle", type=Path, help="a reports/<model> folder")
     verify.add_argument("--model", metavar="NAME", help="also demand that it is this model's")
-    verify.add_argument(
-        "--require-device",
-        action="store_true",
-        help="also demand a passing replay from a Jetson that matches the target",
-    )
-    verify.add_argument(
-        "--engine",
-        type=Path,
-        metavar="FILE",
-        help="also demand that this engine, or each in this folder, was the one replayed",
-    )
-
     compare = commands.add_parser("compare", help="show what changed between bundles")
     compare.add_argument("bundles", nargs="+", type=Path, help="reports/<model> folders")
+    package = commands.add_parser("package", help="write a model repository from a bundle")
+    package.add_argument("--for", dest="server", choices=("triton",), required=True)
+    package.add_argument(
+        "--out", type=Path, default="model_repository", help="default: %(default)s"
+    )
+    for command in (verify, package):
+        command.add_argument("bundle", type=Path, help="a reports/<model> folder")
+        command.add_argument(
+            "--require-device",
+            action="store_true",
+            help="also demand a passing replay from a Jetson that matches the target",
+        )
+        command.add_argument(
+            "--engine",
+            type=Path,
+            metavar="FILE",
+            help="also demand that this engine, or each in this folder, was the one replayed",
+        )
     return parser
 
 
@@ -57,6 +62,10 @@ def main(argv: list[str] | None = None) -> int:
             from qualify.cli.verify import verify
 
             return verify(args.bundle, args.require_device, args.engine, args.model)
+        if args.command == "package":
+            from qualify.cli.package import package
+
+            return package(args.bundle, args.out, args.require_device, args.engine)
         if args.command == "compare":
             from qualify.cli.compare import compare
 
@@ -68,4 +77,4 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     except (ConfigError, Failure, BundleError, OSError) as error:
         print(printable(f"qualify {args.command}: {error}"), file=sys.stderr)
-        return 1 if args.command == "verify" else 4
+        return 1 if args.command in ("verify", "package") else 4

@@ -9,8 +9,14 @@ from qualify.portable.files import read_signoff, tampering, well_formed
 from qualify.portable.junit import printable
 from qualify.portable.replay.report import engines_of
 from qualify.portable.seal import disagreements
-from qualify.report import page, terminal
-from qualify.report.gate import device_caveats, device_objections, device_problems, read_device
+from qualify.report import page, scores, terminal
+from qualify.report.gate import (
+    device_caveats,
+    device_objections,
+    device_problems,
+    own_device,
+    read_device,
+)
 from qualify.report.ownership import is_foreign_index
 from qualify.report.stored import Signoff
 
@@ -25,9 +31,7 @@ def _facts(signoff: Signoff) -> Iterator[str]:
     yield f"signed {terminal.when(signoff)}, checkpoint {terminal.source(signoff)}"
     if signoff.get("git"):
         yield f"project at {terminal.commit(signoff)}"
-    if accuracy := signoff.get("accuracy"):
-        both = f"{accuracy['onnx']:.1%} (PyTorch {accuracy['pytorch']:.1%})"
-        yield f"accuracy {both} on {accuracy['labelled']} labelled samples"
+    yield from scores.host_lines(signoff)
 
 
 def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str | None) -> int:
@@ -67,8 +71,13 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
     elif untold := [text for text in unvouched if text not in problems]:
         lines.append(f"device (not required): {'; '.join(untold)}")
     lines += [f"on the device: {text}" for text in device.get("reasons", [])[:3]] if device else []
+    if not changed:
+        lines += scores.engine_lines(bundle, signoff, own_device(bundle, signoff))
+    caveats = terminal.caveats(signoff, standing=False)
+    # They say that nothing has run on hardware, which a passing replay has overtaken.
+    caveats += terminal.caveats(signoff, standing=True) if unvouched else []
     lines += filter(None, [signoff.get("advice")])
-    lines += [f"caveat: {text}" for text in (*device_caveats(signoff, device), *signoff["caveats"])]
+    lines += [f"caveat: {text}" for text in (*device_caveats(signoff, device), *caveats)]
     print(printable("\n  ".join(lines)))
     try:
         page.write_report(bundle, signoff, changed, engine)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from qualify.config.keys import EntryKeys
+from qualify.config.keys import GATES, EntryKeys
 from qualify.config.targets import Target
 from qualify.config.toml_lines import toml
 from qualify.portable.judge.policy import FP32, POLICIES, Policy
@@ -42,6 +42,11 @@ class Entry(EntryKeys):
     def converts(self) -> bool:
         """Whether qualify makes a file in low precision."""
         return not (self.onnx or self.policy.exact)
+
+    @property
+    def gates(self) -> dict[str, float]:
+        """The bounds that it sets on metrics, by key."""
+        return {key: bound for key in GATES if (bound := getattr(self, key)) is not None}
 
     @property
     def calibrates(self) -> bool:

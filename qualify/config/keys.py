@@ -11,10 +11,12 @@ TASKS = {name: getattr(tasks, kind) for name, kind in tasks._CLASS_NAMES.items()
 AXIS_LIMITS = {"batch": 1024, "sequence": 131_072, "markers": 4096, "time": 57_600_000}
 OTHER_AXIS_LIMIT = 1_000_000
 MOST_SAMPLES = 100_000
+IMPORTED = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"
 MODEL_NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,98}[A-Za-z0-9_])?"
 
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Error = Annotated[float, Field(ge=0)]
 Range = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=2, max_length=2)]
 
 
@@ -85,7 +87,7 @@ class SampleKeys(Table):
     pair: Text | None = _key("The column that holds the second text.")
     label: Text | None = _key("The column that holds the label.")
     limit: int = _key("How many to use.", 256, ge=1, le=MOST_SAMPLES)
-    format: Literal["lines", "table", "jsonl", "json", "parquet"] | None = _key(
+    format: Literal["lines", "table", "jsonl", "json", "parquet", "conll"] | None = _key(
         "How to read the file. Absent: by its suffix."
     )
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = _key(
@@ -97,6 +99,8 @@ class SampleKeys(Table):
     quotes: bool | None = _key("Whether quotes enclose fields, or are ordinary characters.")
     columns: list[str] | None = _key("Names for the columns of a file that has no header.")
     files: Text | None = _key('A pattern for the files of a folder, such as "images/*".')
+    annotations: Text | None = _key("COCO's JSON file for the pictures, or a folder of YOLO's.")
+    masks: Text | None = _key("A folder with each picture's mask, under the picture's name.")
     classes: list[Annotated[Any, PlainValidator(_class_label, str | int)]] | None = _key(
         "The file's label for each of the model's classes, in the model's order."
     )
@@ -123,7 +127,7 @@ class EntryKeys(Table):
     trust_remote_code: bool = _key("Run code that ships with the checkpoint.", False)
     task: Text = _key('A built-in task, or "module:Class".', "", examples=list(TASKS))
     options: dict[str, Any] = _key("The task's options.", {})
-    onnx: Text | None = _key("Qualify this existing file and export nothing.")
+    onnx: Text | None = _key("Qualify this existing file, or optimum's folder.")
     names: dict[str, str] = _key("The task's tensor names, mapped to the file's.", {})
     exporter: Literal["torchscript", "dynamo"] | None = _key("Which PyTorch exporter to use.")
     opset: int | None = _key("The ONNX opset.", ge=7, le=99)
@@ -140,7 +144,17 @@ class EntryKeys(Table):
     min_accuracy: Share | None = _key(
         "Least accuracy of the file on the labelled samples, up to 1."
     )
-    baseline: Text | None = _key("An earlier bundle, whose accuracy the file must keep.")
+    min_f1: Share | None = _key("Least F1: macro over classes, over entities, or SQuAD's.")
+    max_wer: Error | None = _key("Most word error rate, where 0.1 is 10%.")
+    max_cer: Error | None = _key("Most character error rate.")
+    min_map: Share | None = _key("Least mean average precision, as COCO's from 0.5 to 0.95.")
+    min_miou: Share | None = _key("Least mean intersection over union.")
+    max_mae: Error | None = _key("Most mean absolute error.")
+    max_rmse: Error | None = _key("Most root of the mean squared error.")
+    metric: str | None = _key('Your own metric, as "module:function".', pattern=f"^{IMPORTED}$")
+    min_metric: float | None = _key("Its least value.")
+    max_metric: float | None = _key("Or its greatest.")
+    baseline: Text | None = _key("An earlier bundle, whose metrics the file must keep.")
     max_accuracy_drop: Share | None = _key("How far it may fall below that. Absent: by chance.")
     untrained: list[str] = _key("Patterns of weights that the checkpoint may lack.", [])
     unused: list[str] = _key("Patterns of trained weights that the model may leave out.", [])
@@ -149,6 +163,13 @@ class EntryKeys(Table):
     memory_gb: float | None = _key("The Jetson module's memory.", gt=0)
     budget: Budget = _key("Limits that the replay enforces on the device.", Budget())
     extends: Text | None = _key("Start from this entry, and run its regression cases too.")
+
+
+GATES = [
+    key
+    for key in EntryKeys.model_fields
+    if key.startswith(("min_", "max_")) and key != "max_accuracy_drop"
+]
 
 
 class TargetKeys(Table):

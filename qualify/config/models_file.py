@@ -10,7 +10,15 @@ from typing import Any
 from pydantic import create_model
 
 from qualify.config.entry import Entry
-from qualify.config.keys import AXIS_LIMITS, MODEL_NAME, OTHER_AXIS_LIMIT, TASKS, FileKeys
+from qualify.config.keys import (
+    AXIS_LIMITS,
+    GATES,
+    IMPORTED,
+    MODEL_NAME,
+    OTHER_AXIS_LIMIT,
+    TASKS,
+    FileKeys,
+)
 from qualify.config.targets import load_targets
 from qualify.config.text_files import NOT_UTF8, open_text
 from qualify.config.validation import Table, validate
@@ -21,7 +29,6 @@ from qualify.task import Axis, Task
 Toml = dict[str, Any]
 
 _MERGED = ("axes", "tolerance", "options", "names", "budget")
-_CUSTOM_TASK = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"
 
 
 def read_toml(path: Path) -> Toml:
@@ -177,12 +184,18 @@ class ModelsFile:
                 )
         if task in TASKS:
             check_options(TASKS[task], table.get("options", {}), self.path, name)
+            own = ["min_accuracy", "min_metric", "max_metric", *TASKS[task].gates]
+            for key in [key for key in GATES if key in table and key not in own]:
+                if key not in self._data.get("defaults", {}):
+                    advice = " or ".join(TASKS[task].gates) or "a `metric` of your own"
+                    raise mistake(key, f"{task} is not scored by that. Use {advice}.")
+                del table[key]  # A default meant for other tasks.
             known = TASKS[task].axes
             for axis in [axis for axis in axes if axis not in known]:
                 if axis not in self._data.get("defaults", {}).get("axes", {}):
                     raise mistake("axes", f"{task} has no axis {axis!r}. {suggest(axis, known)}")
                 del axes[axis]  # A default meant for other tasks.
-        elif not re.fullmatch(_CUSTOM_TASK, task):
+        elif not re.fullmatch(IMPORTED, task):
             advice = f'{suggest(task, TASKS)} Your own is written "module:Class".'
             raise mistake("task", f"unknown task {task!r}. {advice}")
         if "target" in table and table["target"] not in self._targets:
@@ -195,6 +208,9 @@ class ModelsFile:
             if not target.before("11.0"):
                 fix = 'Write precision = "fp16" and engine = "typed".'
                 raise mistake("engine", f"TensorRT {target.tensorrt} has no --fp16 flag. {fix}")
+        bounds = [key for key in ("min_metric", "max_metric") if key in table]
+        if bounds[1:] or (bounds and "metric" not in table):
+            raise mistake(bounds[0], 'write one bound, beside metric = "module:function".')
         written = table.get("precision", "fp32")
         precisions = written if isinstance(written, list) else [written]
         if "onnx" in table and precisions[1:]:

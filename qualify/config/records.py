@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from qualify.config.annotations import conll, squad
 from qualify.config.columns import KNOWN, Columns, plain
 from qualify.config.sample_file import LFS_POINTER, SampleError, SampleFile
 from qualify.config.tables import Table
@@ -18,8 +19,10 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jl"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".json": "json",
+    **dict.fromkeys((".conll", ".iob", ".bio"), "conll"),
 }
 _MARKUP = re.compile(r'[\[{]$|\[?\{\s*["\'\\]|\[+["\d].*\],?$|<\?xml|<!doctype|---$', re.I)
+_TAGGED = re.compile(r"\S+([ \t]\S+){0,3}[ \t](O|[BIESLU]-\w+)")
 # What prose seldom has: a tab, a separator with no space or one word after it, or a tag.
 _FIELDS = re.compile(r'\t|\||[,;](?!\s|\d{3}\b|$)|[,;] "?[\w-]+"?$|^__label__| (O|[BI]-[A-Z]+)$')
 
@@ -38,6 +41,8 @@ def format_of(file: SampleFile, form: str) -> str:
             format="lines",
         )
     top = [line.strip() for line in file.top if line.strip()] or [""]
+    if top[0].startswith("-DOCSTART-") or (all(map(_TAGGED.fullmatch, top)) and not keys.columns):
+        return "conll"
     if _MARKUP.match(top[0]):
         raise SampleError(
             'starts like JSON or other markup. Set `format = "lines"` if each line is one text. '
@@ -61,7 +66,9 @@ def read_records(file: SampleFile, kind: str, form: str, custom: bool) -> Record
     if kind == "lines":
         return ((at, line.strip()) for at, line in enumerate(file.lines(), 1) if line.strip())
     if kind != "table":
-        return {"jsonl": _json_lines, "json": _json_array, "parquet": _parquet}[kind](file)
+        return {"jsonl": _json_lines, "json": _json_array, "parquet": _parquet, "conll": conll}[
+            kind
+        ](file)
     table = Table(file, any_header=custom or form == "record")
     columns = Columns.find(table.names, file.keys, form)
     return table.rows() if columns.text else table.typed_rows(but=columns.label)
@@ -85,6 +92,8 @@ def _json_array(file: SampleFile) -> Records:
         raise SampleError(f"is not JSON ({error}). Mend it.") from None
     if end < len(text):  # datasets writes lines under this name.
         return _json_lines(file)
+    if isinstance(data, dict) and "data" in data and '"paragraphs"' in text:
+        return squad(data)
     if not isinstance(data, list):
         advice = 'In pandas, save it with to_json(orient="records").'
         raise SampleError(f"holds no array at its top level. {advice}")

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from qualify.config.annotations import Truth, of_record
 from qualify.config.columns import WORDS, Columns, plain
 from qualify.config.media import is_media
 from qualify.config.records import format_of, read_records
@@ -25,8 +26,8 @@ class Rows:
         self.taken: dict[str, str] = {}
         self._found_in: tuple[list[str], Columns] | None = None
 
-    def __iter__(self) -> Iterator[tuple[int, Any, str | None]]:
-        """Each row's number, value and label. A row without an input has the value None."""
+    def __iter__(self) -> Iterator[tuple[int, Any, str | None, Truth | None]]:
+        """Each row's number, value and labels. A row without an input has the value None."""
         records = read_records(self._file, self.kind, self._form, self._custom)
         top = list(islice(records, TOP_ROWS)) if self._form == "text" else []
         pairs = [record for _, record in top if _is_pair(record)]
@@ -35,7 +36,13 @@ class Rows:
             raise SampleError(problem, columns=["text", "label"])
         for number, record in chain(top, records):
             try:
-                yield number, *self._sample(record)
+                truth = of_record(record) if isinstance(record, dict) else None
+                value, label = self._sample(record)
+                # Tags are for these very words, whatever other text the record has.
+                value = (
+                    " ".join(truth.words) if truth and truth.words and not self._custom else value
+                )
+                yield number, value, label, truth
             except SampleError as error:
                 raise SampleError(f"row {number} {error}", **error.fix) from None
 

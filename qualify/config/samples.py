@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from qualify.config.annotations import Annotations, Truth
 from qualify.config.entry import Entry
 from qualify.config.folders import Folder
 from qualify.config.keys import TASKS, SampleKeys
@@ -26,6 +27,12 @@ class Sample:
     value: Any  # Text, a pair of texts, the path of a media file, or a record.
     label: str | None = None
     place: str = field(default="", compare=False)  # Its file and row, which a log may show.
+    truth: Truth | None = field(default=None, compare=False)
+
+    @property
+    def labelled_as(self) -> str:
+        """All of its labels as text. It is empty if it has none."""
+        return repr(self.truth.value) if self.truth else self.label or ""
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,11 @@ class Samples:
     skipped: int = 0  # Rows without an input, or files of other kinds.
     sha256: str = ""
     code_page: str = ""  # Where the file is not Unicode.
+    has_labels: bool = False
+    may_abstain: bool = False  # Some of its questions have no answer.
 
     def __str__(self) -> str:
-        roles = ", ".join(f"{role} from {name!r}" for role, name in self.columns.items())
+        roles = ", ".join(f"the {role} is column {name!r}" for role, name in self.columns.items())
         count = f"{len(self.used):,} of {self.found:,} from {self.source}"
         read_as = self.code_page and f"read as {self.code_page}"
         return "; ".join(filter(None, [count, read_as, roles, f"{self.skipped:,} skipped"]))
@@ -53,7 +62,7 @@ def read_samples(entry: Entry, key: str = "samples", form: str = "text") -> Samp
     with source.naming(source.keys.path):
         digest = _hash(source.path, used)
     counts = source.found, source.keys.path, source.columns, source.skipped
-    return Samples(used, *counts, digest, source.code_page)
+    return Samples(used, *counts, digest, source.code_page, source.has_labels, source.may_abstain)
 
 
 def every_sample(entry: Entry, form: str) -> Iterator[Sample]:
@@ -74,7 +83,7 @@ def _chosen(samples: Iterable[Sample], limit: int, home: Path) -> list[Sample]:
     for at, sample in enumerate(samples):
         rank = -int.from_bytes(hashlib.sha256(spell(sample.value).encode()).digest())
         # Of copies, the one whose label sorts first stays, wherever it stands.
-        row = (sample.label is None, sample.label or ""), at, sample
+        row = (not sample.labelled_as, sample.labelled_as), at, sample
         if rank in kept:
             kept[rank] = min(kept[rank], row)
             continue
@@ -91,11 +100,16 @@ def _hash(path: Path, used: tuple[Sample, ...]) -> str:
     if path.is_file() and not any(isinstance(part, Path) for row in rows for part in row):
         return sha256(path)
     listing = "".join(
-        f"{sha256(part) if isinstance(part, Path) else ascii(part)} {sample.label!a}\n"
+        f"{sha256(part) if isinstance(part, Path) else ascii(part)} {_labels(sample)}\n"
         for sample, row in zip(used, rows)
         for part in row
     )
     return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def _labels(sample: Sample) -> str:
+    own = sample.truth.value if sample.truth else sample.label
+    return sha256(own) if isinstance(own, Path) else ascii(own)
 
 
 class _Source:
@@ -107,7 +121,7 @@ class _Source:
         self.path = entry.path(self.keys.path)
         self.found = self.skipped = 0
         self.columns: dict[str, str] = {}
-        self.code_page = ""
+        self.code_page, self.has_labels, self.may_abstain = "", False, False
 
     @contextmanager
     def naming(self, name: str) -> Iterator[None]:
@@ -126,21 +140,38 @@ class _Source:
         """A built-in task would find a bad recording or picture only after the export."""
         if isinstance(sample.value, Path) and self._entry.task in TASKS:
             with self.naming(sample.place):
-                require_readable(sample.value, audio=self._entry.task == "ctc")
+                require_readable(sample.value, audio=self._entry.task in ("ctc", "speech-to-text"))
         return sample
 
     def __iter__(self) -> Iterator[Sample]:
         with self.naming(self.keys.path):
             read = self._folder if self.path.is_dir() else self._file
-            for sample in read(self.path, self.keys.path):
+            for sample in self._annotated(read(self.path, self.keys.path)):
                 self.skipped += sample.value is None
                 if sample.value is not None:
                     self.found += 1
+                    self.has_labels |= bool(sample.labelled_as)
+                    self.may_abstain |= bool(sample.truth and sample.truth.may_abstain)
                     yield sample
             if not self.found:
                 wanted = ".txt files" if self._form == "text" else "recordings or pictures"
                 advice = f"Add {wanted if self.path.is_dir() else 'some'}, or remove the key."
                 raise SampleError(f"holds no samples. {advice}")
+
+    def _annotated(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        if not (name := self.keys.annotations or self.keys.masks):
+            yield from samples
+            return
+        if not self.path.is_dir() or (self.keys.annotations and self.keys.masks):
+            raise SampleError("must be a folder of pictures, beside `annotations` or `masks`.")
+        with self.naming(name):
+            labels = Annotations(self._entry.path(name), self.keys, self.path)
+        for sample in samples:
+            with self.naming(name):
+                truth = labels.of(sample.value) if isinstance(sample.value, Path) else None
+            yield Sample(sample.value, None, sample.place, truth)
+        with self.naming(name):
+            labels.require_all_used()
 
     def _file(self, path: Path, name: str) -> Iterator[Sample]:
         with self.naming(name):
@@ -151,8 +182,8 @@ class _Source:
                 return
             file = SampleFile(path, self.keys)
             rows = Rows(file, self._form, custom=":" in self._entry.task)
-            for number, value, label in rows:
-                yield Sample(value, label, f"{name}, row {number}")
+            for number, value, label, truth in rows:
+                yield Sample(value, label, f"{name}, row {number}", truth)
             self.columns |= rows.taken
             if rows.kind != "parquet" and not file.encoding.lower().startswith("utf"):
                 self.code_page = file.encoding

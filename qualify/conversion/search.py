@@ -57,7 +57,7 @@ class Search:
             failing, passing = (failing, count) if now <= 1 else (count, passing)
         if not self._in_time():
             text = f"The search stopped after {MOST_SECONDS} s, so it may have spared too much."
-            self._run.caveat(text)
+            self._run.caveat("search-stopped", text)
         return {
             parts[at].name: f"alone it moves the outputs by {harms[at]:.2%}"
             for at in sorted(order[:passing])

@@ -95,6 +95,14 @@ def _walked(model: ir.Model, inputs: dict[str, list[int]]) -> _Walk:
     return walk
 
 
+def output_dims(
+    model: ir.Model, inputs: dict[str, list[int]]
+) -> dict[str | None, list[int] | None]:
+    """None where they cannot be worked out, as when they depend on values."""
+    walk = _walked(model, inputs)
+    return {value.name: walk.dims(str(value.name)) for value in model.graph.outputs}
+
+
 def multiply_adds(model: ir.Model, inputs: dict[str, list[int]]) -> list[Work]:
     """Of each product and convolution. It is 0 where the sizes cannot be worked out."""
     walk, found = _walked(model, inputs), []

@@ -178,7 +178,7 @@ class Controller:
         if "not_applicable" in notes:
             return "not applicable", "-", "NOT APPLICABLE"
         if notes.get("repeat"):
-            return "failed likewise", "f", "FAILED"
+            return "failed for the same cause", "f", "FAILED"
         return ("failed", "F", "FAILED") if "title" in notes else None  # Even in a fixture.
 
     @pytest.hookimpl(tryfirst=True)

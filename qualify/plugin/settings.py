@@ -175,6 +175,9 @@ def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:
         inputs = {"checkpoint": entry.checkpoint, "onnx": entry.onnx}
         inputs |= {"baseline": entry.baseline, "tokenizer": entry.tokenizer}
         inputs["samples"] = entry.samples.path if entry.samples else None
+        inputs["samples.masks"] = (
+            (entry.samples.masks or entry.samples.annotations) if entry.samples else None
+        )
         inputs["calibration"] = entry.calibration.path if entry.calibration else None
         for key, value in inputs.items():
             path = entry.path(value).resolve() if value else reports

@@ -12,6 +12,7 @@ from typing import Any, Iterator
 
 FORMAT = 2  # Of sign-offs. upgrade.py reads the earlier ones.
 ANSWERS = "answers.json"
+INTERFACE = "interface.json"
 
 
 class BundleError(Exception):
@@ -90,13 +91,13 @@ def well_formed(folder: Path) -> Iterator[None]:
         raise BundleError(f"a signoff.json in {folder} {what}. Copy the folder again.") from None
 
 
-def read_answers(folder: Path, signoff: Any) -> Any:
-    """Each sample's decisions, or None for a bundle that has none."""
+def read_answers(folder: Path, signoff: Any, key: str = "answers") -> Any:
+    """One key of answers.json, or None for a bundle that lacks it."""
     if ANSWERS not in signoff["files"]:
         return None
     for problem in changed_files(folder, {ANSWERS: signoff["files"][ANSWERS]}):
         raise BundleError(f"{folder}: {problem}. Copy the folder again.")
-    return json.loads((folder / ANSWERS).read_bytes())["answers"]
+    return json.loads((folder / ANSWERS).read_bytes()).get(key) or None
 
 
 def changed_files(folder: Path, hashes: dict[str, str]) -> list[str]:

@@ -16,7 +16,7 @@ from qualify.config.entry import Entry
 from qualify.config.keys import TASKS
 from qualify.errors import Failure, Unjudged, brief, raise_if_the_machines_fault
 from qualify.portable.arrays import Arrays, Shape, describe_shape
-from qualify.reference.checkpoint import resolve
+from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.facts import probe_batch
 from qualify.reference.loading import load
 from qualify.reference.quiet import quiet
@@ -30,10 +30,10 @@ Around = Callable[[dict[str, Any], Callable[[], Any]], Any]
 
 
 class Model:
-    def __init__(self, entry: Entry, run: Run) -> None:
+    def __init__(self, entry: Entry, checkpoint: Checkpoint, run: Run) -> None:
         self._entry, self._run, self.threads = entry, run, run.threads
         self._inputs: set[str] = set()
-        self.checkpoint = found = resolve(entry, run)
+        self.checkpoint = found = checkpoint
         # A checkpoint's own files say all about it, unless other code comes in.
         open_ended = entry.task not in TASKS or entry.trust_remote_code
         self._task_module = entry.task.partition(":")[0] if open_ended else None

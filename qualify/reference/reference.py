@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from qualify.cases.space import Space
+from qualify.cases.space import TOKEN_BUDGET, Space
 from qualify.config.entry import Entry
 from qualify.config.samples import Samples
 from qualify.errors import Unjudged
 from qualify.evidence import Caveat, Source, Untrained
 from qualify.portable.arrays import Shape
 from qualify.reference import weights
+from qualify.reference.checkpoint import resolve
 from qualify.reference.facts import Facts, learn
+from qualify.reference.labels import check_before_loading
 from qualify.reference.loading import load
 from qualify.reference.model import Model
 from qualify.reference.quiet import quiet
@@ -25,10 +27,11 @@ class Reference:
         self._files = read_files(entry)  # A bad one is told of before any model loads.
         for key, samples in self._files.items():
             run.progress(f"{key}: {samples}")
-        self.entry, self.run, self.model = entry, run, Model(entry, run)
-        self.memo, found = self.model.memo, self.model.checkpoint
+        check_before_loading(entry, found := resolve(entry, run))
+        self.entry, self.run, self.model = entry, run, Model(entry, found, run)
+        self.memo = self.model.memo
         if found.caveat:
-            run.caveat(found.caveat)
+            run.caveat("checkpoint", found.caveat)
         run.send(Source(entry.checkpoint, found.commit or found.digest, found.digest))
 
     @property
@@ -56,7 +59,7 @@ class Reference:
                 f"Untrained weights were seeded: {', '.join(seeded)}. This tests the export, but "
                 "its predictions mean nothing; pass a trained model with --checkpoint."
             )
-            self.run.send(Caveat(text, urgent=True))
+            self.run.send(Caveat("untrained", text, urgent=True))
         return [name for name in self._missing if name not in seeded]
 
     def unused_weights(self) -> list[str]:
@@ -111,6 +114,14 @@ class Reference:
     @property
     def calibration(self) -> Samples:
         return self._sets.calibrating
+
+    @property
+    def samples_in_a_batch(self) -> int:
+        """Where padding changes a row, a labelled sample runs alone, as its users would run it."""
+        facts, first = self.facts, next(iter(self.facts.outputs.values()))
+        is_padded = facts.space.row_axes and not (facts.rows_independent or facts.loop)
+        alone = self.samples.has_labels and is_padded and first.decision.name != "ranking"
+        return 1 if alone else facts.space.rows_of_samples(TOKEN_BUDGET)
 
     @property
     def typical_shape(self) -> Shape:

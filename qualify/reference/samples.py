@@ -95,7 +95,7 @@ def _distinct(samples: Samples, model: Model) -> dict[str, _Encoded]:
         return [(digest(batch.inputs), batch.shape) for batch in batches]
 
     found = model.memo.value(["encoded", names], list[tuple[str, Shape]], encode)
-    rows = sorted(zip(found, names, samples.used), key=lambda r: (r[0][0], r[1], r[2].label or ""))
+    rows = sorted(zip(found, names, samples.used), key=lambda r: (r[0][0], r[1], r[2].labelled_as))
     return {key: _Encoded(sample, shape) for (key, shape), _, sample in rows}
 
 

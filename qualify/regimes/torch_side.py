@@ -114,7 +114,7 @@ def _explore(runs: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> It
     if frozen:
         reading.give_up("turns a size into a plain number", frozen)
     else:
-        reading.give_up("has too many regimes to follow them all")
+        reading.give_up("has too many paths to follow them all")
 
 
 def _evaluated(expression: Any, symbols: dict[Any, str], grid: Grid) -> Number:

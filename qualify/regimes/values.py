@@ -134,7 +134,7 @@ def _look_up(step: Step, axis: int, index: Expression) -> Tensor:
     """Each different entry that a size picks from a stored table is a path of its own."""
     stored = step.tensor(0).stored
     if stored is None or isinstance(stored, ir.ExternalTensor):
-        step.give_up("looks a size up in a table that is too large to read")
+        step.give_up("uses a size as an index into a table that is too large to read")
         return Tensor()
     rows = np.moveaxis(stored.numpy(), axis, 0)
     rows = rows.reshape(len(rows), -1)
@@ -142,7 +142,7 @@ def _look_up(step: Step, axis: int, index: Expression) -> Tensor:
     entries = np.unique(rows, axis=0, return_inverse=True)[1].ravel()[places]
     kinds, counts = np.unique(entries, return_counts=True)
     if len(kinds) > _FEW_ENTRIES:
-        step.give_up("has too many regimes, one for each entry of a table")
+        step.give_up("has too many paths, one for each entry of a table")
     for kind in kinds[np.argsort(counts, kind="stable")] if len(kinds) <= _FEW_ENTRIES else ():
         first = index.values[entries == kind][0]
         step.note(index.grid.expression(entries == kind, f"{text} == table[{first}]"))

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from qualify import portable
-from qualify.evidence import Answers, FileUnderTest, Gap
+from qualify.evidence import Answers, BundleFile, FileUnderTest, Gap
 from qualify.portable.files import ANSWERS, FORMAT, hash_folder, sha256, write_atomic, write_json
 from qualify.portable.replay.plan import SavedCase
 from qualify.report.ledger import Ledger
@@ -19,13 +19,15 @@ def write_bundle(ledger: Ledger) -> dict[str, str]:
     """Returns the hashes of what was written. Nothing moves in until all of it is staged."""
     folder, staging = ledger.folder, ledger.staging
     hashes, cases = _stage_model(ledger), ledger.evidence.all(SavedCase)
-    if (answers := ledger.evidence.last(Answers)) and answers.rows:
+    if (answers := ledger.evidence.last(Answers)) and (answers.rows or answers.marks):
         rows = list(map(asdict, answers.rows))
-        write_json(staging / ANSWERS, {"format": FORMAT, "answers": rows})
+        more = {"marks": answers.marks, "labels": answers.labels}
+        write_json(staging / ANSWERS, {"format": FORMAT, "answers": rows} | more)
         hashes[ANSWERS] = sha256(staging / ANSWERS)
     if cases:
         write_atomic(staging / "replay.pyz", replay_archive())
-        for name in (*sorted(case.file for case in cases), "replay.pyz"):
+        others = [file.name for file in ledger.evidence.all(BundleFile)]
+        for name in (*sorted(case.file for case in cases), *others, "replay.pyz"):
             # A test that runs late has the bundle written again, and its cases are then in place.
             hashes[name] = sha256((staging if (staging / name).exists() else folder) / name)
     for name in hashes:

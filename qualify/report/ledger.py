@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qualify.config.entry import Entry
-from qualify.evidence import Evidence, FileUnderTest, Gap, Record
+from qualify.evidence import BundleFile, Evidence, FileUnderTest, Gap, Record
 from qualify.portable.files import stays_inside, write_atomic
 from qualify.portable.replay.plan import SavedCase
 from qualify.run import FailureFile
@@ -50,7 +50,7 @@ class Ledger:
                 with self._staged(f"model/{name}").open("ab" if offset else "wb") as file:
                     file.write(blob)
                 return
-            case SavedCase(name):
+            case SavedCase(name) | BundleFile(name):
                 self._staged(name).write_bytes(blob)
             case FileUnderTest():
                 if message.entry != self.entry.as_written:

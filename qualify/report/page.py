@@ -1,6 +1,7 @@
 """report.html and index.html, drawn from the sign-offs alone."""
 
 import contextlib
+import json
 import re
 from functools import cache
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 from qualify.config.toml_lines import toml
 from qualify.portable.arrays import describe_shape
-from qualify.portable.files import BundleError, onnx_files, read_signoff, write_atomic
+from qualify.portable.files import INTERFACE, BundleError, onnx_files, read_signoff, write_atomic
 from qualify.portable.junit import printable
 from qualify.portable.replay.report import engines_of
-from qualify.report import charts, precisions, terminal
+from qualify.report import charts, precisions, scores, terminal
 from qualify.report.gate import device_caveats, device_problems, own_device, read_device
+from qualify.report.stages import stages
 from qualify.report.stored import Signoff
 
 
@@ -23,6 +25,7 @@ def _environment() -> Any:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qualify.report"),
         autoescape=True,
+        extensions=["jinja2.ext.do"],
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
@@ -32,6 +35,8 @@ def _environment() -> Any:
     environment.filters.update(code=_with_code, toml=toml)
     environment.globals.update(
         charts=charts,
+        scores=scores,
+        caveats=terminal.caveats,
         onnx_files=onnx_files,
         engines_of=engines_of,
         precisions=precisions,
@@ -60,6 +65,7 @@ def write_report(
     folder: Path, signoff: Signoff, tampering: list[str] | None = None, engine: Path | None = None
 ) -> None:
     device = read_device(folder)
+    intact = signoff["verdict"] == "qualified" and not tampering
     problems = device_problems(folder, signoff, device, engine)
     _write(
         folder / "report.html",
@@ -68,6 +74,13 @@ def write_report(
         device_problems=problems,
         device_caveats=list(device_caveats(signoff, device)),
         tampering=tampering,
+        stages=stages(signoff, device, problems),
+        interface=json.loads((folder / INTERFACE).read_bytes())
+        if intact and INTERFACE in signoff["files"]
+        else None,
+        engine_scores=list(scores.engine_lines(folder, signoff, own_device(folder, signoff)))
+        if intact
+        else [],
     )
 
 

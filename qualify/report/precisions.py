@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from qualify.report import scores
 from qualify.report.stored import Signoff
 
 HEADINGS = ("precision", "verdict", "accuracy", "agreement", "kernels", "engine", "latency")
@@ -25,12 +26,12 @@ def _precision(signoff: Signoff) -> str:
 
 def cells(signoff: Signoff, device: Any) -> tuple[str, ...]:
     """`device` is a replay's result that vouches for this bundle, if there is one."""
-    built, accuracy = signoff.get("engine_build") or {}, signoff.get("accuracy")
+    built = signoff.get("engine_build") or {}
     timed = (device or {}).get("latency_ms")
     return (
         _precision(signoff),
         signoff["verdict"],
-        f"{accuracy['onnx']:.1%} of {accuracy['labelled']:,}" if accuracy else "-",
+        scores.headline(signoff),
         signoff.get("sample_agreement", "-"),
         str(built["plan"]["kernels"]) if built.get("plan") else "-",
         f"{built['engine_bytes'] / 1e6:,.1f} MB" if built.get("engine_bytes") else "-",

@@ -9,7 +9,6 @@ from pydantic_core import to_json
 
 from qualify import evidence as records
 from qualify.cases.space import TOKEN_BUDGET
-from qualify.config.entry import Entry
 from qualify.evidence import (
     Caveat,
     Criteria,
@@ -20,7 +19,6 @@ from qualify.evidence import (
     TestOutcome,
 )
 from qualify.graph.outline import Footprint
-from qualify.portable.arrays import describe_shape
 from qualify.portable.files import FORMAT
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.result import Result
@@ -33,6 +31,7 @@ from qualify.regimes.partition import Regimes
 from qualify.report.git import commit_of
 from qualify.report.ledger import Ledger
 from qualify.report.precisions import against_int8
+from qualify.report.scope import basis, caveats_of_the_run
 from qualify.report.stored import Signoff, StoredRun, StoredTest
 
 _MOST_DRAWN = 4
@@ -40,7 +39,6 @@ _MOST_DRAWN = 4
 _KEYS: dict[str, type[records.Record]] = {
     "checkpoint": records.Source,
     "samples": records.SampleCount,
-    "accuracy": records.Accuracy,
     "baseline": records.AgainstBaseline,
     "fp16": records.Headroom,
     "texts": records.Texts,
@@ -54,7 +52,10 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
     """Everything but `files`, which is known once the bundle is written."""
     entry, evidence = ledger.entry, ledger.evidence
     results = [result for result in evidence.results if result.judged]
-    caveats = sorted(dict.fromkeys(evidence.all(Caveat)), key=lambda c: (not c.urgent, c.standing))
+    caveats = sorted(
+        dict.fromkeys([*evidence.all(Caveat), *caveats_of_the_run(entry, evidence)]),
+        key=lambda caveat: (not caveat.urgent, caveat.standing),
+    )
     shapes = {tuple(result.shape.values()): result.shape for result in results}
     worst: dict[str, float] = {}
     for deviation in (d for result in results for d in result.deviations if d.output):
@@ -65,7 +66,9 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
         "model": entry.name,
         "verdict": verdict.name,
         "reasons": verdict.reasons,
-        "caveats": [*(caveat.text for caveat in caveats), *_standing_caveats(entry, evidence)],
+        "caveats": [caveat.text for caveat in caveats],
+        "caveat_ids": [caveat.id for caveat in caveats],
+        "standing": [caveat.text for caveat in caveats if caveat.standing],
         "urgent": [caveat.text for caveat in caveats if caveat.urgent],
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "files": {},
@@ -80,7 +83,7 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
         "worst_error": max(worst.values(), default=None),
         "worst_errors": worst,
         "worst_share_of_limit": max((result.worst.ratio for result in results), default=None),
-        "basis": _basis(entry, evidence),
+        "basis": basis(entry, evidence),
         "shapes": [shapes[key] for key in sorted(shapes)],
         "unjudged": [result.shape for result in evidence.results if not result.judged],
         "runs": [_run(result) for result in results],
@@ -100,6 +103,12 @@ def _details(evidence: Evidence) -> dict[str, object]:
         key: asdict(record) for key, kind in _KEYS.items() if (record := evidence.last(kind))
     }
     file, quantised = evidence.last(FileUnderTest), False
+    if figures := evidence.last(records.Figures):
+        found["metrics"] = list(map(asdict, figures.metrics))
+        for figure in (figure for figure in figures.metrics if figure.name == "accuracy"):
+            found["accuracy"] = {
+                key: getattr(figure, key) for key in ("pytorch", "onnx", "labelled", "rows")
+            }
     if untrained := evidence.last(records.Untrained):
         found["untrained"] = untrained.weights
     if regimes := evidence.last(Regimes):
@@ -178,6 +187,7 @@ def _run(result: Result) -> StoredRun:
         "error": result.error,
         "ratio": worst.ratio,
         "limit": worst.limit,
+        "of_row": worst.of_row,
     }
 
 
@@ -186,67 +196,3 @@ def _test(test: TestOutcome) -> StoredTest:
         return {"id": test.id, "outcome": "passed", "message": "", "not_applicable": test.message}
     outcome = "repeat" if test.outcome == "failure" and test.told_before else test.outcome
     return {"id": test.id, "outcome": outcome, "message": test.message}
-
-
-def _standing_caveats(entry: Entry, evidence: Evidence) -> list[str]:
-    caveats = ["No `target` is set, so nothing was checked against a JetPack release."]
-    if target := entry.profile:
-        caveats = [f"{target.name}: {fact}." for fact in target.unconfirmed]
-        if not target.replay:
-            caveats.append(f"{target.name} gets static checks only: its Python cannot replay.")
-    if (regimes := evidence.last(Regimes)) and evidence.results:
-        judged = [result.shape for result in evidence.results if result.judged]
-        if left := [regime.cheapest for regime in regimes.regimes if regime.cheapest not in judged]:
-            first = f"the first starts at {describe_shape(left[0])}"
-            caveats.append(
-                f"{len(left)} of {len(regimes.regimes)} regimes were not judged: {first}."
-            )
-    file = evidence.last(FileUnderTest)
-    if entry.provider == "tensorrt" and file and not file.policy.half:
-        caveats.append(
-            'This does not cover an engine built with --fp16. For that, set engine = "fp16".'
-        )
-    built, untried = evidence.last(records.EngineBuild), "Nothing has been run on hardware."
-    if built and built.engine_bytes:
-        untried = f"{built.builder} built an engine for {built.gpu}, but no engine was run."
-    elif target and entry.provider == "tensorrt" and not built:
-        untried += " No engine was built: that needs the extra [tensorrt]."
-    return [*caveats, f"Run on this host's CPU only. {untried}"]
-
-
-def _basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
-    """How each kind of claim is known."""
-    target, file, criteria = entry.profile, evidence.last(FileUnderTest), evidence.last(Criteria)
-    basis: dict[str, list[str]] = {"measured": [], "simulated": [], "from_tables": []}
-    if file and criteria and evidence.results:
-        ran = "Outputs and decisions against eager FP32 PyTorch, at the listed shapes"
-        basis["simulated" if file.policy.half else "measured"].append(
-            f"{ran}, on {criteria.runner}."
-        )
-        if file.policy.half:
-            basis["measured"].append("That the file loads and runs on onnxruntime's CPU provider.")
-    if target and evidence.last(TargetCheck):
-        basis["from_tables"].append(f"What {target.name} can load. Source: {target.source}.")
-        basis["from_tables"].append(f"TensorRT's operators. Source: {target.parser.source}.")
-    if target and entry.memory_gb:
-        basis["simulated"].append("Memory, estimated from the graph, without TensorRT's workspace.")
-    if (built := evidence.last(records.EngineBuild)) and built.engine_bytes:
-        relative = "a relative of JetPack's TensorRT"
-        basis["measured"].append(f"That {built.builder}, {relative}, builds it for {built.gpu}.")
-    basis["not_checked"] = [
-        "Building with the Jetson's own TensorRT, and results, latency and memory on a GPU. "
-        "The replay does that.",
-        "Shapes outside `axes`, and those inside it that are not listed. Shapes of one regime take "
-        "the same path, which is no proof of equal values.",
-        *(
-            f"{describe_shape(case.shape).capitalize()}. The replay runs it."
-            for case in evidence.all(SavedCase)
-            if case.group == "device-only"
-        ),
-        "Whether the trained model is good at its job, or wrong in a way that both sides share.",
-    ]
-    if not target:
-        basis["not_checked"].append("Whether any JetPack release can load the file.")
-    elif not entry.memory_gb:
-        basis["not_checked"].append("Whether the model fits the module's memory. Set `memory_gb`.")
-    return basis

@@ -10,6 +10,7 @@ class StoredRun(TypedDict):
     error: float
     ratio: float
     limit: float
+    of_row: NotRequired[bool]
 
 
 class StoredTest(TypedDict):
@@ -29,6 +30,8 @@ class Signoff(TypedDict, total=False):
     sample_agreement: str
     multiply_adds: Any
     advice: str
+    caveat_ids: list[str]
+    standing: list[str]
     by_step: list[list[float]]
     entry: Any
     git: Any

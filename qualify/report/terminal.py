@@ -4,26 +4,43 @@ import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from qualify.portable.junit import printable
-from qualify.report import precisions
+from qualify.report import precisions, scores
 from qualify.report.gate import own_device
 from qualify.report.stored import Signoff
 
-HEADINGS = ("model", "verdict", "worst error", "agreement", "shapes", "accuracy")
+HEADINGS = ("model", "verdict", "worst error", "limit", "agreement", "shapes", "accuracy")
+_CAVEATS = "Each [id] has an entry in the manual's caveats.md."
 
 
 def cells(signoff: Signoff) -> tuple[str, ...]:
-    error = "-" if (worst := signoff.get("worst_error")) is None else f"{worst:.1e}"
-    faults = {run["fault"] for run in signoff["runs"]} - {"", "value", "decision"}
     agreement, shapes = signoff["agreement"]["summary"], str(len(signoff["shapes"]))
-    accuracy = (
-        f"{found['onnx']:.1%} of {found['labelled']:,}"
-        if (found := signoff.get("accuracy"))
-        else "-"
-    )
-    error = min(faults, default=error)
-    return signoff["model"], signoff["verdict"], error, agreement, shapes, accuracy
+    results = (*_nearest_to_its_limit(signoff), agreement, shapes, scores.headline(signoff))
+    return signoff["model"], signoff["verdict"], *results
+
+
+def _nearest_to_its_limit(signoff: Signoff) -> tuple[str, str]:
+    """That error and its limit, or else the fault that left nothing to measure."""
+    faults = {run["fault"] for run in signoff["runs"]} - {"", "value", "decision"}
+    if faults or not signoff["runs"]:
+        return min(faults, default="-"), "-"
+    run = max(signoff["runs"], key=lambda run: run["ratio"])
+    error = run["ratio"] * run["limit"] if run["limit"] else run["error"]
+    if run.get("of_row"):
+        return f"{error:.0%} of a row", f"{run['limit']:.0%}"
+    return f"{error:.1e}", f"{run['limit']:.1e}"
+
+
+def caveats(signoff: Signoff, standing: bool) -> list[str]:
+    """Those that hold for every run, or those about this model, each with its id."""
+    ids = signoff.get("caveat_ids") or [""] * len(signoff["caveats"])
+    return [
+        f"{text} [{id}]" if id else text
+        for id, text in zip(ids, signoff["caveats"])
+        if (text in signoff.get("standing", ())) == standing
+    ]
 
 
 def when(signoff: Signoff) -> str:
@@ -60,8 +77,9 @@ def _remarks(signoff: Signoff) -> list[str]:
     if signoff["verdict"] == "qualified":
         plan = compiled(signoff)
         about = plan and f"Compiled plan: {plan}. Kernels are evidence of speed, not speed."
-        return [*filter(None, [about]), *signoff["caveats"]]
-    return [*signoff["reasons"][:3], *signoff["urgent"]]
+        return [*filter(None, [about]), *caveats(signoff, standing=False)]
+    urgent = (text for text in caveats(signoff, False) if text.startswith(tuple(signoff["urgent"])))
+    return [*signoff["reasons"][:3], *urgent]
 
 
 def notes(signoffs: list[Signoff]) -> Iterator[str]:
@@ -71,15 +89,29 @@ def notes(signoffs: list[Signoff]) -> Iterator[str]:
         for signoff in signoffs:
             for text in remarks(signoff):
                 owners.setdefault(text, []).append(signoff["model"])
-    scored = {s["model"]: s["accuracy"].get("rows") for s in signoffs if "accuracy" in s}
+    scored = {s["model"]: own[0].get("rows") for s in signoffs if (own := scores.figures(s))}
     if len(set(scored.values())) > 1:
         owners["These accuracies are not all on the same rows."] = list(scored)
     for text, models in owners.items():
         who = ", ".join(models) if len(models) < 4 else f"{len(models)} models"
-        yield from textwrap.wrap(
-            printable(f"{who}: {text}"), 100, subsequent_indent="  ", break_long_words=False
-        )
+        yield from _wrapped(f"{who}: {text}")
+    if standing := _standing(signoffs):
+        yield from ("", "True of every such run:")
+        yield from (line for text in standing for line in _wrapped(text, "  "))
+        yield _CAVEATS
     yield ""
+
+
+def _standing(signoffs: list[Signoff]) -> list[str]:
+    passed = (signoff for signoff in signoffs if signoff["verdict"] == "qualified")
+    return list(dict.fromkeys(text for signoff in passed for text in caveats(signoff, True)))
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    keys: Any = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.wrap(
+        printable(text), 100, initial_indent=indent, subsequent_indent=f"{indent}  ", **keys
+    )
 
 
 def table(signoffs: list[Signoff], reports: str) -> Iterator[tuple[str, str]]:
@@ -111,4 +143,5 @@ def markdown(signoffs: list[Signoff]) -> str:
         for s in signoffs
         for text in (*_advice(s), *_remarks(s))
     ]
+    lines += [f"- {escaped(text)}" for text in _standing(signoffs)]
     return "\n".join(lines) + "\n\n"

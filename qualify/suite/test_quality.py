@@ -8,8 +8,15 @@ def test_min_accuracy(export: Export, qualify_entry: Entry) -> None:
     export.compare_samples().assert_accuracy(qualify_entry.min_accuracy)
 
 
+def test_metrics(export: Export, qualify_entry: Entry) -> None:
+    """The file meets each other gate on the labelled samples, such as `max_wer` or `min_map`."""
+    gates = {key: bound for key, bound in qualify_entry.gates.items() if key != "min_accuracy"}
+    for key, bound in gates.items() or not_applicable("the entry gates on no other metric"):
+        export.compare_samples().assert_metric(key, bound)
+
+
 def test_baseline(export: Export, qualify_entry: Entry) -> None:
-    """On the same samples, the file is no less accurate than an earlier release."""
+    """On the same samples, the file does no worse than an earlier release."""
     if not qualify_entry.baseline:
         not_applicable("the entry names no `baseline`")
     bundle, margin = qualify_entry.path(qualify_entry.baseline), qualify_entry.max_accuracy_drop

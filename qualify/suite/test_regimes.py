@@ -2,8 +2,10 @@ from qualify import Export, Plan, not_applicable
 
 
 def test_regimes(export: Export, qualify_plan: Plan) -> None:
-    """Parity at the cheapest shape of every regime, and on both sides of its edges."""
-    for case in qualify_plan.cases("regimes") or not_applicable("smoke depth reads no regimes"):
+    """Parity on every path that sizes choose through the model, and where the paths meet."""
+    for case in qualify_plan.cases("regimes") or not_applicable(
+        "paths are not read at smoke depth, or for a loop"
+    ):
         export.compare(case).assert_parity()
     for case in qualify_plan.cases("device-only"):
         export.leave_to_device(case)

@@ -33,3 +33,8 @@ def test_declared_shapes(export: Export, qualify_plan: Plan, qualify_file: Candi
         export.compare(Case({**cases[0].shape, "batch": 2})).assert_parity()
     for case in cases:
         export.compare(case).assert_declared_shapes()
+
+
+def test_known_answer(export: Export) -> None:
+    """The file gives the answer that the bundle hands on, beside a description of its tensors."""
+    export.record_interface()

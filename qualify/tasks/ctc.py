@@ -8,7 +8,7 @@ import numpy as np
 
 from qualify import Decision
 from qualify.task import Axis, Row
-from qualify.tasks._shared.audio import SPEECH, make_audio, read_audio
+from qualify.tasks._shared.audio import SPEECH, known_recording, make_audio, read_audio
 from qualify.tasks._shared.scores import ScoresTask
 
 _TIME = ("batch", "time")
@@ -19,6 +19,7 @@ _GAINS = {"loud": 1e3, "quiet": 1e-4}
 class Ctc(ScoresTask):
     axes = {"batch": (1, 8), "time": Axis(400, 160_000)}
     sample_form = "file"
+    gates = ("max_wer", "max_cer")
     row_contents = ("natural", "noise", "silence", "clipped", "click")
     stress_contents = ("constant", *_GAINS)
 
@@ -85,6 +86,23 @@ class Ctc(ScoresTask):
     def samples(self) -> list[Any]:
         half = len(self._speech) // 2
         return [self._speech, self._speech[:half], self._speech[half:]]
+
+    def preprocessing(self) -> dict[str, Any]:
+        extractor = self._extractor
+        normalised = "(x - mean) / sqrt(variance + 1e-7), over each recording alone"
+        return {
+            "sample_rate": extractor.sampling_rate,
+            "channels": 1,
+            "range": [-1, 1],
+            "normalise": normalised if extractor.do_normalize else None,
+            "longest_recording_samples": Axis.of(self.axes["time"]).high,
+            "padding_side": "right",
+            "padding_value": 0,
+        }
+
+    def known_input(self) -> tuple[str, bytes, Any]:
+        rate = self._extractor.sampling_rate
+        return known_recording(self._speech[: min(2 * rate, Axis.of(self.axes["time"]).high)], rate)
 
     def sizes_of_output_axes(self, sizes: dict[str, int]) -> dict[str, int]:
         return {"frames": int(self._frames_in(sizes["time"]))}

@@ -10,10 +10,11 @@ from qualify.tasks._shared.scores import SCORE_OPTIONS, ScoresTask
 class ImageClassification(ScoresTask, PictureTask):
     outputs = {"logits": Output()}
     option_types = {**SCORE_OPTIONS, **PICTURE_OPTIONS}
+    gates = ("min_f1", "max_mae", "max_rmse")
 
     def load(self) -> Any:
         model = self._load_model("AutoModelForImageClassification")
         self._read_processor(model)
         self._read_labels()
-        self.outputs = {"logits": self._scores()}
+        self.outputs = {"logits": self._scores(decision=self._whole_input_decision)}
         return model

@@ -6,12 +6,14 @@ from pydantic import Field
 
 from qualify import Decision
 from qualify.task import Output
+from qualify.tasks._shared.images import read_picture
 from qualify.tasks._shared.pictures import PICTURE_OPTIONS, PictureTask
 from qualify.tasks._shared.scores import SCORE_OPTIONS, ScoresTask
 
 
 class ObjectDetection(ScoresTask, PictureTask):
     axes = PictureTask.axes | {"batch": (1, 2)}
+    gates = ("min_map",)
     option_types = {
         **SCORE_OPTIONS,
         **PICTURE_OPTIONS,
@@ -39,6 +41,9 @@ class ObjectDetection(ScoresTask, PictureTask):
         boxes = Output(queries, "none", least_scale=1)
         self.outputs = {"logits": self._scores(queries, objects), "pred_boxes": boxes}
         return model
+
+    def box_placement(self, sample: Any) -> list[float]:
+        return [*read_picture(sample, self._mode).size, 0, 0]
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
         found = model(**self._model_inputs(inputs), return_dict=True)

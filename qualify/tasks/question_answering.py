@@ -10,6 +10,7 @@ _QUESTIONS = ("Who was it?", "When did it happen?", "What went wrong?", "Where i
 
 
 class QuestionAnswering(TextTask):
+    gates = ("min_f1",)
     outputs = {
         "start_logits": Output(TOKENS, Decision.named("span")),
         "end_logits": Output(TOKENS, "none"),

@@ -9,6 +9,7 @@ from qualify.tasks._shared.scores import SCORE_OPTIONS, ScoresTask
 class SemanticSegmentation(ScoresTask, PictureTask):
     axes = PictureTask.axes | {"batch": (1, 2)}
     option_types = {**SCORE_OPTIONS, **PICTURE_OPTIONS}
+    gates = ("min_miou",)
     _class_axis = 1
 
     def load(self) -> Any:

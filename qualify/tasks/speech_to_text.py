@@ -9,7 +9,7 @@ import numpy as np
 from qualify.calls import STEPS
 from qualify.portable.runners.decoding import NEXT
 from qualify.task import Axis, Output, Row
-from qualify.tasks._shared.audio import SPEECH, make_audio, read_audio
+from qualify.tasks._shared.audio import SPEECH, known_recording, make_audio, read_audio
 from qualify.tasks._shared.generation import DECODER_PROMPT, GenerationTask
 from qualify.tasks._shared.text import sentences
 
@@ -35,7 +35,7 @@ class SpeechToText(GenerationTask):
         steps = Axis(1, min(_STEPS, self._positions - len(self._prompt)))
         # Its decoder takes no mask, so all rows have prompts of one length.
         self.axes = self.axes | {"sequence": Axis(1, len(self._prompt), pads=False), STEPS: steps}
-        self._prepare_loop(model, Output(("batch",), "cosine"))
+        self._prepare_loop(model, Output(("batch",), "none"))
         return model
 
     def _task_tokens(self, model: Any) -> list[int]:
@@ -87,6 +87,25 @@ class SpeechToText(GenerationTask):
     def samples(self) -> list[Any]:
         half = len(self._speech) // 2
         return [self._speech, self._speech[:half], self._speech[half:]]
+
+    def preprocessing(self) -> dict[str, Any]:
+        extractor = self._extractor
+        return {
+            "sample_rate": extractor.sampling_rate,
+            "channels": 1,
+            "range": [-1, 1],
+            "pad_or_cut_to_samples": extractor.n_samples,
+            "mel_bands": extractor.feature_size,
+            "fft_size": extractor.n_fft,
+            "hop": extractor.hop_length,
+            "features": "x = log10 of Slaney mel power; then (max(x, max(x) - 8) + 4) / 4",
+            "decoder_prompt": self._prompt,
+        }
+
+    def known_input(self) -> tuple[str, bytes, Any]:
+        return known_recording(
+            self._speech[: self._extractor.n_samples], self._extractor.sampling_rate
+        )
 
     def text_of(self, tokens: list[int]) -> str:
         return super().text_of(tokens).strip()

@@ -33,7 +33,7 @@ class Text2TextGeneration(GenerationTask, TextTask):
             "attention_mask": TOKENS,
             DECODER_PROMPT: ("batch", None),
         }
-        self._prepare_loop(model, Output(TOKENS, "cosine"))
+        self._prepare_loop(model, Output(TOKENS, "none"))
         return model
 
     def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
@@ -42,6 +42,9 @@ class Text2TextGeneration(GenerationTask, TextTask):
 
     def encode(self, sample: Any) -> Row:
         return self._with_continuation(super().encode(sample) | {DECODER_PROMPT: self._start})
+
+    def preprocessing(self) -> dict[str, Any]:
+        return super().preprocessing() | {"decoder_prompt": self._start.tolist()}
 
     def samples(self) -> list[Any]:
         return [f"translate English to German: {line}" for line in sentences()[:9]]

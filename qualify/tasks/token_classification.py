@@ -9,6 +9,7 @@ from qualify.tasks._shared.text import TOKENS, TextTask
 
 class TokenClassification(ScoresTask, TextTask):
     outputs = {"logits": Output(TOKENS)}
+    gates = ("min_f1",)
 
     def load(self) -> Any:
         model = self._load_model("AutoModelForTokenClassification")

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from in_process import judge
 
-from qualify.bench.labels import Classes, only_names_folders
 from qualify.config.entry import Entry
 from qualify.config.samples import Sample
 from qualify.errors import Unjudged
 from qualify.evidence import Answers
+from qualify.reference.classes import Classes, only_names_folders
 
 
 def meanings(labels, names="abc", **keys):

@@ -1,6 +1,7 @@
 """Models that are called in a loop: each healthy one qualifies, and each fault is placed."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import onnx_ir as ir
 import pytest
 import torch
 import transformers as tf
+from doubles import tensorrt_environment
 from in_process import judge
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from qualify.cli.inference import guess
+from qualify.cli.main import main
 from qualify.evidence import Texts
 from qualify.graph import editing
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
@@ -77,6 +80,19 @@ def test_own_export_qualifies_builds_and_replays(own, name):
     assert "Error against step" in (found.bundle / "report.html").read_text()
     done = replay(found.bundle)
     assert done.returncode == 0 and "first step in" in done.stdout, done.stdout
+
+
+def test_each_part_gets_a_signed_engine(own, tmp_path):
+    bundle = shutil.copytree(own("t5")[1].bundle, tmp_path / "m")
+    command, double = [sys.executable, bundle / "replay.pyz"], tensorrt_environment("10.3")
+    done = subprocess.run(command, env=os.environ | double, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    engines = sorted(bundle.glob("device/*.engine"))
+    assert [path.stem for path in engines] == sorted(p.stem for p in bundle.glob("model/*.onnx"))
+    assert main(["package", str(bundle), "--for=triton", f"--out={tmp_path}/served"]) == 0
+    assert len(list(tmp_path.glob("served/*/1/model.plan"))) == len(engines)
+    engines[0].write_bytes(b"another")
+    assert main(["verify", str(bundle)]) == 1
 
 
 def changed(bundle, folder, part, change):

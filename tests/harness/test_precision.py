@@ -109,7 +109,7 @@ def test_fused_norm_is_rejected_for_jetpack_5(judged):
 def test_int8_needs_enough_agreeing_samples(judged):
     judged.assert_qualified("int8")
     assert judged.signoff("int8")["int8"]["interval"][0] > 0.9
-    judged.assert_rejected("int8-wrong", "confidence interval", "the least is 95.0%")
+    judged.assert_rejected("int8-wrong", "confidence interval", "at least 95.0% must")
     assert judged.verdict("int8-few") == "incomplete"
 
 

@@ -92,7 +92,7 @@ def test_chance_is_the_binomial_tail(lost, won):
 
 @pytest.mark.slow
 def test_what_the_signer_is_shown(weeks):
-    assert "text from 'text', label from 'label'; 1 skipped" in weeks.first.stdout
+    assert "the text is column 'text', the label is column 'label'; 1 skipped" in weeks.first.stdout
     assert "100.0% of 40" in weeks.first.stdout.splitlines()[-2]
     signoff, page = weeks.signoff("same"), (weeks.reports / "same/report.html").read_text()
     assert signoff["caveats"][0].startswith("`tolerance.atol` is 100")

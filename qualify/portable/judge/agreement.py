@@ -11,7 +11,8 @@ import numpy as np
 
 from ..arrays import Shape
 from .constants import CHANCE
-from .decision import Calls, Decision, Pair
+from .decision import Calls, Pair
+from .rule import Rule
 
 KEPT_CALLS = 5
 _COUNTS = ("total", "ties", "flips", "transcripts", "equal_transcripts", "telling", "telling_flips")
@@ -52,23 +53,25 @@ class Agreement:
     by_class: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, name: str, decision: Decision, pair: Pair, constant: list[float]) -> Agreement:
-        calls = decision.calls(pair)
+    def of(cls, name: str, rule: Rule, pair: Pair) -> Agreement:
+        calls, decision, constant = rule.decider.calls(pair), rule.decider, rule.constant
         telling = np.zeros(len(calls.differs), bool)
         if constant:
             dead = np.where(pair.valid, constant if len(constant) == pair.got.shape[-1] else 0, 0)
             guesses = decision.calls(pair._replace(got=dead.astype(pair.got.dtype)))
             telling = guesses.differs & ~guesses.tied
-        return cls.of_calls(name, decision, calls, telling)
+        return cls.of_calls(name, rule, calls, telling)
 
     @classmethod
-    def of_calls(
-        cls, name: str, decision: Decision, calls: Calls, telling: np.ndarray
-    ) -> Agreement:
+    def of_calls(cls, name: str, rule: Rule, calls: Calls, telling: np.ndarray) -> Agreement:
+        decision = rule.decider
         flips, texts = calls.differs & ~calls.tied, decision.transcripts(calls)
 
         def call(at: int) -> Call:
-            choices = (side[at].item() for side in (calls.expected, calls.actual))
+            choices = (
+                decision.worded(side[at].item(), rule.labels)
+                for side in (calls.expected, calls.actual)
+            )
             margin = float(calls.margin[at]) if np.isfinite(calls.margin[at]) else None
             outcome = "flip" if flips[at] else "tie" if calls.differs[at] else "same"
             return Call(
@@ -124,7 +127,7 @@ class Agreement:
         return max(0.0, middle - half), min(1.0, middle + half)
 
     def __str__(self) -> str:
-        ties = f", {self.ties} tied" if self.ties else ""
+        ties = f", {self.ties} near tie{'s' * (self.ties > 1)}" if self.ties else ""
         return f"{self.total - self.flips - self.ties}/{self.total}{ties}" if self.total else "-"
 
 

@@ -51,7 +51,7 @@ def _join(
             usual: list[list[float]] = [[]] * actual[read].ndim
             usual[-1 if own.class_axis is None else own.class_axis] = sizes * (len(sizes) > 1)
             rules[read] = replace(own, sizes=Sizes(max(sizes), usual, own.sizes.least))
-    tally = Agreement.of_calls(name, decision, joined.calls, np.array(False))
+    tally = Agreement.of_calls(name, rules[name], joined.calls, np.array(False))
     return tally, replace(expectation, valid=masks), actual, rules
 
 
@@ -77,7 +77,7 @@ def _output(
         deviation = replace(_values(name, rule, limit, pair, scale), sums=channel_sums(pair, rule))
         if not isinstance(rule.decider, JointDecision):
             turned = Pair._make([*map(rule.classes_last, pair[:4]), pair.least_cosine])
-            tally = Agreement.of(name, rule.decider, turned, rule.constant)
+            tally = Agreement.of(name, rule, turned)
     if tally.flips and not (deviation.fault or limit.flips_allowed):
         deviation = replace(deviation, fault="decision", summary=str(tally.flipped[0]))
         if rule.stepped:
@@ -102,12 +102,13 @@ def _values(name: str, rule: Rule, limit: Limit, pair: Pair, scale: np.ndarray) 
     at = np.unravel_index(ratios.argmax(), ratios.shape)
     element, most = _element(name, pair.wanted, pair.got, ratios), float(bound[at])
     summary = f"{element}; error {errors[at]:.3g} against a limit of {most:.3g}"
+    of_row = False
     by_row, row_errors = ratios.reshape(len(ratios), -1).max(axis=1), np.zeros((2, 0))
     if limit.row is not None:
         row_errors = _row_errors(pair, scale, np.maximum(errors - limit.atol, 0), rule.sizes)
         whole, row = row_errors[1] / limit.row, int(row_errors[1].argmax())
         if whole[row] >= by_row.max():
-            own = np.zeros(errors.shape)
+            own, of_row = np.zeros(errors.shape), True
             own[row], most = errors[row] / scale[row], limit.row
             how = f"off by {row_errors[1, row]:.0%} of its size, against a limit of {most:.0%}"
             summary = f"row {row} is {how}; {_element(name, pair.wanted, pair.got, own)}"
@@ -117,7 +118,9 @@ def _values(name: str, rule: Rule, limit: Limit, pair: Pair, scale: np.ndarray) 
     error, ratio = (float(min(values.max(), HUGE)) for values in (errors, by_row))
     live = pair.valid.reshape(len(by_row), -1).any(axis=1)
     measured = row_errors[:, live].tolist() if row_errors.size else []
-    found = Deviation(name, fault, summary, error, ratio, most, misses=misses, by_row=measured)
+    found = Deviation(
+        name, fault, summary, error, ratio, most, of_row, misses=misses, by_row=measured
+    )
     if not rule.stepped:
         return found
     if limit.row is not None:  # The limit is on whole rows, so each step is held to it here.

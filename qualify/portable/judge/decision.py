@@ -80,6 +80,10 @@ class Decision:
             rows[:, None], expected, actual, margin, expected != actual, close[rows].all(1)
         )
 
+    def worded(self, choice: Any, labels: Sequence[str]) -> Any:
+        """One side of a call, for a person."""
+        return labelled([choice], labels)[0] if self.picks_class else choice
+
     def transcripts(self, calls: Calls) -> list[bool]:
         """Where a row's calls spell a text: whether each row's is the same on both sides."""
         return []

@@ -7,6 +7,7 @@ from typing import Iterator, Sequence
 from .agreement import Agreement
 from .constants import CLEAR_VARIATION, INT8_AGREEMENT, LEAST_VALUES, MARGIN, MOST_LOST
 from .constants import STANDARD_ERRORS as ERRORS
+from .decision import labelled
 from .policy import FP32
 from .result import Deviation, Result
 from .rule import Rule
@@ -81,11 +82,11 @@ def _rate_on_samples(
 def _rate_elsewhere(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Shortfall]:
     tally, rows = _tally(name, results)
     if tally.total and tally.interval(rows)[1] < _elsewhere(rule):
-        yield disagreement(f"Away from the samples, decisions on {name}", tally, _elsewhere(rule))
+        yield disagreement(f"On generated inputs, decisions on {name}", tally, _elsewhere(rule))
 
 
 def disagreement(which: str, tally: Agreement, least: float, *facts: str) -> Shortfall:
-    title = f"{which} agree in {tally} ({tally.rate:.1%}); the least is {least:.1%}"
+    title = f"{which} agree in {tally} ({tally.rate:.1%}); at least {least:.1%} must"
     return Shortfall(Requirement.DECISIONS, title, [*facts, *map(str, tally.flipped)])
 
 
@@ -107,7 +108,7 @@ def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Short
     (tally, _), mark = _tally(name, results), rule.decider.class_mark
     mark = min(mark, rule.policy.agreement)
     lost = {
-        kind: f"class {kind}: {both:,} of {either:,} clear calls agree ({both / either:.0%})"
+        str(labelled([int(kind)], rule.labels)[0]): (both, either)
         for kind, (both, either) in tally.by_class.items()
         if either >= LEAST_VALUES
         # Neighbouring pixels or frames are not independent.
@@ -116,7 +117,10 @@ def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Short
     }
     if lost:
         title = f"Decisions on {name} disagree in class {', '.join([*lost][:_LISTED])}"
-        facts = [*[*lost.values()][:_LISTED], f"The least for a class is {mark:.0%}."]
+        lines = [
+            f"class {kind}: {a:,} of {b:,} clear decisions agree" for kind, (a, b) in lost.items()
+        ]
+        facts = [*lines[:_LISTED], f"In each class, at least {mark:.0%} must."]
         yield Shortfall(Requirement.DECISIONS, title, facts)
 
 

@@ -18,6 +18,7 @@ class Deviation:
     error: float = 0.0  # The largest absolute error, wherever it is.
     ratio: float = 0.0
     limit: float = 0.0
+    of_row: bool = False  # The limit is then a share of a row's size.
     why: str = ""  # The limit's own sentence.
     agreement: Agreement = field(default_factory=Agreement)
     judged: bool = True  # False where PyTorch's own noise is too large to tell right from wrong.

@@ -28,6 +28,7 @@ class Rule:
     class_axis: int | None = None
     constant: list[float] = field(default_factory=list)  # The best answer that ignores the input.
     stepped: bool = False  # A loop's steps are on axis 1.
+    labels: list[str] = field(default_factory=list)  # The names of its classes.
 
     @cached_property
     def decider(self) -> Decision:

@@ -7,10 +7,12 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 import numpy as np
 
+from .. import answers
+from ..arrays import Arrays
 from ..judge.agreement import Agreement
 from ..judge.compare import compare
 from ..judge.pooled import shortfalls
@@ -20,7 +22,7 @@ from ..judge.verdict import decide
 from ..junit import Check
 from ..runners.runner import Runners, RuntimeFault
 from .backends import Job, Native, OnnxRuntime, check, open_backend
-from .plan import SavedCase
+from .plan import ReplayPlan, SavedCase
 from .report import Latency
 from .saved_cases import unpack
 
@@ -53,11 +55,16 @@ def run_checks(job: Job) -> Iterator[Check]:
 
 def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
     plan, results, has_run = job.plan, [], False
+    said: dict[str, Any] = {}
     for case in plan.cases:
-        inputs, expectation = unpack(job.bundle, case)
+        inputs, expectation, live = unpack(job.bundle, case)
         started = time.perf_counter()
         try:
-            result = compare(expectation, plan.script.run(backend.runners, inputs), plan.rules)
+            outputs = plan.script.run(backend.runners, inputs)
+            result = compare(expectation, outputs, plan.rules)
+            if case.rows and result.worst.measured:
+                found = _answers(plan, backend.runners, case, inputs, outputs, live)
+                said.update(zip((row[0] for row in case.rows), found))
             result = located(result, plan.script.place) if plan.script.loops else result
         except RuntimeFault as fault:
             result = Result.of_crash(str(fault))
@@ -70,10 +77,26 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
         if not has_run and result.fault != "crash":
             has_run = True
             yield from backend.after_first_run()
+    job.report["answers"] = said
     job.report["agreement"] = str(Agreement.over(result.agreement for result in results))
-    found = list(shortfalls(results, plan.rules, plan.samples))
-    whole = check("agreement", "; ".join(" ".join([f"{s.title}.", *s.facts]) for s in found))
-    yield replace(whole, outcome="error") if decide(found).name == "incomplete" else whole
+    short = list(shortfalls(results, plan.rules, plan.samples))
+    whole = check("agreement", "; ".join(" ".join([f"{s.title}.", *s.facts]) for s in short))
+    yield replace(whole, outcome="error") if decide(short).name == "incomplete" else whole
+
+
+def _answers(
+    plan: ReplayPlan,
+    runners: Runners,
+    case: SavedCase,
+    inputs: Arrays,
+    outputs: Arrays,
+    live: Arrays,
+) -> list[Any]:
+    """For `qualify verify`, which works out the engine's own metrics."""
+    if plan.script.decoding:
+        return plan.script.generate(runners, inputs)
+    contexts = [row[1] for row in case.rows]
+    return answers.read(plan.kind or "", plan.rules, outputs, live, contexts)
 
 
 def _timed(

@@ -22,6 +22,7 @@ class SavedCase:
     shape: Shape
     sample: bool = False
     limits: dict[str, Limit] = field(default_factory=dict)  # Those that it was held to on the host.
+    rows: list[Any] = field(default_factory=list)  # Each labelled sample's id and context.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ReplayPlan:
     full_nodes: list[str] = field(default_factory=list)
     fixed_inputs: Profile = field(default_factory=dict)  # Those that `profile` leaves out.
     other_parts: dict[str, Build] = field(default_factory=dict)
+    kind: str | None = None  # That of its answers, if the samples have labels.
 
     def builds(self, tf32: bool = False) -> dict[str, Build]:
         """By part, in the order of their first use."""

@@ -70,6 +70,7 @@ class DeviceReport(TypedDict, total=False):
     trtexec: str
     worst_error: float
     agreement: str
+    answers: dict[str, object]  # By the id of each saved sample, if they have labels.
     latency_ms: dict[str, float]
     latency_shape: Shape
     latencies: dict[str, Latency]

@@ -23,6 +23,7 @@ def pack(inputs: Arrays, expectation: Expectation, rules: dict[str, Rule]) -> by
         valid = expectation.valid.get(name, np.array(True))
         large = output.ndim > 1 and output.nbytes > _OUTPUT_BYTES
         if large and rules[name].decider.by_vector and name not in whole:
+            arrays[f"live/{name}"] = valid
             valid = _thinned(output, valid, rules[name])
             output = np.where(valid, output, 0)
         arrays[f"expected/{name}"], arrays[f"valid/{name}"] = output, valid
@@ -31,13 +32,15 @@ def pack(inputs: Arrays, expectation: Expectation, rules: dict[str, Rule]) -> by
     return stream.getvalue()
 
 
-def unpack(bundle: Path, case: SavedCase) -> tuple[Arrays, Expectation]:
+def unpack(bundle: Path, case: SavedCase) -> tuple[Arrays, Expectation, Arrays]:
+    """The inputs, what is expected, and where the outputs are not padding."""
     parts: dict[str, Arrays] = defaultdict(dict)
     with np.load(bundle / case.file, allow_pickle=False) as archive:
         for key in archive.files:
             part, name = key.split("/", 1)
             parts[part][name] = archive[key]
-    return parts["input"], Expectation(parts["expected"], parts["valid"], case.limits)
+    expectation = Expectation(parts["expected"], parts["valid"], case.limits)
+    return parts["input"], expectation, {**parts["valid"], **parts["live"]}
 
 
 def _thinned(output: np.ndarray, valid: np.ndarray, rule: Rule) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reads and makes mono waveforms."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,14 @@ def check_audio(path: Path) -> None:
 
     if not soundfile.info(str(path)).frames:
         raise ValueError("it is empty")
+
+
+def known_recording(wave: np.ndarray, rate: int) -> tuple[str, bytes, Any]:
+    import soundfile
+
+    samples, stream = (wave.clip(-1, 1) * 32767).astype(np.int16), io.BytesIO()
+    soundfile.write(stream, samples, rate, "PCM_16", format="WAV")
+    return "input.wav", stream.getvalue(), samples
 
 
 def make_audio(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_l
 
 
 class GenerationTask(PretrainedTask):
+    gates: Sequence[str] = ("max_wer", "max_cer")
     _tokenizer: Any
     _positions: int | None = None  # How many the decoder has.
 

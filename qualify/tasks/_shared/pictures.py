@@ -1,6 +1,8 @@
 """The base of the tasks that read pictures, through the checkpoint's image processor."""
 
 import inspect
+import io
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -124,6 +126,38 @@ class PictureTask(PretrainedTask):
         rng, sizes = np.random.default_rng(0), [(240, 320), (320, 240), (240, 240), (180, 320)]
         return [make_picture("natural", *sizes[at % 4 * self._ranged], rng) for at in range(16)]
 
+    def preprocessing(self) -> dict[str, Any]:
+        from PIL import Image
+
+        settings = json.loads(self._processor.to_json_string())
+        settings |= settings.get("data_config", {})  # timm's.
+        found = {"channel_order": "grey" if self._mode == "L" else "RGB"}
+        found |= {"channel_order": "BGR"} if settings.get("do_flip_channel_order") else {}
+        method = settings.get("resample", settings.get("interpolation", 2))
+        method = Image.Resampling(method).name.lower() if isinstance(method, int) else method
+        return found | _geometry(settings) | {"resample": f"{method}, antialiased"} | self._levels()
+
+    def _levels(self) -> dict[str, Any]:
+        """From what the processor does, since each names its settings differently."""
+        black, span = (side.ravel().astype(float) for side in self._normalisation)
+        mean, deviation = ((-black / span).round(6) + 0.0).tolist(), (1 / span).round(6).tolist()
+        if self._white:
+            mean, deviation = [0.0] * len(mean), [1.0] * len(mean)
+        formula = "(pixel x scale - mean) / deviation, for pixels from 0 to 255"
+        return {
+            "scale": (self._white or 1) / 255,
+            "mean": mean,
+            "deviation": deviation,
+            "formula": formula,
+        }
+
+    def known_input(self) -> tuple[str, bytes, Any]:
+        from PIL import Image
+
+        picture, stream = self.samples()[0], io.BytesIO()
+        Image.fromarray(picture).save(stream, "png")
+        return "input.png", stream.getvalue(), picture
+
     def save_processor(self, folder: Path) -> None:
         super().save_processor(folder)
         self._processor.save_pretrained(folder)
@@ -154,6 +188,29 @@ class PictureTask(PretrainedTask):
                 f"The graph normalises. Feed it pixels from 0 to {self._white}, resized and with "
                 "their channels in order as the processor has them."
             )
+
+
+def _geometry(settings: Any) -> dict[str, Any]:
+    def given(key: str) -> Any:
+        return {name: size for name, size in (settings.get(key) or {}).items() if size}
+
+    resize = given("size") if settings.get("do_resize", True) else None
+    crop = given("crop_size") if settings.get("do_center_crop") else None
+    side = (
+        settings["input_size"][-1]
+        if "input_size" in settings
+        else (resize or {}).get("shortest_edge")
+    )
+    # timm and ConvNeXt resize past the final size, and then crop. ConvNeXt warps from 384 on.
+    if side and settings.get("crop_pct"):
+        square = {"height": side, "width": side}
+        warps = side >= 384 and "input_size" not in settings
+        resize, crop = (
+            (square, None)
+            if warps
+            else ({"shortest_edge": int(side / settings["crop_pct"])}, square)
+        )
+    return {"resize": resize, "centre_crop": crop}
 
 
 def _resized(pixels: np.ndarray, sides: list[int]) -> np.ndarray:

@@ -30,6 +30,13 @@ class ScoresTask(PretrainedTask):
             Decision.named("threshold", level=0.5) if self._activation == "sigmoid" else "threshold"
         )
 
+    @property
+    def _whole_input_decision(self) -> str | Decision:
+        if len(self.labels) == 1:
+            return "ranking"  # A reranker or a regression: one score has no argmax.
+        kinds = {"multi_label_classification": self._above_half, "regression": "none"}
+        return kinds.get(getattr(self._config, "problem_type", ""), "argmax")
+
     def _scores(
         self, axes: tuple[str | None, ...] = ("batch",), decision: str | Decision = "argmax"
     ) -> Output:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
+import json
+from bisect import bisect
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +154,10 @@ class TextTask(PretrainedTask):
         return self._row(ids, types)
 
     def encode(self, sample: Any) -> Row:
+        encoded = self._tokenized(sample)
+        return self._row(encoded["input_ids"], encoded["token_type_ids"])
+
+    def _tokenized(self, sample: Any) -> Any:
         texts = [sample] if isinstance(sample, str) else sample
         is_text = isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)
         if not is_text or len(texts) not in (1, 2):
@@ -165,7 +172,39 @@ class TextTask(PretrainedTask):
             )
         if not encoded["input_ids"]:
             raise ValueError("it has no tokens")
-        return self._row(encoded["input_ids"], encoded["token_type_ids"])
+        return encoded
+
+    def token_places(self, sample: Any, words: Sequence[str]) -> dict[str, Any] | None:
+        tokens = self._tokenized(sample).encodings[0]
+        if not words:
+            places = zip(tokens.offsets, tokens.sequence_ids)
+            return {
+                "passage": sample[1],
+                "offsets": [own if side else None for own, side in places],
+            }
+        ends = list(accumulate(len(word) + 1 for word in words))
+        firsts: dict[int, int] = {}
+        for at, ((start, end), side) in enumerate(zip(tokens.offsets, tokens.sequence_ids)):
+            if side is not None:  # A token's offsets may take in the space before its word.
+                firsts.setdefault(bisect(ends, max(start, end - 1)), at)
+        return {"words": [firsts.get(at) for at in range(len(words))]}
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {
+            "tokenizer": "model/tokenizer.json",
+            "longest_text_tokens": self._longest,
+            "truncation_side": self._tokenizer.truncation_side,
+            "padding_side": self._padding_side,
+            "padding_id": self.padding_by_input["input_ids"],
+            "ids_before_text": self._frame[0],
+            "ids_after_text": self._frame[1],
+        }
+
+    def known_input(self) -> tuple[str, bytes, Any] | None:
+        sample = self.samples()[0]
+        if isinstance(sample, str):
+            return "input.txt", sample.encode(), sample
+        return "input.json", json.dumps(sample, indent=1).encode(), sample
 
     def _row(self, ids: list[int], types: list[int]) -> Row:
         row = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": types}

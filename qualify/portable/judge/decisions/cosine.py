@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -15,6 +15,9 @@ class CosineDecision(Decision):
 
     def decide(self, row: np.ndarray) -> Any:
         return row
+
+    def worded(self, choice: Any, labels: Sequence[str]) -> str:
+        return "its direction" if choice == 1 else f"one at a cosine of {choice:g} to it"
 
     def calls(self, pair: Pair) -> Calls:
         live = pair.valid.any(axis=-1)

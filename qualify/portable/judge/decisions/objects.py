@@ -115,6 +115,12 @@ class ObjectsDecision(JointDecision):
         listed = [dict(zip(("label", "score", "box"), entry)) for entry in objects]
         return [[listed[at] for at in np.flatnonzero(found.row == row)] for row in range(rows)]
 
+    def worded(self, choice: Any, labels: Sequence[str]) -> str:
+        def name(found: re.Match[str]) -> str:
+            return labels[int(found[1])] if int(found[1]) < len(labels) else found[0]
+
+        return re.sub(r"^class (\d+)", name, choice)
+
     def join(self, wanted: Arrays, got: Arrays, valid: Arrays, close: Closeness) -> Joined:
         (lead, ours), (their_lead, theirs) = self._tables(wanted), self._tables(got)
         for name in ours:

@@ -1,13 +1,15 @@
 """Outputs as the decisions that a user would act on."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 
-from qualify.portable.arrays import Arrays
-from qualify.portable.judge.decision import as_text, unpadded
-from qualify.portable.judge.joint import JointDecision
-from qualify.portable.judge.rule import Rule, as_decided
+from ..arrays import Arrays
+from .decision import as_text, unpadded
+from .joint import JointDecision
+from .rule import Rule, as_decided
 
 
 def predictions(
@@ -43,7 +45,7 @@ def first_decisions(
 
 def _in_words(decision: Any) -> str | None:
     """None for a score, a vector or a map, which never repeat to the letter."""
-    if isinstance(decision, float | np.ndarray):
+    if isinstance(decision, (float, np.ndarray)):
         return None
     if isinstance(decision, list) and all(isinstance(item, dict) for item in decision):
         return as_text(sorted(str(item.get("label")) for item in decision))

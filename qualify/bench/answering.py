@@ -1,0 +1,136 @@
+"""What PyTorch and the file say for each sample."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qualify.bench import generation
+from qualify.bench.bench import Bench
+from qualify.bench.plan import size_of
+from qualify.cache.digest import digest
+from qualify.cache.keys import about_file, own_code
+from qualify.cases.batches import Batch
+from qualify.cases.case import Case, case_id
+from qualify.config.annotations import size_of_picture
+from qualify.config.samples import Sample
+from qualify.errors import Failure, raise_if_the_machines_fault
+from qualify.portable import answers
+from qualify.portable.arrays import Arrays
+from qualify.portable.judge.predictions import first_decisions
+from qualify.portable.runners.runner import RuntimeFault
+from qualify.reference.samples import encoded
+
+_CACHED_TOGETHER = 512
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Said(NamedTuple):
+    words: str | None  # None for a score, a vector or a map, which never repeat to the letter.
+    answer: Any  # For a metric. None if the sample has no label.
+
+
+def kind_of(bench: Bench) -> str:
+    facts, (name, rule) = bench.reference.facts, next(iter(bench.rules.items()))
+    return "text" if facts.decoding else answers.kind_of(rule, len(facts.outputs[name].axes))
+
+
+def contexts(bench: Bench, samples: Sequence[Sample]) -> list[Any]:
+    """What it takes to put each sample's outputs in the terms of its label."""
+    reference, kind = bench.reference, kind_of(bench)
+
+    def of(sample: Sample) -> Any:
+        truth, task = sample.truth, reference.model.task
+        if not truth or truth.kind != kind:
+            return None
+        if kind == "objects":
+            return {
+                "placement": [*map(float, task.box_placement(sample.value) or _resized(sample))]
+            }
+        if kind == "mask":
+            return {"size": size_of_picture(sample.value)}
+        found = task.token_places(sample.value, truth.words)
+        return found and found | {"may_abstain": truth.may_abstain or reference.samples.may_abstain}
+
+    def _resized(sample: Sample) -> list[float]:
+        """For a picture that was stretched to fill the input."""
+        height, width = size_of_picture(sample.value)
+        decision: Any = next(iter(bench.rules.values())).decider
+        boxes = reference.facts.outputs[decision.reads[0]]
+        if boxes.sizes.typical <= 2 and not reference.facts.loop:  # They are shares of its sides.
+            return [width, height, 0, 0]
+        dims = next(iter(encoded(reference.model, [sample]).inputs.values())).shape
+        rows, columns = dims[1:3] if dims[-1] in (1, 3) else dims[-2:]
+        return [width / columns, height / rows, 0, 0]
+
+    if not any(sample.truth for sample in samples):
+        return [None] * len(samples)
+    key = ["contexts", _identity(samples), reference.samples.may_abstain, own_code("bench")]
+    return reference.memo.value(key, list[Any], lambda: list(map(of, samples)))
+
+
+def _identity(samples: Sequence[Sample]) -> list[str]:
+    """Of their inputs, and of all about their labels that can change an answer."""
+    truths = [(s.label is None, s.truth and (s.truth.kind, s.truth.words)) for s in samples]
+    return [case_id(Case(inputs=[sample.value for sample in samples])), digest(repr(truths))]
+
+
+def said(
+    bench: Bench, samples: Sequence[Sample], batch: Batch, outputs: Arrays | None, by_file: bool
+) -> list[Said]:
+    """`outputs` are that side's, if they are at hand."""
+    reference, kind, count = bench.reference, kind_of(bench), len(samples)
+    if reference.facts.decoding:
+        tokens = (
+            generation.file_tokens(bench, batch) if by_file else generation.pytorch_tokens(batch)
+        )
+        return [Said(text, text) for text in reference.text_of(tokens[:count])]
+    if outputs is None:
+        outputs = (
+            bench.trials[0].question.outputs(batch)
+            if by_file
+            else reference.model.forward(batch.inputs)
+        )
+    rules, labels, valid = (
+        bench.rules,
+        reference.facts.labels,
+        reference.runs.masked(batch, outputs).valid,
+    )
+    words = first_decisions(rules, labels, outputs, valid, len(batch.rows))[:count]
+    if not (reference.samples.has_labels and (kind or bench.entry.metric)):
+        return [Said(own, None) for own in words]
+    with np.errstate(all="ignore"):
+        found = answers.read(kind, rules, outputs, valid, contexts(bench, samples))
+    return list(map(Said, words, found))
+
+
+def said_by_both(bench: Bench, samples: list[Sample]) -> list[tuple[Said, Said]]:
+    """With nothing compared in depth. Every precision of one checkpoint shares PyTorch's side."""
+    reference, told = bench.reference, time.monotonic()
+    order = sorted(range(len(samples)), key=lambda at: size_of(samples[at]))
+    sides: dict[bool, list[Said]] = {False: [], True: []}
+    file = digest(about_file(bench.candidate.artifact.hashes, bench.entry.as_written))
+    for at in range(0, len(samples), _CACHED_TOGETHER):
+        if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
+            reference.run.progress(f"scored {at:,} of {len(samples):,} more rows")
+            told = time.monotonic()
+        some = [samples[place] for place in order[at : at + _CACHED_TOGETHER]]
+        key = ["said", _identity(some), bool(bench.entry.metric), own_code("bench", "portable")]
+        for by_file, found in sides.items():
+            compute = partial(_say, bench, some, by_file)
+            found += reference.memo.value([*key, by_file and file], list[Said], compute)
+    return [pair for _, pair in sorted(zip(order, zip(*sides.values())), key=lambda item: item[0])]
+
+
+def _say(bench: Bench, samples: list[Sample], by_file: bool) -> list[Said]:
+    count, found = bench.reference.samples_in_a_batch, []
+    for some in (samples[at : at + count] for at in range(0, len(samples), count)):
+        try:
+            found += said(bench, some, encoded(bench.reference.model, some), None, by_file)
+        except RuntimeFault as fault:
+            raise_if_the_machines_fault(str(fault))
+            title = f"The file crashes on the batch that starts with {some[0].place}"
+            raise Failure(title, [str(fault)], cause="crash") from None
+    return found

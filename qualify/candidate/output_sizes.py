@@ -1,0 +1,30 @@
+"""Writes the fixed sizes of an export's outputs as numbers."""
+
+import mmap
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qualify.graph.footprint import output_dims
+
+_MADE_UP = "_dim_"  # As in Convlogits_dim_2, where TorchScript could not infer a size.
+
+
+def settle(path: Path, inputs: list[dict[str, list[int]]]) -> None:
+    """A size is fixed if the graph gives the same for all these inputs' dimensions."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(_MADE_UP.encode()) < 0:  # Far cheaper than parsing the weights.
+            return
+    model = ir.load(path)
+    found = [output_dims(model, dims) for dims in inputs]
+    for value in model.graph.outputs:
+        each = [dims[value.name] for dims in found]
+        if value.shape is not None and all(own and len(own) == len(value.shape) for own in each):
+            sizes = ({own[at] for own in each if own} for at in range(len(value.shape)))
+            value.shape = ir.Shape(
+                [
+                    min(own) if len(own) == 1 and _MADE_UP in str(dim) else dim
+                    for dim, own in zip(value.shape, sizes)
+                ]
+            )
+    path.write_bytes(ir.to_proto(model).SerializeToString())

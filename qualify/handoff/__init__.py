@@ -1,0 +1,1 @@
+"""What the people who deploy a bundle need, without Python."""

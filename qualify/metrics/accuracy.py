@@ -1,0 +1,26 @@
+"""The share of answers that are their label, in any letter case."""
+
+from typing import Any
+
+import numpy as np
+
+from qualify.metrics._metric import Metric, summed
+
+
+def is_right(answer: str, label: str | None) -> bool:
+    return answer.casefold() == str(label).casefold()
+
+
+def _recall(marks: list[Any]) -> dict[str, float]:
+    counts = summed([{label: [right, 1]} for label, right in marks])
+    return {name: float(right / count) for name, (right, count) in counts.items() if count > 1}
+
+
+METRIC = Metric(
+    "accuracy",
+    "min_accuracy",
+    ("class", "text"),
+    lambda label, answer: [label, is_right(answer, label)],
+    lambda marks: float(np.mean([right for _, right in marks])),
+    _recall,
+)

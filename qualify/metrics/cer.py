@@ -1,0 +1,9 @@
+"""Character error rate, of the same plain text as WER."""
+
+from functools import partial
+
+from qualify.metrics._metric import Metric, ratio_of_sums
+from qualify.metrics.wer import edits
+
+_mark = partial(edits, "process_characters")
+METRIC = Metric("CER", "max_cer", ("text",), _mark, ratio_of_sums, library="jiwer")

@@ -1,0 +1,31 @@
+"""The mean of each class's F1, over the classes that are in the labels or the answers."""
+
+from typing import Any
+
+from qualify.metrics._metric import Metric, mean_over
+
+
+def _mark(label: str | list[str], answer: str | list[str]) -> list[list[str]]:
+    return [[side] if isinstance(side, str) else sorted(side) for side in (label, answer)]
+
+
+def _by_class(marks: list[Any]) -> dict[str, float]:
+    from sklearn.metrics import f1_score
+    from sklearn.preprocessing import MultiLabelBinarizer
+
+    names = sorted({name for mark in marks for side in mark for name in side})
+    # With one column it would read a list of classes, so there are always more.
+    columns = MultiLabelBinarizer(classes=[*names, None, ()]).fit([])
+    sides = (columns.transform(side) for side in zip(*marks))
+    return dict(zip(names, f1_score(*sides, average=None, zero_division=0).tolist()))
+
+
+METRIC = Metric(
+    "macro F1",
+    "min_f1",
+    ("class", "classes"),
+    _mark,
+    mean_over(_by_class),
+    _by_class,
+    library="sklearn",
+)

@@ -1,0 +1,153 @@
+"""Each sample's label in the model's own terms. One that does not fit stops the run."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from qualify.config.annotations import size_of_picture
+from qualify.config.entry import Entry
+from qualify.config.samples import Sample, every_sample
+from qualify.errors import Unjudged, brief
+from qualify.metrics import built_in
+from qualify.metrics._own import own_metric
+from qualify.metrics.miou import IGNORED
+from qualify.portable.answers import packed
+from qualify.reference.checkpoint import Checkpoint
+from qualify.reference.classes import Classes
+from qualify.reference.loading import task_class
+from qualify.reference.training import read_json
+
+
+class Labels:
+    def __init__(
+        self,
+        entry: Entry,
+        checkpoint: Checkpoint,
+        kind: str,
+        names: Sequence[str],
+        samples: list[Sample],
+    ) -> None:
+        """`kind` is that of the model's answers, and `names` are its classes, if it has any."""
+        self._entry, self._kind, self._names = entry, kind, list(names)
+        self._classes = Classes(entry, names, (n for s in samples for n in self._class_names(s)))
+        settings = read_json((checkpoint.tokenizer or checkpoint.path) / "preprocessor_config.json")
+        self._from_one = bool(settings.get("do_reduce_labels", settings.get("reduce_labels")))
+        self._any = any(sample.label is not None for sample in samples)
+
+    def _class_names(self, sample: Sample) -> list[str]:
+        if sample.truth and sample.truth.kind == self._kind == "tags":
+            return list(sample.truth.value)
+        if self._kind == "classes":
+            given = _listed(sample.label or "")
+            is_multi_hot = len(given) == len(self._names) > 2 and {*given} <= {
+                "0",
+                "1",
+                "0.0",
+                "1.0",
+            }
+            return (
+                [self._names[at] for at, on in enumerate(given) if float(on)]
+                if is_multi_hot
+                else given
+            )
+        return [sample.label] if self._kind == "class" and sample.label else []
+
+    def of(self, sample: Sample) -> Any:
+        """None for a sample that has none."""
+        truth = sample.truth if sample.truth and sample.truth.kind == self._kind else None
+        if self._kind == "classes":  # An empty cell among labels means no class.
+            return self._known(sample, self._class_names(sample)) if self._any else None
+        if self._kind == "class" and sample.label:
+            return self._known(sample, [sample.label])[0]
+        if self._kind == "numbers" and sample.label:
+            return self._numbers(sample)
+        if truth is None:
+            return sample.label if self._kind in ("text", "") else None
+        if self._kind == "objects":
+            names = self._known(sample, (item["label"] for item in truth.value))
+            return [item | {"label": name} for item, name in zip(truth.value, names)]
+        if self._kind == "mask":
+            return self._mask(sample, truth.value)
+        return self._known(sample, truth.value) if self._kind == "tags" else truth.value
+
+    def misfit(self, sample: Sample, problem: str) -> Unjudged:
+        return Unjudged(f"{self._entry.where('samples')}: {sample.place} {problem}", blocking=True)
+
+    def _known(self, sample: Sample, labels: Iterable[str]) -> list[str]:
+        names = list(map(self._classes.meaning, labels))
+        for name in (name for name in names if self._names and name not in self._names):
+            own = ", ".join(self._names[:8]) + ", ..." * (len(self._names) > 8)
+            fix = "Mend it, or give the file's name for each class in `samples.classes`."
+            raise self.misfit(sample, f"has the label {name!r}, and the model's are {own}. {fix}")
+        return names
+
+    def _numbers(self, sample: Sample) -> list[float]:
+        with contextlib.suppress(ValueError):
+            if all(map(math.isfinite, numbers := list(map(float, _listed(sample.label or ""))))):
+                return numbers
+        raise self.misfit(sample, "has a label that is no number. Write one such as 1.5.")
+
+    def _mask(self, sample: Sample, file: Any) -> Any:
+        from PIL import Image
+
+        try:
+            with Image.open(file) as image:
+                mask = np.asarray(image).astype(int)
+        except OSError as error:
+            raise self.misfit(sample, f"has a mask that cannot be read ({brief(error)}).") from None
+        if mask.ndim == 3 and (mask[..., :3] == mask[..., :1]).all():
+            mask = mask[..., 0]
+        if mask.shape != (size := size_of_picture(sample.value)):
+            form = "Save a mask with one class number a pixel, at its picture's size."
+            raise self.misfit(sample, f"is {size}, and {file.name} is {mask.shape}. {form}")
+        if self._from_one:  # As the checkpoint's processor reads masks: 0 is ignored.
+            mask = np.where((mask == 0) | (mask == IGNORED), IGNORED, mask - 1)
+        if (top := mask[mask != IGNORED].max(initial=0)) >= max(
+            len(self._names), 2
+        ) and self._names:
+            classes = f"the model's classes are 0 to {max(len(self._names), 2) - 1}"
+            raise self.misfit(sample, f"has class {top} in {file.name}, and {classes}. Mend it.")
+        return packed(mask)
+
+
+def _listed(label: str) -> list[str]:
+    parts = (part.strip(" '\"") for part in re.split("[,;|]", label.strip("[]")))
+    return [part for part in parts if part]
+
+
+def check_before_loading(entry: Entry, checkpoint: Checkpoint) -> None:
+    """What a gate on a metric needs, as far as the checkpoint's config.json tells."""
+    if entry.metric:
+        own_metric(entry.metric, "", entry.file.parent)
+    metrics = [metric for metric in built_in().values() if metric.key in entry.gates]
+    if not (keys := entry.gates.keys() - {"min_accuracy", "min_metric", "max_metric"}):
+        return
+    if not entry.samples:
+        raise Unjudged(f"{entry.where(min(keys))} needs `samples` with labels", blocking=True)
+    task, config = task_class(entry), read_json(checkpoint.path / "config.json")
+    samples = list(every_sample(entry, task.sample_form))
+    given = {sample.truth.kind for sample in samples if sample.truth}
+    is_multi = config.get("problem_type") == "multi_label_classification" or ":" in entry.task
+    for key in sorted(keys):
+        kinds = [kind for metric in metrics if metric.key == key for kind in metric.kinds]
+        kind = next((kind for kind in kinds if kind in given), "") or (
+            ("classes" if is_multi else "class") if key == "min_f1" else kinds[0]
+        )
+        for metric in (
+            m for m in metrics if kind in m.kinds and m.library and not find_spec(m.library)
+        ):
+            advice = 'Get it with the extra: pip install "pytest-qualify[metrics]"'
+            raise Unjudged(f"{entry.where(key)} needs {metric.library}", [advice], blocking=True)
+        by_id = {int(at): str(name) for at, name in config.get("id2label", {}).items()}
+        names = list(map(str, task.labels)) or [by_id[at] for at in sorted(by_id)] * (
+            ":" not in entry.task
+        )
+        labels = Labels(entry, checkpoint, kind, names, samples)
+        if not sum(labels.of(sample) is not None for sample in samples):
+            advice = "No sample has a label for it. The manual's page on metrics has the forms."
+            raise Unjudged(f"{entry.where(key)} cannot be judged", [advice], blocking=True)
