@@ -5,6 +5,7 @@ import graphlib
 import json
 import re
 import runpy
+import shutil
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from qualify.config.models_file import ModelsFile
 
 DOCS = REPOSITORY / "docs"
 PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))]
+EXAMPLES = sorted(path.parent for path in REPOSITORY.glob("examples/*/models.toml"))
 
 
 def blocks(page, language):
@@ -48,6 +50,25 @@ def test_every_key_option_and_task_is_documented():
     }
     for page, names in pages.items():
         assert [name for name in names if f"`{name}" not in (DOCS / f"{page}.md").read_text()] == []
+
+
+def test_every_caveat_has_an_entry_and_no_entry_is_left_over():
+    source = "".join(file.read_text() for file in REPOSITORY.glob("qualify/**/*.py"))
+    used = re.findall(r'(?:[Cc]aveat\(\s*|yield )"([a-z0-9-]+)",', source)
+    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (DOCS / "caveats.md").read_text(), re.M)
+    assert set(used) - set(listed) == set(listed) - set(used) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_example_runs_as_it_is(project, checkpoints, example):
+    folder = shutil.copytree(example, project.root / "examples" / example.name)
+    shutil.copytree(REPOSITORY / "samples", project.root / "samples")
+    for script in re.findall(r"^python (\w+)\.py", (folder / "README.md").read_text(), re.M):
+        assert project.run(script, cwd=folder).returncode == 0
+    tiny = {"classifier": "bert", "whisper": "whisper"}.get(example.name)
+    result = project.pytest(*[f"--checkpoint={checkpoints[tiny]}"] if tiny else [], cwd=folder)
+    assert result.returncode == 0, result.stdout
 
 
 def test_imports_run_the_way_that_the_architecture_says():
