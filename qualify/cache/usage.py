@@ -52,6 +52,11 @@ def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
+def usage_mark() -> tuple[int, int]:
+    """It changes whenever `used_files` may have, and costs nothing."""
+    return len(sys.modules), len(_opened)
+
+
 def used_files(task_module: str | None) -> set[str]:
     """The model libraries' modules and, for a user's task, their own modules and data."""
     files = set()

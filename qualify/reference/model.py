@@ -8,7 +8,7 @@ from typing import Any
 from qualify.cache.digest import digest
 from qualify.cache.keys import reference_key
 from qualify.cache.memo import Memo
-from qualify.cache.usage import Usage, used_files, watching
+from qualify.cache.usage import Usage, usage_mark, used_files, watching
 from qualify.calls import in_order
 from qualify.cases.batches import Batch, build_batch
 from qualify.cases.case import Case
@@ -43,6 +43,7 @@ class Model:
                 self.forward(probe_batch(self.task).inputs)
         self.usage = Usage(run.cache, key, self._used() if open_ended else set())
         self.key = digest(key, self.usage.generation)
+        self._noted = (0, 0)
         self.memo = Memo(run.cache.use("reference", self.key), run.fresh, self._note_usage)
 
     def _used(self) -> set[str]:
@@ -50,7 +51,8 @@ class Model:
         return used_files(self._task_module) - self.checkpoint.files - self._inputs
 
     def _note_usage(self) -> None:
-        if "_loaded" in vars(self):
+        if "_loaded" in vars(self) and self._noted != usage_mark():
+            self._noted = usage_mark()
             self.usage.add(self._used())
 
     @step

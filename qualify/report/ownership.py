@@ -1,13 +1,18 @@
 """Tells what qualify wrote from what it must leave alone."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qualify.config.entry import Entry
 from qualify.portable.files import BundleError, changed_files, read_signoff
 from qualify.report.stored import Signoff
+
+if TYPE_CHECKING:  # `qualify verify` does without pydantic.
+    from qualify.config.entry import Entry
 
 STAGING = ".partial-[0-9]*"  # Where a run gathers its files, by its process id.
 

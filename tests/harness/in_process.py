@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import pytest
+from forking import exporters_forked
 from project import toml
 
 from qualify.evidence import Evidence
@@ -45,6 +46,7 @@ def judge(root, explain=False, **keys):
         mock.patch.dict(os.environ, settings),
         mock.patch.object(sys, "path", [*sys.path]),
         mock.patch.object(Ledger, "add", noting),
+        exporters_forked(),
         mock.patch("gc.collect"),  # With PyTorch loaded, it would take half of the time.
         mock.patch.object(running, "_explained", running._explained if explain else str),
     ):

@@ -4,9 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
+
+from forking import Forked
 
 REPOSITORY = Path(__file__).parents[2]
 SMALL = {"batch": [1, 3], "sequence": [2, 24]}
@@ -56,6 +59,13 @@ class Project:
         )
 
     def run(self, module, *args, **options):
+        """With any option, even `env={}`, it is a new interpreter instead of a fork."""
+        if module == "pytest" and not options:
+            command = ["-m", module, *map(str, args)]
+            with tempfile.NamedTemporaryFile("r") as log:
+                with Forked(command, stdout=log, env=self.env, cwd=self.root) as process:
+                    process.wait(1500)
+                return subprocess.CompletedProcess(command, process.returncode, log.read())
         with self.start(module, *args, **options) as process:
             try:
                 output = process.communicate(timeout=1500)[0]

@@ -146,7 +146,7 @@ def test_gate_passes_only_the_engine_that_was_replayed(copied):
     replay(copied, "--engine", saved_engine(copied))
     on_a_jetson(copied)
     assert verify(copied, "--engine", saved_engine(copied)).returncode == 0
-    assert "Engine's SHA-256" in (copied.reports / "tiny/report.html").read_text()
+    assert "model.engine</dt><dd>SHA-256" in (copied.reports / "tiny/report.html").read_text()
     assert "is not the engine that was replayed" in verify(copied, "--engine", earlier).stdout
     earlier.replace(saved_engine(copied))
     assert verify(copied).returncode == 1

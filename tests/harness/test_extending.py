@@ -185,7 +185,10 @@ def test_suite_and_built_in_tasks_use_only_public_names(file):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("qualify"):
             names = {alias.name for alias in node.names} - {"Row"}
-            assert node.module.startswith("qualify.tasks") or names <= set(qualify.__all__)
+            # A task of several files is described in private terms.
+            inside = ("qualify.tasks", "qualify.calls", "qualify.portable")
+            allowed = file not in SUITE and node.module.startswith(inside)
+            assert allowed or names <= set(qualify.__all__)
         if file in SUITE and isinstance(node, ast.Attribute | ast.arg):
             assert not getattr(node, "attr", getattr(node, "arg", "")).startswith("_")
 

@@ -106,7 +106,7 @@ def test_thinned_case_keeps_the_limit_that_it_had(tmp_path, harm):
     rule = Rule("none", sizes, policy, limit_for(policy, sizes.typical))
     rules = {"y": knowing_samples("y", rule, [Expectation({"y": wanted}, {})])}
     (tmp_path / "case.npz").write_bytes(pack({}, Expectation({"y": wanted}, {}, limits), rules))
-    _, saved = unpack(tmp_path, SavedCase("case.npz", "", {}, limits=limits))
+    _, saved, _ = unpack(tmp_path, SavedCase("case.npz", "", {}, limits=limits))
     assert saved.valid["y"].mean() < 0.25 and not compare(saved, {"y": wanted * 1.2}, rules).fault
     assert compare(saved, {"y": HARMS[harm](wanted)}, rules).fault
 

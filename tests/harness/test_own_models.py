@@ -63,7 +63,7 @@ def test_device_may_break_ties_in_its_own_way(tmp_path):
     bundle = assert_qualifies(tmp_path, **supplied(tmp_path, "Best")).bundle
     plan = ReplayPlan.read(json.loads((bundle / "signoff.json").read_text())["replay"])
     ties = 0
-    for _, expected in (unpack(bundle, case) for case in plan.cases):
+    for _, expected, _ in (unpack(bundle, case) for case in plan.cases):
         scores, ids = expected.outputs["scores"], expected.outputs["ids"]
         tied = (scores == 0) & (scores[:, 2:3] == 0)
         ties += tied.sum()

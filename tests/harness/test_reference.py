@@ -15,7 +15,7 @@ from in_process import judge
 from project import SMALL
 from tiny import SIZES, VOCABULARY, tokenizer
 
-from qualify.cache import known_hashes
+from qualify.cache import digest, known_hashes
 from qualify.tasks import SentenceEmbedding
 
 TEXTS = ["ok", "Word word, and a longer one.", "a b c"]
@@ -188,7 +188,7 @@ def test_cache_notices_every_file_that_the_task_used(project):
 
 def test_known_hash_sees_a_change_under_the_same_name_and_time(tmp_path, monkeypatch):
     monkeypatch.setattr(known_hashes, "_LARGE", 0)
-    monkeypatch.setattr(known_hashes, "_SETTLED_NS", 0)
+    monkeypatch.setattr(digest, "_SETTLED_NS", 0)
     file = tmp_path / "weights"
     for content in (b"old", b"new"):
         time.sleep(0.02)

@@ -206,4 +206,4 @@ def test_signoff_and_page_give_the_regimes(signed_off):
     regimes = signed_off.signoff("tiny")["regimes"]
     assert regimes["share_run"] == 1 and regimes["shapes"] == 69 and not regimes["gaps"]
     assert {"batch": [2, 3], "sequence": [18, 24]} in [r["bounds"] for r in regimes["regimes"]]
-    assert (signed_off.reports / "tiny/report.html").read_text().count("<title>regime") >= 4
+    assert (signed_off.reports / "tiny/report.html").read_text().count("<title>path") >= 4

@@ -82,7 +82,7 @@ def test_default_provider_is_the_targets_and_fallback_fails(copied):
         ("S.run = lambda *args, run=S.run: [out * 1.01 for out in run(*args)]", "against a limit"),
         (
             "S.get_providers = lambda s, seen=[]: "
-            "seen.append(1) or ['CPUExecutionProvider', 'X'][len(seen) - 1:]",
+            "seen.append(1) or ['CPUExecutionProvider', 'X'][len(seen) > 2:]",
             "provider_after_last_run",
         ),
     ],
@@ -172,7 +172,9 @@ def test_jetson_is_identified(project):
 
 
 def test_tensorrt_options(signed_off, tmp_path):
-    build = replace(ReplayPlan.read(signed_off.signoff("tiny")["replay"]).build(), has_half=True)
+    build = replace(
+        ReplayPlan.read(signed_off.signoff("tiny")["replay"]).builds()["model"], has_half=True
+    )
     (_, tensorrt), (_, old_cuda), _ = providers.provider_list(
         "tensorrt", build, tmp_path, "1.16.3", "8.5"
     )

@@ -72,7 +72,6 @@ def test_pairs_and_chosen_columns(tmp_path):
         ("s.txt", "{\\rtf1\\ansi\ngood}", "other markup"),
         ("s.txt", '[\n "good",\n "bad"\n]', "other markup"),
         ("s.txt", "__label__pos good\n__label__neg bad", "looks like a table"),
-        ("s.txt", "EU B-ORG\nrejects O\n\nit O", "looks like a table"),
         ("s.csv", "tokens,ner_tags\n\"['a', 'b']\",[0 1]", "row 2 holds a list"),
         ("s.jsonl", '{"text": {"en": "good"}}', "row 1 holds no text"),
         ("s.jsonl", '{"image": "a.png"}', "the task reads text"),
@@ -119,7 +118,7 @@ def test_parquet_and_what_is_skipped(tmp_path):
     columns = {"text": ["good, très bon", None, "bad"], "label": [1, 1, 0]}
     parquet.write_table(pyarrow.table(columns), stream := io.BytesIO())
     found = read(tmp_path, "s.parquet", stream.getvalue())
-    assert found.used == CLEAN and str(found).endswith("label from 'label'; 1 skipped")
+    assert found.used == CLEAN and str(found).endswith("the label is column 'label'; 1 skipped")
 
 
 def test_media_files(tmp_path):

@@ -77,7 +77,7 @@ def test_warm_serial_run_agrees_and_needs_no_torch(signed_off, copied):
 @pytest.mark.parametrize("args", [["--collect-only"], ["--help"], ["--model=nope"]])
 def test_looking_loads_nothing_and_leaves_results_alone(signed_off, copied, args):
     copied.write("conftest.py", WATCH_IMPORTS)
-    assert "imported: []" in copied.pytest(*args).stdout
+    assert "imported: []" in copied.pytest(*args, env={}).stdout
     assert copied.signoff("tiny") == signed_off.signoff("tiny")
 
 
@@ -114,7 +114,7 @@ def test_other_projects_keep_their_own_model_option(project, models):
     project.write(
         "test_own.py", 'def test_own(pytestconfig): assert pytestconfig.option.model == "x"'
     )
-    result = project.pytest("--model", "x")
+    result = project.pytest("--model", "x", env={})
     assert "1 passed" in result.stdout and "imported: []" in result.stdout
 
 

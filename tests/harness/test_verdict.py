@@ -14,11 +14,11 @@ from qualify.portable.judge.pooled import shortfalls
 from qualify.portable.judge.result import Deviation, Result
 from qualify.portable.judge.verdict import decide
 from qualify.portable.replay.plan import ReplayPlan, SavedCase
-from qualify.portable.runners.runner import Binding
+from qualify.portable.runners.script import Binding, Script
 from qualify.report.verdict import verdict_on
 
 RULES = {"y": rule_of("argmax")}
-PLAN = ReplayPlan(Binding({}, {}), RULES, 1.0, "fp32", {}, "cpu", "", {})
+PLAN = ReplayPlan(Script([Binding({}, {})]), RULES, 1.0, "fp32", {}, "cpu", "", {})
 GOOD = Result([Deviation("y", "", "", agreement=Agreement(total=2))], {"batch": 2}, "a", "samples")
 BAD = Result([Deviation("y", "value", "y is wrong")], {"batch": 3}, "b", "regressions")
 PASSED = evidence.TestOutcome("test_a", "passed", torn_down=True)

@@ -9,8 +9,8 @@ import numpy as np
 
 from .result import Result
 
-# Steps are drawn in stretches that start here, and grow by a fifth.
-STRETCHES = np.unique(np.append(0, 1.2 ** np.arange(80)).astype(int))
+# Steps are drawn in stretches that start here: four to each doubling.
+STRETCHES = np.unique(np.append(0, 2 ** (np.arange(84) / 4)).astype(int))
 
 
 def first_step(wrong: np.ndarray) -> int:
