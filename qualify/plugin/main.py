@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--checkpoint", metavar="PATH", help="use this checkpoint for the one selected model")
     add("--onnx", metavar="PATH", help="qualify this existing file for the one selected model")
     add("--target", metavar="NAME", help="use this JetPack profile for the one selected model")
-    add("--baseline", metavar="BUNDLE", help="hold the one selected model to this one's accuracy")
+    add("--baseline", metavar="BUNDLE", help="hold the one selected model to this one's metrics")
     add(
         "--depth",
         choices=("smoke", "standard", "deep"),

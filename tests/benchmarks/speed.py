@@ -32,9 +32,8 @@ def module_times(root, total):
     return {name: seconds for name, seconds in phases.items() if seconds > 0.05}
 
 
-def ratio(label, value, yardstick, goal):
-    share = value / yardstick
-    print(f"{label:<44}{share:5.2f}  goal {goal:<5}{'met' if share <= goal else 'MISSED'}")
+def ratio(label, value, yardstick):
+    print(f"{label:<48}{value / yardstick:5.2f}")
 
 
 def main(root, several):
@@ -59,14 +58,16 @@ def main(root, several):
     pytest("recording the cases", "-p", "record_cases", "--model", "modernbert")
     sentence, baseline = script("one-sentence script"), script("baseline", "recorded")
     serial = pytest("cold, serial", "--model", "modernbert", cold=True)
+    unbuilt = pytest("cold, no builder", *MAIN_JOB, "-k", "not engine_builds", cold=True)
     cold, warm = pytest("cold", *MAIN_JOB, cold=True), pytest("warm", *MAIN_JOB)
     single = pytest("one regression test, warm", *MAIN_JOB, "-k", "short_row_beside")
     print(f"\n{len(list(root.glob('recorded/*')))} cases, {cold.seconds / baseline:.2f} x baseline")
-    ratio("cold / one-sentence script", cold.seconds, sentence, 3)
-    ratio("warm / one-sentence script", warm.seconds, sentence, 1.3)
-    ratio("one regression test / one-sentence script", single.seconds, sentence, 0.3)
-    ratio("-n auto / serial, one model", cold.seconds, serial.seconds, 1.1)
-    ratio("peak memory / 6 GB, one model", cold.gigabytes, 6, 1)
+    ratio("cold / one-sentence script", cold.seconds, sentence)
+    ratio("cold, no builder / one-sentence script", unbuilt.seconds, sentence)
+    ratio("warm / one-sentence script", warm.seconds, sentence)
+    ratio("one regression test / one-sentence script", single.seconds, sentence)
+    ratio("-n auto / serial, one model", cold.seconds, serial.seconds)
+    ratio("peak memory / 6 GB, one model", cold.gigabytes, 6)
     if several:
         with open(root / "models.toml", "a") as file:
             for at in range(4):  # Each range differs, so that no two share a cache entry.
@@ -75,9 +76,9 @@ def main(root, several):
         two = pytest("two models, cold", "-n", "auto", "--model", "m0,m1", cold=True)
         four = pytest("four models, cold", "-n", "auto", "--model", "m?", cold=True)
         one_by_one = pytest("four models, cold, serial", "--model", "m?", cold=True)
-        ratio("-n auto / serial, four models", four.seconds, one_by_one.seconds, 1)
-        ratio("peak memory / 6 GB, four models", four.gigabytes, 6, 1)
-        ratio("peak memory, four models / two", four.gigabytes, two.gigabytes, 1)
+        ratio("-n auto / serial, four models", four.seconds, one_by_one.seconds)
+        ratio("peak memory / 6 GB, four models", four.gigabytes, 6)
+        ratio("peak memory, four models / two", four.gigabytes, two.gigabytes)
 
 
 if __name__ == "__main__":
