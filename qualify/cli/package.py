@@ -33,6 +33,11 @@ def package(bundle: Path, repository: Path, require_device: bool, engine: Path |
     }
     for folder in filter(Path.exists, folders.values()):
         raise ConfigError(f"{folder} exists, so nothing was written. Move it, or pass --out.")
+    labels = [" ".join(label.splitlines()) for label in interface["labels"]]
+    configs = {
+        part: "\n".join(_config(folder.name, interface["parts"][part], bool(labels)))
+        for part, folder in folders.items()
+    }
     for part, folder in folders.items():
         source = engine or bundle / "device"
         (folder / "1").mkdir(parents=True)
@@ -42,9 +47,7 @@ def package(bundle: Path, repository: Path, require_device: bool, engine: Path |
         if sha256(plan) != engines[part]["sha256"]:
             shutil.rmtree(folder)
             raise ConfigError(f"{source} changed while it was being copied. Verify it again.")
-        labels = [" ".join(label.splitlines()) for label in interface["labels"]]
-        config = _config(folder.name, interface["parts"][part], bool(labels))
-        (folder / "config.pbtxt").write_text("\n".join(config) + "\n", encoding="utf-8")
+        (folder / "config.pbtxt").write_text(configs[part] + "\n", encoding="utf-8")
         if labels:
             (folder / "labels.txt").write_text("\n".join(labels) + "\n", encoding="utf-8")
         shutil.copyfile(bundle / INTERFACE, folder / INTERFACE)
@@ -67,6 +70,9 @@ def _config(name: str, part: Any, has_labels: bool) -> Iterator[str]:
     for side in ("input", "output"):
         for at, tensor in enumerate(part[f"{side}s"]):
             dims = [dim if isinstance(dim, int) else -1 for dim in tensor["shape"][batched:]]
+            if not tensor["shape"]:
+                fix = "Give it a batch axis, and run the suite and the replay again."
+                raise ConfigError(f"{tensor['name']} is a scalar, which Triton refuses. {fix}")
             dtype = tensor["engine_dtype"]
             yield f"{side} {{"
             yield f"  name: {_quoted(tensor['name'])}"

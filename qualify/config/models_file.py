@@ -211,6 +211,9 @@ class ModelsFile:
         bounds = [key for key in ("min_metric", "max_metric") if key in table]
         if bounds[1:] or (bounds and "metric" not in table):
             raise mistake(bounds[0], 'write one bound, beside metric = "module:function".')
+        if "metric" in table and not bounds:
+            fix = "Add `min_metric` if a higher figure is better, or else `max_metric`."
+            raise mistake("metric", f"nothing says which way is worse. {fix}")
         written = table.get("precision", "fp32")
         precisions = written if isinstance(written, list) else [written]
         if "onnx" in table and precisions[1:]:

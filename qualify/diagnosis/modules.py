@@ -43,7 +43,9 @@ class Location:
                 f"module {self.first_wrong} is the first to differ; {self.last_right} still matches"
             )
         if self.first_wrong:
-            return f"module {self.first_wrong} is the first to differ; none before it matches"
+            return (
+                f"module {self.first_wrong} is the first to differ, so look at what it is fed too"
+            )
         return f"after the last module, {self.last_right}, which still matches"
 
 

@@ -63,9 +63,13 @@ def to_half(model: ir.Model, kept: set[str]) -> None:
     """Convert in place. The graph's inputs and outputs stay FP32."""
     floats = {name for name, kind in editing.element_types(model).items() if kind == FULL}
     twins: dict[ir.Value, ir.Value] = {}  # An FP32 tensor -> the same in FP16.
+    names = " ".join(str(value.name) for node in model.graph for value in node.inputs if value)
+    suffix = "half"
+    while f"/{suffix}" in names:  # Part of it was converted before.
+        suffix += "_"
 
     def halved(value: ir.Value) -> ir.Value:
-        name, tensor = f"{value.name}/half", editing.constant(value)
+        name, tensor = f"{value.name}/{suffix}", editing.constant(value)
         if tensor is None:
             return editing.derive(value, name, "Cast", to=int(HALF))
         twin = ir.val(name, const_value=_as_half(tensor, name))
@@ -78,7 +82,7 @@ def to_half(model: ir.Model, kept: set[str]) -> None:
                 twins[value] = twins.get(value) or halved(value)
                 node.replace_input_with(at, twins[value])
         for value in (value for value in node.outputs if value.name in floats):
-            twins[editing.cast_for_readers(value, "half", FULL)] = value
+            twins[editing.cast_for_readers(value, suffix, FULL)] = value
             if node.op_type == "Cast":
                 node.attributes["to"] = ir.AttrInt64("to", HALF)
     RemoveUnusedNodesPass()(model)

@@ -100,9 +100,8 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
         # Every precision of an entry can take another checkpoint, target or baseline.
         shared = key not in ("onnx", "case")
         if len({(shared and file.entry(name).family) or name for name in names}) != 1:
-            raise ConfigError(
-                f"--{key} is for one model, but {len(names)} are selected. Add --model NAME."
-            )
+            fix = f"Add --model NAME, such as --model {shlex.quote(min(names, default='NAME'))}."
+            raise ConfigError(f"--{key} is for one model, but {len(names)} are selected. {fix}")
         if not getattr(option, key):
             raise ConfigError(f"--{key} is empty. Give it a value, or leave it out.")
     if "onnx" in overrides and not absolute(option.onnx).exists():

@@ -22,6 +22,10 @@ from qualify.reference.classes import Classes
 from qualify.reference.loading import task_class
 from qualify.reference.training import read_json
 
+_FLAGS = dict.fromkeys(("0", "0.0", "0.", "false"), False) | dict.fromkeys(
+    ("1", "1.0", "1.", "true"), True
+)
+
 
 class Labels:
     def __init__(
@@ -34,6 +38,8 @@ class Labels:
     ) -> None:
         """`kind` is that of the model's answers, and `names` are its classes, if it has any."""
         self._entry, self._kind, self._names = entry, kind, list(names)
+        rows = [_listed(sample.label) for sample in samples if sample.label]
+        self._flagged = kind == "classes" and _are_flags(rows, len(names))
         self._classes = Classes(entry, names, (n for s in samples for n in self._class_names(s)))
         settings = read_json((checkpoint.tokenizer or checkpoint.path) / "preprocessor_config.json")
         self._from_one = bool(settings.get("do_reduce_labels", settings.get("reduce_labels")))
@@ -44,17 +50,12 @@ class Labels:
             return list(sample.truth.value)
         if self._kind == "classes":
             given = _listed(sample.label or "")
-            is_multi_hot = len(given) == len(self._names) > 2 and {*given} <= {
-                "0",
-                "1",
-                "0.0",
-                "1.0",
-            }
-            return (
-                [self._names[at] for at, on in enumerate(given) if float(on)]
-                if is_multi_hot
-                else given
-            )
+            if not (self._flagged and given):
+                return given
+            if not (flags := _flags(given, len(self._names))):
+                others = f"as other rows have, for the model's {len(self._names)} classes. Mend it."
+                raise self.misfit(sample, f"has no 0 or 1 for each class, {others}")
+            return [name for name, on in zip(self._names, flags) if on]
         return [sample.label] if self._kind == "class" and sample.label else []
 
     def of(self, sample: Sample) -> Any:
@@ -73,7 +74,7 @@ class Labels:
             return [item | {"label": name} for item, name in zip(truth.value, names)]
         if self._kind == "mask":
             return self._mask(sample, truth.value)
-        return self._known(sample, truth.value) if self._kind == "tags" else truth.value
+        return self._tags(sample, truth.value) if self._kind == "tags" else truth.value
 
     def misfit(self, sample: Sample, problem: str) -> Unjudged:
         return Unjudged(f"{self._entry.where('samples')}: {sample.place} {problem}", blocking=True)
@@ -85,6 +86,13 @@ class Labels:
             fix = "Mend it, or give the file's name for each class in `samples.classes`."
             raise self.misfit(sample, f"has the label {name!r}, and the model's are {own}. {fix}")
         return names
+
+    def _tags(self, sample: Sample, tags: list[str]) -> list[str]:
+        known = self._known(sample, tags)
+        if self._names and "O" not in self._names:  # Each run of words would count as an entity.
+            fix = "Name them in the checkpoint's `id2label`, as in O, B-PER and I-PER."
+            raise self.misfit(sample, f"has tags, but none of the model's is called O. {fix}")
+        return known
 
     def _numbers(self, sample: Sample) -> list[float]:
         with contextlib.suppress(ValueError):
@@ -116,8 +124,21 @@ class Labels:
 
 
 def _listed(label: str) -> list[str]:
-    parts = (part.strip(" '\"") for part in re.split("[,;|]", label.strip("[]")))
-    return [part for part in parts if part]
+    as_numpy_prints = re.fullmatch(r"\[[-+.\deE\s]*\]", label)
+    parts = re.split(r"\s+" if as_numpy_prints else "[,;|]", label.strip("[]"))
+    return [plain for part in parts if (plain := part.strip(" '\""))]
+
+
+def _flags(row: list[str], classes: int) -> list[bool]:
+    """A row as a 0 or 1 for each class. It is empty if the row is no such thing."""
+    fits = len(row) == classes and all(item.lower() in _FLAGS for item in row)
+    return [_FLAGS[item.lower()] for item in row] if fits else []
+
+
+def _are_flags(rows: list[list[str]], classes: int) -> bool:
+    """The whole file decides, since `0, 1` could also be the first two classes."""
+    flagged = [flags for row in rows if (flags := _flags(row, classes))]
+    return any(flags not in ([False], [False, True]) for flags in flagged)
 
 
 def check_before_loading(entry: Entry, checkpoint: Checkpoint) -> None:
@@ -133,6 +154,7 @@ def check_before_loading(entry: Entry, checkpoint: Checkpoint) -> None:
     samples = list(every_sample(entry, task.sample_form))
     given = {sample.truth.kind for sample in samples if sample.truth}
     is_multi = config.get("problem_type") == "multi_label_classification" or ":" in entry.task
+    is_multi |= len(config.get("id2label", ())) == 1
     for key in sorted(keys):
         kinds = [kind for metric in metrics if metric.key == key for kind in metric.kinds]
         kind = next((kind for kind in kinds if kind in given), "") or (

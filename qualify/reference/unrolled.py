@@ -48,7 +48,9 @@ class Unrolled(Task):
         self.outputs = {name: _output(output) for name, output in one.outputs.items()}
         steps = replace(Axis.of(one.axes.get(STEPS, _DEFAULT_STEPS)), counts_calls=True)
         self.axes = one.axes | {STEPS: steps}
-        self.implied_inputs = dict.fromkeys(one.carried, "its first value, as `start` gives it")
+        self.implied_inputs = dict.fromkeys(
+            one.carried, "its first value, which known_answer/ holds"
+        )
         self.rows_ignore_padding = False
 
     def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
@@ -96,7 +98,8 @@ class Unrolled(Task):
             results = self._one.forward(model, dict(zip(inputs, frame)) | state)
             named = dict(zip(self._names, in_order(results, self._names, self)))
             state = {name: named[output] for name, output in self._one.carried.items()}
-            yield named
+            # The next step may change its state in place, and an output can be that state.
+            yield {name: tensor.clone() for name, tensor in named.items()}
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
         import torch

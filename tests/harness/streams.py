@@ -75,6 +75,18 @@ class Growing(Detector):
         return model(inputs["frame"], seen.mean(1))[0], seen[:, -6:]
 
 
+class InPlace(Detector):
+    """It changes its state in place, and returns that as its output too."""
+
+    outputs = {"sum": Output(decision="none")}
+    axes = {"batch": (1, 2), "steps": (1, 9)}
+
+    def forward(self, model, inputs):
+        inputs["state"] *= 0.5
+        inputs["state"] += model.inner(inputs["frame"])[:, :16]
+        return inputs["state"], inputs["state"]
+
+
 class Forgetful(Detector):
     def start(self, batch):
         return ()

@@ -15,6 +15,9 @@ from PIL import Image
 from test_engine import replay, saved_engine
 from tokenizers import Tokenizer
 
+from qualify.cli.package import _config
+from qualify.errors import ConfigError
+
 
 def tensors(bundle, listed):
     return {
@@ -65,6 +68,12 @@ def test_plain_numbers_are_enough_to_prepare_a_picture(tmp_path, checkpoints, ki
     shape = [dim.dim_value or dim.dim_param for dim in dims]
     assert shape == interface["parts"]["model"]["outputs"][0]["shape"]
     assert shape == (["batch", 4, 16, 16] if kind == "segformer" else ["batch", 5])
+
+
+def test_scalar_is_refused_since_triton_would_refuse_it():
+    counter = {"name": "count", "shape": [], "engine_dtype": "int64"}
+    with pytest.raises(ConfigError, match="count is a scalar"):
+        list(_config("m", {"inputs": [counter], "outputs": []}, False))
 
 
 def test_package_needs_a_signed_engine_and_meets_tritons_schema(copied):

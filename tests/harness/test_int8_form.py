@@ -10,7 +10,7 @@ from project import classifier
 from qualify.cli.main import main
 from qualify.conversion import evening, ranges, sites
 from qualify.conversion.activations import Activations
-from qualify.graph import editing
+from qualify.graph import editing, half
 from qualify.graph.arithmetic import full_nodes
 from qualify.graph.sessions import open_copy
 from qualify.report.precisions import against_int8
@@ -110,6 +110,14 @@ def test_int8_must_beat_fp16(share, built, why):
     signoff = {"precision": "int8", "multiply_adds": {"shares": {"int8": share}}}
     advice = against_int8(signoff | {"engine_build": built | {"in_fp16": plan(67)}})
     assert why in advice and bool(advice) == bool(why)
+
+
+def test_file_that_is_partly_in_fp16_can_be_halved_for_the_comparison():
+    model = graph([2, 64], "h = MatMul(x, w) y = Relu(h)", w=[64, 64])
+    for _ in range(2):
+        half.to_half(model, set())
+    names = [value.name for node in model.graph for value in node.outputs]
+    assert len(names) == len(set(names))
 
 
 @pytest.fixture(scope="module")

@@ -82,6 +82,11 @@ def test_own_export_qualifies_builds_and_replays(own, name):
     assert done.returncode == 0 and "first step in" in done.stdout, done.stdout
 
 
+def test_state_that_is_changed_in_place_is_no_alarm(tmp_path):
+    found = judge(tmp_path, **stream("InPlace"))
+    assert found.verdict == "qualified", found.told
+
+
 def test_each_part_gets_a_signed_engine(own, tmp_path):
     bundle = shutil.copytree(own("t5")[1].bundle, tmp_path / "m")
     command, double = [sys.executable, bundle / "replay.pyz"], tensorrt_environment("10.3")

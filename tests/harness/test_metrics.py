@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,9 +19,14 @@ from project import SMALL
 from sklearn import metrics as sk
 
 from qualify.cli.main import main
+from qualify.config.annotations import Truth
+from qualify.config.entry import Entry
+from qualify.config.samples import Sample
+from qualify.errors import Unjudged
 from qualify.metrics import built_in
 from qualify.metrics.entity_f1 import entities
 from qualify.portable.answers import _mask, packed, unpacked
+from qualify.reference.labels import Labels
 from qualify.tasks._shared.images import make_picture
 from qualify.tasks._shared.text import sentences
 
@@ -206,7 +212,8 @@ def tagger(root, folder, conll=False):
         tags = model(**tokens).logits[0].argmax(-1).tolist()
         firsts = [tags[tokens.word_ids().index(at)] for at in range(len(words))]
         rows.append({"tokens": words, "ner_tags": firsts})
-    lines = ("".join(map("{} X LABEL_{}\n".format, *row.values())) for row in rows)
+    tag = model.config.id2label
+    lines = ("".join(f"{w} X {tag[n]}\n" for w, n in zip(*row.values())) for row in rows)
     name = "dev.conll" if conll else "dev.jsonl"
     (root / name).write_text("\n".join(lines if conll else map(json.dumps, rows)))
     return {"task": "token-classification", "samples": name, "min_f1": 1, "axes": SMALL}
@@ -287,6 +294,35 @@ def test_gate_and_baseline_reject_a_worse_model(tmp_path, checkpoints):
     assert found.verdict == "rejected" and "dev.jsonl, row" in found.told
     assert "Entity F1 is 0.0% on 8 samples; `min_f1` is 100.0%" in found.told
     assert "Entity F1 fell from 100.0% to 0.0% on 8 shared samples" in found.told
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "wanted"),
+    [
+        ("ab", ["1, 0", "0, 1"], ["a", "b"]),
+        ("ab", ["0, 1", "1"], ["ab", "b"]),
+        ("abc", ["[1 0 1]", "False, True, False"], ["ac", "b"]),
+        ("a", ["0", "1"], ["", "a"]),
+    ],
+)
+def test_a_flag_for_each_class_is_told_from_class_numbers(tmp_path, names, labels, wanted):
+    entry = Entry(name="m", file=tmp_path / "models.toml", samples={"path": "dev.csv"})
+    samples = [Sample("text", label) for label in labels]
+    read = Labels(entry, SimpleNamespace(tokenizer=tmp_path), "classes", names, samples)
+    assert ["".join(read.of(sample)) for sample in samples] == wanted
+
+
+def test_entities_need_the_tag_that_means_none(tmp_path):
+    entry = Entry(name="m", file=tmp_path / "models.toml", samples={"path": "dev.conll"})
+    sample = Sample("a word", truth=Truth("tags", ["0", "1"]))
+    names = ["LABEL_0", "LABEL_1"]
+    with pytest.raises(Unjudged, match="none of the model's is called O"):
+        Labels(entry, SimpleNamespace(tokenizer=tmp_path), "tags", names, [sample]).of(sample)
+
+
+def test_own_metric_must_say_which_way_is_worse(project):
+    entry = {"checkpoint": "x", "task": "text-classification", "metric": "scores:mse"}
+    assert "nothing says which way is worse" in project.models({"m": entry}).pytest().stdout
 
 
 BOX = {"image_id": 0, "category_id": 0, "bbox": [0, 0, 9, 9]}

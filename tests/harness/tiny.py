@@ -14,6 +14,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
 VOCABULARY = 3000
 POSITIONS = 320
 WINDOW = 32
+TAGS = dict(enumerate(["B-PER", "B-LOC", "O", "B-ORG"]))
 
 
 def tokenizer(types=True, **options):
@@ -216,7 +217,7 @@ _KINDS = {
     "bert": lambda _: (_bert(_CLASSIFIER, num_labels=3), tokenizer()),
     "left": lambda _: (_modernbert(), tokenizer(types=False, padding_side="left")),
     "reranker": lambda _: (_bert(_CLASSIFIER, num_labels=1), tokenizer()),
-    "tagger": lambda _: (_bert(tf.BertForTokenClassification, num_labels=4), tokenizer()),
+    "tagger": lambda _: (_bert(tf.BertForTokenClassification, id2label=TAGS), tokenizer()),
     "masked": lambda _: (_bert(tf.BertForMaskedLM, layers=4), tokenizer()),
     "splade": lambda _: _splade(None),
     "splade-0": lambda _: _splade(0),
