@@ -45,7 +45,10 @@ class Part:
         outputs = {name: tensor for call in self._calls for name, tensor in call.outputs.items()}
         least, most = self._extreme(0), self._extreme(2)
         ranges = {axis: (least[axis], most[axis]) for axis in least}
-        return Signature(self.graph, inputs, outputs, entry.names if entry.onnx else {}, ranges)
+        each = [call.wiring.sums for call in self._calls]
+        sums = {axis: repr([own.get(axis) for own in each]) for axis in each[0]}
+        names = entry.names if entry.onnx else {}
+        return Signature(self.graph, inputs, outputs, names, ranges, sums)
 
     def _extreme(self, bound: int) -> Shape:
         """The least sizes over all its calls, or the greatest."""

@@ -30,6 +30,7 @@ class Signature:
     outputs: dict[str, Tensor]
     names: dict[str, str]
     ranges: dict[str, tuple[int, int]]
+    sums: dict[str, str]  # What an axis of a loop comes to in each call. Like sums are equal.
 
     @cached_property
     def binding(self) -> Binding:
@@ -136,7 +137,7 @@ class Signature:
                 if dim and isinstance(dim, str):
                     meanings.setdefault(dim, set()).add(axis or f"a fixed {size}")
         for dim, axes in meanings.items():
-            if len(axes) > 1:
+            if len({self.sums.get(axis, axis) for axis in axes}) > 1:
                 yield f"{' and '.join(sorted(axes))} share the name {dim!r}. Give each its own."
 
     def false_shapes(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, bool]]:

@@ -197,6 +197,11 @@ def test_fault_is_rejected_at_its_step_and_part(own, tmp_path, fault):
 def test_supplied_folder_qualifies_and_a_missing_part_is_named(own, tmp_path):
     keys, healthy = own("t5")
     folder = shutil.copytree(healthy.bundle / "model", tmp_path / "files")
+    model = onnx.load(folder / f"{WITH_PAST}.onnx")
+    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
+        if dim.dim_param.endswith("source"):  # As optimum-onnx writes it: these two are equal.
+            dim.dim_param = "encoder_sequence_length"
+    onnx.save(model, folder / f"{WITH_PAST}.onnx")
     assert judge(tmp_path, **keys, onnx=folder).verdict == "qualified"
     (folder / f"{WITH_PAST}.onnx").unlink()
     found = judge(tmp_path, **keys, onnx=folder)
