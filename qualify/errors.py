@@ -83,6 +83,9 @@ def machines_fault(error: BaseException | str) -> Unjudged | None:
     if _NO_MEMORY.search(text):
         advice = "Free some, run fewer workers, or use a larger machine."
         return Unjudged("This machine ran out of memory", [text, advice], blocking=True)
+    if text.startswith("SystemError"):
+        advice = "It does so when memory runs out. Free some, and run again."
+        return Unjudged("Python itself failed", [text, advice], blocking=True)
     if text.startswith(("ImportError", "ModuleNotFoundError")):
         return Unjudged("A library is missing or does not load", [text], blocking=True)
     return None

@@ -82,7 +82,8 @@ class _Walk:
                     list(map(helper.make_empty_tensor_value_info, n)) for n in (known, node.output)
                 ]
                 graph = helper.make_graph([node], "step", *ends)
-                results = ReferenceEvaluator(graph, opsets=self.opsets).run(None, known)
+                with np.errstate(all="ignore"):  # T5 takes log(0), and then masks it.
+                    results = ReferenceEvaluator(graph, opsets=self.opsets).run(None, known)
                 self.values |= dict(zip(node.output, map(np.asarray, results)))
 
 

@@ -36,6 +36,7 @@ def _become(arguments, folder, env, stdin, log):
     sys.stdin, sys.stdout, sys.stderr = map(partial(open, buffering=1), (0, 1, 2), "rww")
     sys.argv, sys.dont_write_bytecode = arguments, False
     sys.path[:] = [folder, *(place for place in sys.path if place != HERE)]
+    sys.meta_path[:] = [hook for hook in sys.meta_path if "pytest" not in hook.__module__]
     with exporters_forked(multiprocessing.get_context("fork")):
         runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 

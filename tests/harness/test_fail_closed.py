@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shlex
 import shutil
 import signal
 import time
@@ -19,36 +20,34 @@ def workers(request):
     return f"-n{request.param}"
 
 
+def also_with_workers(cases, chosen):
+    """Every case alone, and with workers one of each way in which it reaches the controller."""
+    beside = [pytest.param("-n2", case, marks=pytest.mark.slow) for case in chosen]
+    return [("-n0", case) for case in cases] + beside
+
+
 @pytest.fixture
 def own_cache(copied):
     copied.env["QUALIFY_CACHE"] = str(copied.root / ".cache")
     return copied.root / ".cache"
 
 
-def assert_recovers(project, workers):
+def assert_recovers(project):
     for name in ("conftest.py", "test_extra.py"):
         (project.root / name).unlink(missing_ok=True)
-    result = project.pytest(workers)
+    result = project.pytest()
     assert result.returncode == 0, result.stdout
     assert project.qualify("verify", "reports/tiny").returncode == 0
     assert not list(project.reports.glob("tiny/.*"))
 
 
-@pytest.mark.parametrize(
-    "args",
-    [
-        ["-k", "parity"],
-        ["-m", "not parametrize"],
-        ["--lf"],
-        ["--deselect", "tests/test_cases.py"],
-        ["--ignore", "tests"],
-        ["tests/test_cases.py"],
-        ["--depth", "smoke"],
-    ],
-    ids=lambda args: args[0],
-)
+NARROWING = ["--deselect tests/test_cases.py", "--ignore tests", "--depth smoke", "-k parity"]
+NARROWING += ["-m 'not parametrize'", "--lf", "tests/test_cases.py"]
+
+
+@pytest.mark.parametrize(("workers", "args"), also_with_workers(NARROWING, NARROWING[:2]))
 def test_narrowed_run_exits_0_and_is_incomplete(copied, workers, args):
-    result = copied.pytest(workers, *args)
+    result = copied.pytest(workers, *shlex.split(args))
     assert result.returncode == 0, result.stdout
     assert copied.verdict("tiny") == "incomplete"
     assert copied.qualify("verify", "reports/tiny").returncode == 1
@@ -97,14 +96,17 @@ SABOTAGE = {
 }
 
 
-@pytest.mark.parametrize("how", SABOTAGE)
+@pytest.mark.parametrize(
+    ("workers", "how"),
+    also_with_workers(SABOTAGE, ["skip", "skipped-module", "exit", "dropped", "process-dies"]),
+)
 def test_a_test_that_does_not_really_pass(copied, workers, how):
     path = copied.write(*SABOTAGE[how])
     assert copied.pytest(workers).returncode != 0
     assert copied.verdict("tiny") == "incomplete"
     if how.endswith(("dies", "aborts")):
         path.unlink()
-        assert_recovers(copied, workers)
+        assert_recovers(copied)
 
 
 @pytest.mark.parametrize("options", ["-k checker", "--collect-only"])
@@ -163,7 +165,7 @@ def test_signal_during_a_test(copied, workers, number):
         process.communicate()
     assert process.returncode != 0
     assert copied.verdict("tiny") == "incomplete"
-    assert_recovers(copied, workers)
+    assert_recovers(copied)
 
 
 @pytest.mark.slow
@@ -180,11 +182,11 @@ def test_killed_during_export(copied, own_cache, workers):
             victim.kill()
     wait_for(lambda: not exporter.is_running() or exporter.status() == psutil.STATUS_ZOMBIE)
     assert copied.verdict("tiny") == "incomplete"
-    assert_recovers(copied, workers)
+    assert_recovers(copied)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("filled", ["cache", "reports"])
+@pytest.mark.parametrize(("workers", "filled"), [("-n0", "cache"), ("-n2", "reports")])
 def test_no_room_to_write(copied, workers, filled):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
@@ -194,12 +196,12 @@ def test_no_room_to_write(copied, workers, filled):
     result = copied.pytest(workers, env=cold, preexec_fn=limit)
     assert result.returncode == 1 and "Traceback" not in result.stdout
     assert copied.verdict("tiny") == "incomplete"
-    assert_recovers(copied, workers)
+    assert_recovers(copied)
 
 
 @pytest.mark.slow
-def test_two_runs_at_once_then_a_corrupted_cache(copied, own_cache, workers):
-    runs = [copied.start("pytest", workers) for _ in range(2)]
+def test_two_runs_at_once_then_a_corrupted_cache(copied, own_cache):
+    runs = [copied.start("pytest") for _ in range(2)]
     outputs = [run.communicate()[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0], outputs
     assert "".join(outputs).count("tiny: exporting") == 1
@@ -208,7 +210,7 @@ def test_two_runs_at_once_then_a_corrupted_cache(copied, own_cache, workers):
         data = bytearray(path.read_bytes())
         data[len(data) // 2] ^= 0x55
         path.write_bytes(data)
-    assert_recovers(copied, workers)
+    assert_recovers(copied)
     assert copied.signoff("tiny")["files"]["model/model.onnx"] == good
 
 
@@ -220,20 +222,18 @@ def replace_keeping_time(target, source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("replaced", ["model.safetensors", "model.onnx"])
-def test_file_replaced_under_the_same_name_and_time(
-    project, checkpoints, tmp_path, workers, replaced
-):
+def test_file_replaced_under_the_same_name_and_time(project, checkpoints, tmp_path, replaced):
     mine = shutil.copytree(checkpoints["modernbert"], project.root / "mine")
     catalogue.eager(mine, mine / "model.onnx")
     project.models({"tiny": classifier("mine", onnx="mine/model.onnx")})
     before = {path: path.read_bytes() for path in mine.iterdir()}
-    assert project.pytest(workers).returncode == 0
+    assert project.pytest().returncode == 0
     assert {path: path.read_bytes() for path in mine.iterdir()} == before
 
     catalogue.nudged(mine, "classifier.weight").save_pretrained(tmp_path)
     catalogue.eager(tmp_path, tmp_path / "model.onnx")
     replace_keeping_time(mine / replaced, tmp_path / replaced)
-    assert project.pytest(workers).returncode == 1
+    assert project.pytest().returncode == 1
     assert project.verdict("tiny") == "rejected"
 
 

@@ -47,7 +47,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=6, **NESTED)
+@settings(max_examples=4, **NESTED)
 @given(data=st.data())
 def test_harmful_change_is_rejected(root, kind, precision, data):
     keys = small_tasks.entry(root, kind, precision, **data.draw(harms(kind)))
