@@ -181,7 +181,7 @@ def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:
         for key, value in inputs.items():
             path = entry.path(value).resolve() if value else reports
             for folder in rewritten:
-                in_place = key == "onnx" and folder / "model" in (path, path.parent)
+                in_place = key == "onnx" and path in (folder / "model", folder / "model/model.onnx")
                 if path.is_relative_to(folder) and not in_place and path.exists():
                     raise WouldBeLost(
                         f"{entry.where(key)}: {path} is inside {folder}, which this run rewrites. "

@@ -11,10 +11,10 @@ import subprocess
 import sys
 from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 HERE = str(Path(__file__).parent)
+_POPEN = subprocess.Popen
 
 
 @cache
@@ -71,5 +71,10 @@ class Forked:
 
 
 def exporters_forked(context=None):
-    stand_in = SimpleNamespace(Popen=partial(Forked, context=context), PIPE=subprocess.PIPE)
-    return mock.patch("qualify.candidate.artifact.subprocess", stand_in)
+    class Popen(_POPEN):
+        def __new__(cls, command, *args, **options):
+            if command[-1] == "qualify.candidate.exporters":
+                return Forked(command, context=context, **options)
+            return super().__new__(cls)
+
+    return mock.patch("subprocess.Popen", Popen)

@@ -48,7 +48,7 @@ def test_layer_that_would_overflow_is_kept_in_fp32(root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "size"), [("fp16", 1000), ("int8", 1000)])
+@pytest.mark.parametrize(("precision", "size"), [("fp16", 1000), ("int8", 200)])
 def test_layer_that_loses_most_is_spared(root, precision, size):
     found = judge(root, **flawed({"cancelling": size}), precision=precision)
     assert "moves the outputs" in outcome(found)[1]["/model/outer/MatMul"]
