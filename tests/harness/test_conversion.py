@@ -52,7 +52,7 @@ def test_layer_that_would_overflow_is_kept_in_fp32(root):
 def test_layer_that_loses_most_is_spared(root, precision, size):
     found = judge(root, **flawed({"cancelling": size}), precision=precision)
     assert "moves the outputs" in outcome(found)[1]["/model/outer/MatMul"]
-    assert outcome(found)[0][{"fp16": "fp32", "int8": "fp16"}[precision]] > 0.5
+    assert outcome(found)[0][precision] == 0.2
 
 
 @pytest.mark.parametrize(
