@@ -1,6 +1,7 @@
 """Labels that are more than a word: tags, answers, boxes and masks, in the field's own formats."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -90,6 +91,8 @@ class Annotations:
             for item in data["annotations"]:
                 left, top, width, height = map(float, item["bbox"])
                 box = [left, top, left + width, top + height]
+                if not all(map(math.isfinite, box)):
+                    raise ValueError(f"image {item['image_id']} has the box {item['bbox']}")
                 own = {
                     "label": names[item["category_id"]],
                     "box": box,

@@ -12,6 +12,8 @@ from project import classifier
 
 from qualify.reference.hub import Request, Unavailable, fetch
 
+pytestmark = pytest.mark.slow
+
 POINTER = "version https://git-lfs.github.com/entry/v1\noid sha256:0\nsize 1\n"
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from catalogue import CATALOGUE
 
+pytestmark = pytest.mark.slow
+
 FAULTS = [name for name, item in CATALOGUE.items() if item.phrases]
 
 

@@ -16,6 +16,8 @@ from tiny import SIZES, VOCABULARY, tokenizer
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner
 from qualify.portable.runners.runner import RuntimeFault
 
+pytestmark = pytest.mark.slow
+
 GUESSES = ("axes dynamic", "axis is fixed", "was frozen", "not in the file", "is wrong:")
 
 

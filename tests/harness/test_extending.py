@@ -126,6 +126,7 @@ def judged(new_project, checkpoints):
     return project
 
 
+@pytest.mark.slow
 def test_task_with_two_ranged_axes_is_explored_along_both(judged):
     judged.assert_qualified("heat")
     shapes = judged.signoff("heat")["shapes"]
@@ -134,6 +135,7 @@ def test_task_with_two_ranged_axes_is_explored_along_both(judged):
     judged.assert_rejected("wide", "fails at width 32; 31 and 33 pass")
 
 
+@pytest.mark.slow
 def test_own_decision_works_in_the_replay(judged, tmp_path):
     def replay(patch):
         blocked = "import sys; sys.modules.update(torch=None, qualify=None, heat=None)"
@@ -152,12 +154,14 @@ def test_own_decision_works_in_the_replay(judged, tmp_path):
     assert "PyTorch decides at the bottom, ONNX at the top" in " ".join(upside_down["reasons"])
 
 
+@pytest.mark.slow
 def test_decision_that_the_device_cannot_run_is_refused_on_the_host(judged):
     assert judged.verdict("torchy") == "incomplete"
     assert "Torchy cannot go to the device" in judged.told("torchy")
     assert "import torch" in judged.told("torchy")
 
 
+@pytest.mark.slow
 def test_subclass_of_a_built_in_task_keeps_its_tokenizer_samples_and_options(judged):
     judged.assert_qualified("softmax")
     signoff = judged.signoff("softmax")
@@ -167,6 +171,7 @@ def test_subclass_of_a_built_in_task_keeps_its_tokenizer_samples_and_options(jud
     assert "options: unknown key 'layer'" in judged.told("bad-option")
 
 
+@pytest.mark.slow
 def test_check_that_does_not_apply_says_so_in_every_report(judged):
     reason = "there is no table of tokens to compare"
     (test,) = [test for test in judged.signoff("heat")["tests"] if "rare_tokens" in test["id"]]
@@ -186,7 +191,7 @@ def test_suite_and_built_in_tasks_use_only_public_names(file):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("qualify"):
             names = {alias.name for alias in node.names} - {"Row"}
             # A task of several files is described in private terms.
-            inside = ("qualify.tasks", "qualify.calls", "qualify.portable")
+            inside = ("qualify.tasks", "qualify.calls", "qualify.errors", "qualify.portable")
             allowed = file not in SUITE and node.module.startswith(inside)
             assert allowed or names <= set(qualify.__all__)
         if file in SUITE and isinstance(node, ast.Attribute | ast.arg):

@@ -356,11 +356,12 @@ COCO_FILE["categories"] = [{"id": 0, "name": "unicorn"}]
             "row 3 has a label that is no number",
         ),
         ("detr", "a.json", json.dumps(COCO_FILE), {"min_map": 0}, "0.png has the label 'unicorn'"),
+        ("detr", "a.json", json.dumps(COCO_FILE).replace("9", "NaN"), {"min_map": 0}, "the box"),
         ("detr", "a/0.txt", "0 5 5 9 9", {"min_map": 0}, "0.txt, whose line 1 is not a class"),
         ("segformer", "a/0.png", np.full((50, 120), 9), {"min_miou": 0}, "has class 9 in 0.png"),
         ("segformer", "a/0.png", np.zeros((8, 8)), {"min_miou": 0}, "at its picture's size"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_labels_that_do_not_fit_stop_before_the_model_loads(
     tmp_path, checkpoints, monkeypatch, kind, file, text, keys, phrase

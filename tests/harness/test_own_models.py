@@ -15,6 +15,8 @@ from qualify.portable.replay import main as replay
 from qualify.portable.replay.plan import ReplayPlan
 from qualify.portable.replay.saved_cases import unpack
 
+pytestmark = pytest.mark.slow
+
 
 def assert_qualifies(root, **keys):
     found = judge(root, **keys)

@@ -10,6 +10,8 @@ from test_mutations import from_length
 
 from qualify.evidence import Criteria, FileUnderTest
 
+pytestmark = pytest.mark.slow
+
 
 def times(*factors):
     return lambda y, x: y * torch.tensor(factors, dtype=y.dtype)
