@@ -123,6 +123,7 @@ def test_file_that_is_partly_in_fp16_can_be_halved_for_the_comparison():
 @pytest.fixture(scope="module")
 def family(new_project, checkpoints):
     project = new_project()
+    project.env["QUALIFY_CACHE"] = str(project.root / ".cache")  # Its exports are counted.
     words = np.random.default_rng(0).choice(["ok", "word", "a", "the", "it", "is"], (90, 9))
     samples = project.write("samples.txt", "\n".join(map(" ".join, words)))
     keys = classifier(checkpoints["bert"], samples=samples, runtime="tensorrt")

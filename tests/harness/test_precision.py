@@ -122,7 +122,7 @@ def test_fp32_file_built_with_the_fp16_flag(judged):
     assert "--fp16" in signoff["trtexec"] and "--stronglyTyped" not in signoff["trtexec"]
     judged.assert_qualified("no-flag")
     for name, covered in (("no-flag", False), ("flag-18", True)):
-        assert ("does not cover an engine built with --fp16" in judged.caveats(name)) != covered
+        assert ("An engine built with --fp16 is not covered" in judged.caveats(name)) != covered
 
 
 def test_typed_build_keeps_the_fp32_parts(judged):
