@@ -92,8 +92,8 @@ class Marking:
         names = self._names if self._kind == "class" else []
         classes = Classes(self._entry, names, (row.sample.label for row in rows))
         answers = [self._answer(row, classes) for row in rows]
-        self._labelled = [answer for answer in answers if answer and answer.label is not None]
-        self._strangers = sorted({str(a.label) for a in self._labelled if names} - {*names})
+        self.labelled = [answer for answer in answers if answer and answer.label is not None]
+        self._strangers = sorted({str(a.label) for a in self.labelled if names} - {*names})
         plain = [answer and answer.label for answer in answers]
         labels, self._misfit = plain, None
         if self._kind not in ("class", "text"):
@@ -189,15 +189,11 @@ class Marking:
         if found.labelled < min(LEAST_LABELS, self._bare):
             few = f"{self._bare} samples have no label, and only {found.labelled} have one."
             raise Unjudged(title, [few])
-        if self._strangers and all(row.label in self._strangers for row in self._labelled):
+        if self._strangers and all(row.label in self._strangers for row in self.labelled):
             ours, theirs = (", ".join(names[:6]) for names in (self._names, self._strangers))
             advice = "Use the model's names or their numbers, or set id2label in its config.json."
             raise Unjudged(title, [f"The labels are {theirs}; the model's are {ours}.", advice])
         return found
-
-    @property
-    def labelled(self) -> list[Answer]:
-        return self._labelled
 
     def assert_meets(self, key: str, bound: float) -> None:
         found = self.figure(key)
@@ -210,7 +206,7 @@ class Marking:
         blame = "the export loses it" if meets(found.pytorch) else "the model itself falls short"
         title = f"{heading(metric.title)} is {theirs} on {found.labelled} samples"
         if not meets(found.onnx):
-            worst = worst_first(metric, self.marks[found.name], self._labelled)
+            worst = worst_first(metric, self.marks[found.name], self.labelled)
             assert_that(
                 False, f"{title}; `{key}` is {mark}", f"PyTorch's is {ours}, so {blame}.", *worst
             )

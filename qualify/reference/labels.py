@@ -38,7 +38,7 @@ class Labels:
     ) -> None:
         """`kind` is that of the model's answers, and `names` are its classes, if it has any."""
         self._entry, self._kind, self._names = entry, kind, list(names)
-        rows = [_listed(sample.label) for sample in samples if sample.label]
+        rows = (_listed(sample.label) for sample in samples if sample.label)
         self._flagged = kind == "classes" and _are_flags(rows, len(names))
         self._classes = Classes(entry, names, (n for s in samples for n in self._class_names(s)))
         settings = read_json((checkpoint.tokenizer or checkpoint.path) / "preprocessor_config.json")
@@ -115,10 +115,9 @@ class Labels:
             raise self.misfit(sample, f"is {size}, and {file.name} is {mask.shape}. {form}")
         if self._from_one:  # As the checkpoint's processor reads masks: 0 is ignored.
             mask = np.where((mask == 0) | (mask == IGNORED), IGNORED, mask - 1)
-        if (top := mask[mask != IGNORED].max(initial=0)) >= max(
-            len(self._names), 2
-        ) and self._names:
-            classes = f"the model's classes are 0 to {max(len(self._names), 2) - 1}"
+        top, last = mask[mask != IGNORED].max(initial=0), max(len(self._names), 2) - 1
+        if self._names and top > last:
+            classes = f"the model's classes are 0 to {last}"
             raise self.misfit(sample, f"has class {top} in {file.name}, and {classes}. Mend it.")
         return packed(mask)
 
@@ -135,7 +134,7 @@ def _flags(row: list[str], classes: int) -> list[bool]:
     return [_FLAGS[item.lower()] for item in row] if fits else []
 
 
-def _are_flags(rows: list[list[str]], classes: int) -> bool:
+def _are_flags(rows: Iterable[list[str]], classes: int) -> bool:
     """The whole file decides, since `0, 1` could also be the first two classes."""
     flagged = [flags for row in rows if (flags := _flags(row, classes))]
     return any(flags not in ([False], [False, True]) for flags in flagged)

@@ -8,11 +8,18 @@ import numpy as np
 
 from qualify import Decision
 from qualify.task import Axis, Row
-from qualify.tasks._shared.audio import SPEECH, known_recording, make_audio, read_audio
+from qualify.tasks._shared.audio import (
+    SPEECH,
+    extractor_differences,
+    known_recording,
+    make_audio,
+    read_audio,
+)
 from qualify.tasks._shared.scores import ScoresTask
 
 _TIME = ("batch", "time")
 _DEFAULT_FRAMES = 500
+_SETTINGS = ("sampling_rate", "do_normalize", "padding_value", "return_attention_mask")
 _GAINS = {"loud": 1e3, "quiet": 1e-4}
 
 
@@ -116,10 +123,7 @@ class Ctc(ScoresTask):
         problems = []
         if any(folder.glob("*processor_config.json")):
             saved = self._pretrained("AutoFeatureExtractor", folder)
-            for key in ("sampling_rate", "do_normalize", "padding_value", "return_attention_mask"):
-                theirs, ours = getattr(saved, key, None), getattr(self._extractor, key, None)
-                if theirs != ours:
-                    problems.append(f"its {key} is {theirs!r}; the checkpoint's is {ours!r}")
+            problems += extractor_differences(saved, self._extractor, _SETTINGS)
         if (folder / "vocab.json").is_file():
             saved = self._pretrained("AutoTokenizer", folder, config=self._config)
             if saved.convert_ids_to_tokens(list(range(len(self.labels)))) != self.labels:

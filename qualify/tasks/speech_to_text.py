@@ -9,7 +9,13 @@ import numpy as np
 from qualify.calls import STEPS
 from qualify.portable.runners.decoding import NEXT
 from qualify.task import Axis, Output, Row
-from qualify.tasks._shared.audio import SPEECH, known_recording, make_audio, read_audio
+from qualify.tasks._shared.audio import (
+    SPEECH,
+    extractor_differences,
+    known_recording,
+    make_audio,
+    read_audio,
+)
 from qualify.tasks._shared.generation import DECODER_PROMPT, GenerationTask
 from qualify.tasks._shared.text import sentences
 
@@ -119,9 +125,7 @@ class SpeechToText(GenerationTask):
         problems = []
         if any(folder.glob("*processor_config.json")):
             saved = self._pretrained("AutoFeatureExtractor", folder)
-            for key in _SETTINGS:
-                if (theirs := getattr(saved, key, None)) != (ours := getattr(self._extractor, key)):
-                    problems.append(f"its {key} is {theirs!r}; the checkpoint's is {ours!r}")
+            problems += extractor_differences(saved, self._extractor, _SETTINGS)
         if any(folder.glob("tokenizer*.json")):
             saved = self._pretrained("AutoTokenizer", folder, config=self._config)
             if saved.get_vocab() != self._tokenizer.get_vocab():

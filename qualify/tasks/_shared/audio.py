@@ -51,6 +51,16 @@ def known_recording(wave: np.ndarray, rate: int) -> tuple[str, bytes, Any]:
     return "input.wav", stream.getvalue(), samples
 
 
+def extractor_differences(saved: Any, own: Any, keys: tuple[str, ...]) -> list[str]:
+    """Where a saved feature extractor departs from the checkpoint's."""
+    each = ((key, getattr(saved, key, None), getattr(own, key, None)) for key in keys)
+    return [
+        f"its {key} is {theirs!r}; the checkpoint's is {ours!r}"
+        for key, theirs, ours in each
+        if theirs != ours
+    ]
+
+
 def make_audio(
     content: str, length: int, speech: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
