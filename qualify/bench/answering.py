@@ -9,7 +9,7 @@ import numpy as np
 
 from qualify.bench import generation
 from qualify.bench.bench import Bench
-from qualify.bench.plan import size_of
+from qualify.bench.plan import text_length
 from qualify.cache.digest import digest
 from qualify.cache.keys import about_file, own_code
 from qualify.cases.batches import Batch
@@ -109,7 +109,7 @@ def said(
 def said_by_both(bench: Bench, samples: list[Sample]) -> list[tuple[Said, Said]]:
     """With nothing compared in depth. Every precision of one checkpoint shares PyTorch's side."""
     reference, told = bench.reference, time.monotonic()
-    order = sorted(range(len(samples)), key=lambda at: size_of(samples[at]))
+    order = sorted(range(len(samples)), key=lambda at: text_length(samples[at]))
     sides: dict[bool, list[Said]] = {False: [], True: []}
     file = digest(about_file(bench.candidate.artifact.hashes, bench.entry.as_written))
     for at in range(0, len(samples), _CACHED_TOGETHER):

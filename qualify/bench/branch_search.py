@@ -27,7 +27,7 @@ class Found:
 def search(reference: Reference) -> Found:
     runs, space, entry = reference.runs, reference.space, reference.entry
     starts = [space.ragged(space.example(2, 19))]
-    if ":" in entry.task or entry.trust_remote_code:  # Such code may branch at only some sizes.
+    if entry.runs_own_code:  # Such code may branch at only some sizes.
         starts.append(Case(space.nearest(next(space.corners()))))
         starts.append(space.ragged(space.within(space.largest, space.allowance)))
     found, met = Found(), dict[str, tuple[Case, Pass]]()

@@ -1,14 +1,14 @@
 """The cases that one model is tried on. `cases`, `token_cases` and `sweep` are public."""
 
-import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 from qualify.bench import analysis, branch_search
 from qualify.candidate.candidate import Candidate
 from qualify.cases import boundaries, sweep
 from qualify.cases.case import Case, case_id
+from qualify.cases.sweep import Draw
 from qualify.config.samples import Sample
-from qualify.errors import Failure, suggest
+from qualify.errors import suggest
 from qualify.evidence import OneWayBranch
 from qualify.reference.reference import Reference
 from qualify.regimes.choosing import regime_cases
@@ -39,7 +39,12 @@ class Plan:
         def drawn(case: Case) -> bool:
             return fails(*self._named("sweep", [case]))
 
-        return sweep.find_failure(self._reference.space, self._run.depth, self._run.seed, drawn)
+        return sweep.find_failure(self._draw, drawn)
+
+    def standard_cases(self) -> list[Case]:
+        """Those that a healthy file is run on, about in the order of the tests."""
+        groups = (*self._given.values(), *self._planned.values(), sweep.drawn(self._draw))
+        return [case for group in groups for case in group]
 
     def group(self, name: str) -> list[Case]:
         if name == "small":
@@ -88,13 +93,22 @@ class Plan:
         saved = [self._run.saved_case] if self._run.saved_case else []
         return {"samples": [case for case, _ in self.sample_batches], "saved": saved}
 
+    @property
+    def _lean(self) -> bool:
+        """With every path known and run, costly guesses at special sizes add nothing."""
+        return self._run.depth == "standard" and not self._regimes.gaps
+
+    @property
+    def _draw(self) -> Draw:
+        return Draw(self._reference.space, self._run.depth, self._run.seed, self._lean)
+
     @step
     def _planned(self) -> dict[str, list[Case]]:
-        space, depth, found = self._reference.space, self._run.depth, self._regimes()
-        groups = boundaries.plan(space, depth, self._policy.exact, lean=not found.gaps)
+        space, found = self._reference.space, self._regimes
+        groups = boundaries.plan(space, self._run.depth, self._policy.exact, self._lean)
         groups["regimes"] = list(regime_cases(space, found, self._reference.facts.has_mask))
         groups["device-only"] = []
-        if depth == "standard" and not found.gaps and self._reference.facts.rows_independent:
+        if self._lean and self._reference.facts.rows_independent:
             # More rows in the same regime show nothing new here, but they can on a GPU.
             corners = groups["many-long"]
             shapes = (space.within(dict(case.shape), 2 * space.allowance) for case in corners)
@@ -102,6 +116,7 @@ class Plan:
             groups["device-only"] = [case for case in corners if case not in groups["many-long"]]
         return groups
 
+    @step
     def _regimes(self) -> Regimes:
         if self._run.depth == "smoke":
             return Regimes()
@@ -122,28 +137,11 @@ class Plan:
         rows = self._reference.samples_in_a_batch
         used = list(self._reference.samples.used[: 9 if self._run.depth == "smoke" else None])
         # A quantised file is judged on these batches, so they keep their heavy padding.
-        rest = used[1:] if self._policy.quantised else sorted(used[1:], key=size_of)
+        rest = used[1:] if self._policy.quantised else sorted(used[1:], key=text_length)
         groups = [used[:1], *(rest[at : at + rows] for at in range(0, len(rest), rows))]
         return [(Case(inputs=[item.value for item in group]), group) for group in groups if group]
 
-    def references(self) -> Generator[object]:
-        """Compute what the tests will ask of PyTorch, a case at a time, leaving a core free."""
-        reference, run = self._reference, self._run
-        reference.model.threads = max(1, run.threads - 1)
-        try:
-            yield reference.facts
-            yield self._planned
-            yield self._branches
-            drawn = sweep.drawn(reference.space, run.depth, run.seed)
-            groups = (*self._planned.values(), *self._given.values(), drawn)
-            for case in (case for group in groups for case in group):
-                with contextlib.suppress(Failure):  # The test that needs the case reports it.
-                    reference.runs.expect(reference.runs.batch(case))
-                yield case
-        finally:
-            reference.model.threads = run.threads
 
-
-def size_of(sample: Sample) -> int:
+def text_length(sample: Sample) -> int:
     value = sample.value
     return len(str(value)) if isinstance(value, str | list | tuple | dict) else 0

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ class Memo:
         self._before_write = before_write
         self.folder = folder
         self._fresh = fresh
-        self._written: set[str] = set()
+        self._writer = uuid.uuid4().hex  # A fresh run reads only what it, or a fork of it, wrote.
         self._room = MOST_ENTRY_BYTES - size_of(folder)
 
     def value(self, key: Any, kind: type[T], compute: Callable[[], T]) -> T:
@@ -43,21 +44,19 @@ class Memo:
     def arrays(self, key: Any, compute: Callable[[], tuple[Any, Arrays]]) -> tuple[Any, Arrays]:
         name = digest(key)
         path = self.folder / f"{name}.npz"
-        if not self._fresh or name in self._written:
-            # The archive's checksums turn any damage into an exception, and so into a miss.
-            with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as archive:
-                stored, data, names = json.loads(archive["header"].tobytes())
-                if stored == name:
-                    return data, {key: archive[f"arr_{at}"] for at, key in enumerate(names)}
+        # The archive's checksums turn any damage into an exception, and so into a miss.
+        with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as archive:
+            stored, writer, data, names = json.loads(archive["header"].tobytes())
+            if stored == name and (writer == self._writer or not self._fresh):
+                return data, {key: archive[f"arr_{at}"] for at, key in enumerate(names)}
         data, arrays = compute()
         size = sum(array.nbytes for array in arrays.values())
         if not size or size <= min(MOST_RESULT_BYTES, self._room):
             stream = io.BytesIO()
-            header = json.dumps([name, data, list(arrays)]).encode()
+            header = json.dumps([name, self._writer, data, list(arrays)]).encode()
             np.savez(stream, *arrays.values(), header=np.frombuffer(header, np.uint8))
             with contextlib.suppress(OSError):  # A full disk costs only time here.
                 self._before_write()
                 write_atomic(path, stream.getvalue())
-                self._written.add(name)
                 self._room -= size
         return data, arrays

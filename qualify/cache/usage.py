@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 from qualify.cache.cache import Cache
 from qualify.portable.files import sha256, write_json
 
+OWN_THREAD = "qualify"  # What a thread of this name reads is no part of any task.
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "PIL", "laya", "peft", "timm")
 _OF_TESTS = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 _IRRELEVANT = (
@@ -31,7 +33,8 @@ _watching: list[bool] = []
 
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if reads and _watching[1:] and isinstance(arguments[0], str | os.PathLike):
+    watched = reads and _watching[1:] and isinstance(arguments[0], str | os.PathLike)
+    if watched and not threading.current_thread().name.startswith(OWN_THREAD):
         _opened.add(os.path.abspath(arguments[0]))
 
 

@@ -190,7 +190,7 @@ def cached(slot: Path) -> Artifact | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         record = json.loads((slot / "manifest.json").read_bytes())
         intact = record.pop("check") == digest(record)
-        found = {name: known_hash(slot / "model" / name, slot) for name in record["hashes"]}
+        found = {name: known_hash(slot / "model" / name, slot.parent) for name in record["hashes"]}
         if intact and found == record["hashes"]:
             return _artifact(
                 slot,

@@ -22,6 +22,7 @@ from qualify.errors import Failure, brief
 from qualify.evidence import Origin
 from qualify.graph import editing
 from qualify.lifetime import exit_with_parent
+from qualify.memory import long_lived
 from qualify.portable.arrays import Shape
 from qualify.reference.call_facts import Tensor
 from qualify.reference.checkpoint import Checkpoint
@@ -30,9 +31,10 @@ from qualify.task import Task
 
 
 def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folder: Path) -> Origin:
-    import torch
+    with long_lived():
+        import torch
 
-    task, model = load(entry, checkpoint)
+        task, model = load(entry, checkpoint)
     _fold_parametrizations(model)
     space, exporter = Space.of(task), settings.exporter or task.preferred_exporter
     with torch.no_grad():

@@ -85,8 +85,11 @@ class Form:
     def _open(self, part: str, optimise: bool) -> Runner:
         if self.unrounded or (self.policy.quantised and not optimise):
             return self.open_copy(self.graph(part, simulated=False)[0])
+        options = session_options(self._threads, optimise)
+        if not optimise:  # It serves two small cases, so arranging its weights would not pay.
+            options.add_session_config_entry("session.disable_prepacking", "1")
         try:
-            return OnnxRuntimeRunner(self._paths[part], session_options(self._threads, optimise))
+            return OnnxRuntimeRunner(self._paths[part], options)
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
             which = self._paths[part].name if len(self._paths) > 1 else "the file"

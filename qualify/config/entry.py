@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from qualify.config.keys import GATES, EntryKeys
+from qualify.config.keys import GATES, TASKS, EntryKeys
 from qualify.config.targets import Target
 from qualify.config.toml_lines import toml
 from qualify.portable.judge.policy import FP32, POLICIES, Policy
@@ -28,6 +28,11 @@ class Entry(EntryKeys):
 
     def path(self, relative: str) -> Path:
         return self.file.parent / Path(relative).expanduser()
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether a task of the user's, or the checkpoint's code, comes in."""
+        return self.task not in TASKS or self.trust_remote_code
 
     @property
     def supplied(self) -> Path | None:

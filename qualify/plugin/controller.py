@@ -43,17 +43,17 @@ class Controller:
         self._closed, self._reserved = False, contextlib.ExitStack()
         self._runs_tests = not only_looks(config.option)
         self._crashes: list[str] = []
-        self._reserve = [
-            bytes(_RESERVE_BYTES)
-        ]  # Given up when memory runs out, to write the reports.
+        # Given up when memory runs out, to write the reports.
+        self._reserve = [bytes(_RESERVE_BYTES)]
 
     def _ledger(self, model: str) -> Ledger:
         with self._lock:
             if model not in self._ledgers:
                 settings = self._settings
                 folder = settings.reports / model
+                notes = None if self._config.option.fresh else settings.cache.root
                 self._ledgers[model] = Ledger(
-                    settings.entries[model], folder, settings.depth, settings.seed
+                    settings.entries[model], folder, settings.depth, settings.seed, notes
                 )
                 begin(self._ledgers[model])
                 if aside := self._ledgers[model].aside:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +10,7 @@ import pytest
 
 import qualify
 from qualify.errors import Failure, not_the_files_fault
+from qualify.memory import give_back
 
 if TYPE_CHECKING:
     from qualify import Candidate, Entry, Export, HostBuild, Plan, Reference
@@ -27,9 +26,7 @@ def _until_teardown(built: T) -> Iterator[T]:
     """Give its memory back before the next model loads, whatever still refers to it."""
     yield built
     vars(built).clear()
-    gc.collect()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    give_back()
 
 
 @pytest.fixture(scope="session")
@@ -49,10 +46,12 @@ def qualify_reference(request: pytest.FixtureRequest, qualify_entry: Entry) -> I
 @pytest.fixture(scope="session")
 def qualify_file(qualify_reference: Reference) -> Iterator[Candidate]:
     """The ONNX file, exported or supplied."""
-    ahead = qualify.Plan(qualify_reference).references()
-    with not_the_files_fault(), contextlib.closing(ahead):
-        candidate = qualify.Candidate(qualify_reference, meanwhile=ahead)
-    yield from _until_teardown(candidate)
+    from qualify.bench.ahead import Ahead
+
+    with contextlib.closing(Ahead(qualify_reference)) as ahead:
+        with not_the_files_fault(), contextlib.closing(ahead.steps()) as meanwhile:
+            candidate = qualify.Candidate(qualify_reference, meanwhile)
+        yield from _until_teardown(candidate)
 
 
 @pytest.fixture(scope="session")

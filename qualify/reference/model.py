@@ -13,8 +13,8 @@ from qualify.calls import in_order
 from qualify.cases.batches import Batch, build_batch
 from qualify.cases.case import Case
 from qualify.config.entry import Entry
-from qualify.config.keys import TASKS
 from qualify.errors import Failure, Unjudged, brief, raise_if_the_machines_fault
+from qualify.memory import long_lived
 from qualify.portable.arrays import Arrays, Shape, describe_shape
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.facts import probe_batch
@@ -35,7 +35,7 @@ class Model:
         self._inputs: set[str] = set()
         self.checkpoint = found = checkpoint
         # A checkpoint's own files say all about it, unless other code comes in.
-        open_ended = entry.task not in TASKS or entry.trust_remote_code
+        open_ended = entry.runs_own_code
         self._task_module = entry.task.partition(":")[0] if open_ended else None
         key = reference_key(entry, found.digest, fingerprint(self.module) if open_ended else "")
         if open_ended:
@@ -58,7 +58,8 @@ class Model:
     @step
     def _loaded(self) -> tuple[Task, Any]:
         self._run.progress("loading the PyTorch reference")
-        return load(self._entry, self.checkpoint)
+        with long_lived():
+            return load(self._entry, self.checkpoint)
 
     @property
     def task(self) -> Task:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from qualify.errors import brief
+from qualify.lifetime import detach
 from qualify.portable.arrays import Arrays, describe_shape
 from qualify.regimes.expressions import OPERATIONS, Grid, Number, Unknown, op, values_of
 from qualify.regimes.reading import Reading
@@ -48,8 +49,7 @@ def read_model(task: Task, model: Any, example: Arrays, grid: Grid, allowed: np.
     from qualify.regimes import symbolic
 
     def work() -> None:
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        detach()
         found = Reading("PyTorch")
         try:
             for _ in _explore(symbolic.Runs(task, model, example), grid, allowed, found):

@@ -1,6 +1,5 @@
 """The files that go to the device: the model, its cases and replay.pyz."""
 
-import hashlib
 import io
 import os
 import zipfile
@@ -8,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from qualify import portable
+from qualify.cache.known_hashes import known_hash
 from qualify.evidence import Answers, BundleFile, FileUnderTest, Gap
 from qualify.portable.files import ANSWERS, FORMAT, hash_folder, sha256, write_atomic, write_json
 from qualify.portable.replay.plan import SavedCase
@@ -42,13 +42,14 @@ def _stage_model(ledger: Ledger) -> dict[str, str]:
     file = ledger.evidence.last(FileUnderTest)
     sources = {name: Path(path) for name, path in file.sources.items()} if file else {}
     for name, digest in file.hashes.items() if file else ():
-        source, target, staged = sources[name], folder / name, ledger.staging / "model" / name
+        source, target = sources[name], folder / name
         if target.exists():
             # The copy must be right, and the user's own file must not have moved on either.
             copies = {target, source} if ledger.entry.onnx else {target}
             intact = all(copy.is_file() and sha256(copy) == digest for copy in copies)
         else:
-            intact = source.is_file() and _copy(source, staged) == digest
+            still = source.is_file() and known_hash(source, ledger.hash_notes)
+            intact = still == digest and ledger.copies[name].result() == digest
         if intact:
             hashes[f"model/{name}"] = digest
         else:
@@ -56,18 +57,6 @@ def _stage_model(ledger: Ledger) -> dict[str, str]:
     if holds_own_input(ledger.entry, ledger.folder):
         hashes = {f"model/{name}": digest for name, digest in hash_folder(folder).items()} | hashes
     return hashes
-
-
-def _copy(source: Path, target: Path) -> str:
-    """Copy, and hash the very bytes that were copied."""
-    if source == target:
-        return sha256(source)
-    digest = hashlib.sha256()
-    with source.open("rb") as reader, target.open("wb") as writer:
-        while block := reader.read(1 << 20):
-            digest.update(block)
-            writer.write(block)
-    return digest.hexdigest()
 
 
 def replay_archive() -> bytes:

@@ -27,15 +27,15 @@ def set_aside(folder: Path, model_stays: bool) -> Path | None:
             shutil.copytree(path, aside / path.name)
         else:
             shutil.move(path, aside / path.name)
-    _prune(shelf_of(folder))
+    prune(folder, newest=1)
     return aside if aside.exists() else None
 
 
-def _prune(shelf: Path) -> None:
+def prune(folder: Path, newest: int | None = None) -> None:
     """The last qualified bundle stays, since it may be the one in service."""
-    bundles = numbered_folders(shelf)
+    bundles = numbered_folders(shelf_of(folder))
     last_good = next((b for b in bundles if signoff_in(b).get("verdict") == "qualified"), None)
-    for bundle in bundles:
+    for bundle in bundles[:newest]:
         with contextlib.suppress(OSError):
             if bundle != last_good and is_replaceable(bundle):
                 shutil.rmtree(bundle)

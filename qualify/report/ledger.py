@@ -1,14 +1,21 @@
 """Gathers one model's records, and stages the files that come with them."""
 
+import hashlib
 import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
+from qualify.cache.usage import OWN_THREAD
 from qualify.config.entry import Entry
 from qualify.evidence import BundleFile, Evidence, FileUnderTest, Gap, Record
-from qualify.portable.files import stays_inside, write_atomic
+from qualify.portable.files import sha256, stays_inside, write_atomic
 from qualify.portable.replay.plan import SavedCase
 from qualify.run import FailureFile
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,13 +27,25 @@ class Chunk:
 
 
 class Ledger:
-    def __init__(self, entry: Entry, folder: Path, depth: str, seed: int) -> None:
+    def __init__(
+        self, entry: Entry, folder: Path, depth: str, seed: int, hash_notes: Path | None = None
+    ) -> None:
         self.entry, self.folder, self.depth, self.seed = entry, folder, depth, seed
+        self.hash_notes = hash_notes
         self.staging = folder / f".partial-{os.getpid()}"
         self.cleared = False  # Whether the last bundle is out of the way.
         self.aside: Path | None = None  # Where it went.
         self.device_kept = False
+        self.copies: dict[str, Future[str]] = {}  # The hash of each staged file of the model.
         self._records: list[Record] = []
+        self._thread = ThreadPoolExecutor(1, OWN_THREAD)
+
+    def meanwhile(self, chore: Callable[..., T], *arguments: Path) -> Future[T]:
+        """Work on large files is done in turn, beside the tests."""
+        return self._thread.submit(chore, *arguments)
+
+    def wait(self) -> None:
+        self.meanwhile(lambda: None).result()
 
     @property
     def evidence(self) -> Evidence:
@@ -57,6 +76,11 @@ class Ledger:
                     self.add(Gap(f"a worker's {self.entry.file.name} differs from this one"))
                 sent = {name: str(self._staged(f"model/{name}")) for name in message.hashes}
                 message = replace(message, sources=message.sources or sent)
+                self.copies = {
+                    name: self.meanwhile(_copy, Path(source), Path(sent[name]))
+                    for name, source in message.sources.items()
+                    if self.cleared and not (self.folder / "model" / name).exists()
+                }
         self._records.append(message)
 
     def _staged(self, name: str) -> Path:
@@ -64,3 +88,15 @@ class Ledger:
             raise OSError(f"{name!r} is not a path inside the bundle")
         (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
         return self.staging / name
+
+
+def _copy(source: Path, target: Path) -> str:
+    """Copy, and hash the very bytes that were copied."""
+    if source == target:
+        return sha256(source)
+    digest = hashlib.sha256()
+    with source.open("rb") as reader, target.open("wb") as writer:
+        while block := reader.read(1 << 20):
+            digest.update(block)
+            writer.write(block)
+    return digest.hexdigest()

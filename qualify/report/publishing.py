@@ -13,7 +13,7 @@ from qualify.portable.judge.verdict import Verdict
 from qualify.portable.seal import seal
 from qualify.report import page, terminal
 from qualify.report.bundle import write_bundle
-from qualify.report.earlier import bring_back_device, set_aside
+from qualify.report.earlier import bring_back_device, prune, set_aside
 from qualify.report.ledger import Ledger
 from qualify.report.ownership import STAGING, holds_own_input, is_foreign_index
 from qualify.report.signoff import build
@@ -34,6 +34,7 @@ def begin(ledger: Ledger, why: str = "the run did not finish") -> None:
         ledger.staging.mkdir(parents=True, exist_ok=True)  # It marks the folder as qualify's.
         ledger.aside = set_aside(folder, holds_own_input(ledger.entry, folder))
         ledger.cleared = True
+        ledger.meanwhile(prune, folder)
     except OSError as error:
         ledger.note_write_error(error)
         for name in _CLAIMS:  # A new name needs no free space, so it works on a full disk.
@@ -49,6 +50,7 @@ def begin(ledger: Ledger, why: str = "the run did not finish") -> None:
 
 def publish(ledger: Ledger) -> Signoff:
     files: dict[str, str] = {}
+    ledger.wait()
     try:
         files = write_bundle(ledger) if ledger.cleared else {}
         signoff = build(ledger, verdict_on(ledger.evidence))
