@@ -25,5 +25,6 @@ def give_back() -> None:
     """Return to the system what nothing refers to any more."""
     gc.unfreeze()
     gc.collect()
+    gc.freeze()  # What is left is the libraries', and pytest collects five more times as it ends.
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)

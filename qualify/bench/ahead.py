@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 from collections.abc import Generator
 from multiprocessing.process import BaseProcess
 
@@ -44,14 +45,15 @@ class Ahead:
 
         def work() -> None:
             detach()
-            os.nice(19)
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
             reference.model.threads = 1  # OpenMP's threads do not survive a fork.
             for case in reversed(cases):  # The tests start from the other end.
                 if case.shape and space.tokens(dict(case.shape)) <= space.allowance:
                     self._compute(case)
 
         # The user's own code may hold an open file, whose position a fork would share.
-        if reference.run.threads > 1 and not reference.entry.runs_own_code:
+        safe = sys.platform == "linux" and not reference.entry.runs_own_code
+        if safe and reference.run.threads > 1:
             helper = multiprocessing.get_context("fork").Process(target=work, daemon=True)
             with contextlib.suppress(OSError):
                 helper.start()
@@ -59,5 +61,4 @@ class Ahead:
 
     def close(self) -> None:
         for helper in self._helpers:
-            helper.kill()
-            helper.join()
+            helper.kill()  # It is not waited for: on a busy machine it may get no core to die on.

@@ -26,7 +26,7 @@ def plan(space: Space, depth: str, stress: bool, lean: bool = False) -> dict[str
         "config": (case for name in space.sized_axes for case in _config(space, name)),
         "multiples-of-32": (c for name in space.sized_axes for c in _multiples(space, name, depth)),
         "other-multiples": (c for name in space.sized_axes for c in _other_multiples(space, name)),
-        "padding": _padding(space, min(200, space.lean_allowance // 2) if lean else 200),
+        "padding": _padding(space),
         "content": _content(space, stress),
     }
     cases = {name: list(group) for name, group in groups.items()}
@@ -167,10 +167,10 @@ def _covering(divisors: Iterable[int], allowed: range, cheap: int) -> list[int]:
     return chosen
 
 
-def _padding(space: Space, tokens: int) -> Iterator[Case]:
+def _padding(space: Space) -> Iterator[Case]:
     if not space.row_axes:
         return
-    long, fixed = space.example(2, tokens), space.example(1, 40)
+    long, fixed = space.example(2, 200), space.example(1, 40)
     short_rows = max(1, long["batch"] - 1)
     yield space.case(long, {name: [1] * short_rows + [long[name]] for name in space.row_axes})
     # Padding to a fixed size leaves no row full.

@@ -49,11 +49,6 @@ class Space:
         return self.axes["batch"]
 
     @property
-    def lean_allowance(self) -> int:
-        """What a guess at a special size may cost, once every path through the model is known."""
-        return self.allowance // 4
-
-    @property
     def row_axes(self) -> dict[str, Axis]:
         return {name: axis for name, axis in self.axes.items() if name != "batch"}
 

@@ -49,7 +49,7 @@ def cases(space: Space, depth: str, seed: int, lean: bool) -> SearchStrategy[Cas
     from hypothesis import strategies as st
 
     tokens = _TOKENS[depth] if depth == "deep" else min(_TOKENS[depth], space.allowance)
-    most = min(tokens, space.lean_allowance) if lean else tokens
+    most = min(tokens, space.allowance // 4) if lean else tokens
 
     @st.composite
     def one_case(draw: st.DrawFn) -> Case:
@@ -93,7 +93,7 @@ def _affordable(space: Space, shape: Shape, name: str, tokens: int) -> range:
     return sizes[: bisect(sizes, tokens, key=lambda size: space.tokens(shape | {name: size})) or 1]
 
 
-class _Found(Exception):
+class _Fails(Exception):
     pass
 
 
@@ -138,9 +138,9 @@ def find_failure(draw: Draw, fails: Callable[[Case], bool]) -> Case | None:
             verdicts[key] = shrink_runs <= MOST_SHRINK_RUNS and fails(case)
         if verdicts[key]:
             failing.append(case)
-            raise _Found
+            raise _Fails
 
-    with contextlib.suppress(_Found):
+    with contextlib.suppress(_Fails):
         attempt()
     return failing[-1] if failing else None
 

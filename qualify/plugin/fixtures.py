@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -15,18 +15,9 @@ from qualify.memory import give_back
 if TYPE_CHECKING:
     from qualify import Candidate, Entry, Export, HostBuild, Plan, Reference
 
-T = TypeVar("T")
-
 
 def _running(request: pytest.FixtureRequest) -> Any:
     return request.config.pluginmanager.get_plugin("qualify-running")
-
-
-def _until_teardown(built: T) -> Iterator[T]:
-    """Give its memory back before the next model loads, whatever still refers to it."""
-    yield built
-    vars(built).clear()
-    give_back()
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +31,9 @@ def qualify_reference(request: pytest.FixtureRequest, qualify_entry: Entry) -> I
     """The checkpoint, as eager FP32 PyTorch."""
     with not_the_files_fault():
         reference = qualify.Reference(qualify_entry, _running(request).run(qualify_entry.name))
-    yield from _until_teardown(reference)
+    yield reference
+    vars(reference).clear()  # Before the next model loads, whatever still refers to this one.
+    give_back()
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +44,8 @@ def qualify_file(qualify_reference: Reference) -> Iterator[Candidate]:
     with contextlib.closing(Ahead(qualify_reference)) as ahead:
         with not_the_files_fault(), contextlib.closing(ahead.steps()) as meanwhile:
             candidate = qualify.Candidate(qualify_reference, meanwhile)
-        yield from _until_teardown(candidate)
+        yield candidate
+    vars(candidate).clear()
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,8 @@ def judge(root, explain=False, **keys):
         mock.patch.object(sys, "path", [*sys.path]),
         mock.patch.object(Ledger, "add", noting),
         exporters_forked(),
-        mock.patch("gc.collect"),  # With PyTorch loaded, it would take half of the time.
+        # With PyTorch loaded, collecting would take half of the time.
+        mock.patch.multiple("gc", collect=mock.DEFAULT, freeze=mock.DEFAULT),
         mock.patch.object(running, "_explained", running._explained if explain else str),
     ):
         options = ["-p", "qualify.plugin.entry", "-s", "--models-file=../models.toml"]

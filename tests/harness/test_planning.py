@@ -1,6 +1,7 @@
 """Which cases are tried."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
@@ -81,6 +82,18 @@ def test_sweep_follows_its_seed():
     assert first == again
     assert [case.shape for case in first] != [case.shape for case in other]
     assert any(case.rows for case in first) and len({case.shape["batch"] for case in first}) > 2
+
+
+def test_lean_sweep_spares_only_a_large_model_and_keeps_its_long_rows():
+    def shapes(allowance, lean):
+        space = replace(MODERNBERT, allowance=allowance)
+        drawn = (sweep.drawn(Draw(space, "standard", seed, lean)) for seed in range(3))
+        return [tuple(case.shape.values()) for cases in drawn for case in cases]
+
+    assert shapes(8192, lean=True) == shapes(8192, lean=False)
+    lean = shapes(512, lean=True)
+    assert all(batch == 1 or batch * length <= 128 for batch, length in lean)
+    assert max(length for _, length in lean) > 256 and max(lean)[0] > 4
 
 
 def test_sweep_shrinks_a_failure_within_its_budget():
