@@ -73,7 +73,8 @@ def _expected(name: str, called: Called, trial: Trial) -> tuple[np.ndarray, dict
     script, rule = trial.question.script, trial.question.rules[name]
     wanted, limit = trial.expectation.outputs[name], trial.expectation.limits[name]
     if rule.stepped:
-        wanted = wanted[:, 0]
+        # A step's output that has only a batch axis was given a second one to be judged.
+        wanted = wanted[:, 0, 0] if called.outputs[name].ndim == 1 else wanted[:, 0]
     rows = as_rows(wanted)
     told: dict[str, Any] = {"why": limit.why}
     if limit.row is not None:

@@ -78,6 +78,10 @@ def test_own_export_qualifies_builds_and_replays(own, name):
         assert texts.same == texts.total > 1
     assert bool(texts) == (name in TASKS)
     assert "Error against step" in (found.bundle / "report.html").read_text()
+    interface = json.loads((found.bundle / "interface.json").read_text())
+    declared = {out["name"]: out for part in interface["parts"].values() for out in part["outputs"]}
+    for output, known in interface["known_answer"]["outputs"].items() if not texts else ():
+        assert len(known["shape"]) == len(declared[output]["shape"])
     done = replay(found.bundle)
     assert done.returncode == 0 and "first step in" in done.stdout, done.stdout
 
