@@ -106,6 +106,9 @@ class HostBuild:
                 "partial-build",
                 f"The host built the graph only as far as {where}. Tables judged the rest.",
             )
+        if built.plan and self._candidate.policy.quantised and not built.in_fp16:
+            text = "The file could not be built in FP16 too, so what INT8 gains is not known."
+            yield Caveat("no-fp16-engine", text)
         if built.engine_bytes and not built.plan:
             why = "it has no --fp16" if self._entry.engine == "fp16" else "its log cannot be read"
             yield Caveat("no-plan", f"NVIDIA's builder took the file, but no plan is shown: {why}.")

@@ -154,7 +154,8 @@ def device_caveats(host: Signoff, device: DeviceReport | None) -> Iterator[str]:
     if device and _is_updated(host, device):
         yield (
             f"The Jetson has L4T {device['machine']['l4t']}, a later patch release than "
-            f"{host['target']['name']} lists. The host's target checks assumed the earlier one."
+            f"{host['target']['name']} lists. The host's target checks assumed the earlier one. "
+            "[later-patch]"
         )
     yield from device["caveats"] if device and device["machine"].get("jetson") else ()
 

@@ -1,6 +1,7 @@
 """NVIDIA's real builder, as the standard test uses it."""
 
 import json
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -43,6 +44,19 @@ def test_plan_is_shown_and_cached_and_tuned_for_the_typical_sample(tmp_path, mon
     assert 10 <= signoff["replay"]["profile"]["x"]["opt"][1] <= 14  # Samples have 4 to 20 steps.
     monkeypatch.setattr(process, "BuilderProcess", None)
     assert judge(tmp_path, **keys).evidence.last(EngineBuild) == found.evidence.last(EngineBuild)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("builds_in_fp16", [True, False])
+def test_int8_that_has_no_fp16_engine_to_beat_says_so(tmp_path, monkeypatch, builds_in_fp16):
+    result = process.BuilderProcess.result
+    if not builds_in_fp16:
+        monkeypatch.setattr(
+            process.BuilderProcess, "result", lambda self: replace(result(self), in_fp16=None)
+        )
+    found = judge(tmp_path, **entry(tmp_path, "Base", **TARGET, precision="int8"))
+    assert found.evidence.last(EngineBuild).plan, found.told
+    assert ("could not be built in FP16" in found.caveats) != builds_in_fp16
 
 
 def test_without_the_builder_the_test_says_how_to_get_it(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from ..runners.runner import RuntimeFault
 from ..runners.script import MODEL
 from .apart import run_apart
 from .plan import ReplayPlan
-from .report import DeviceReport, Engine, engine_file
+from .report import DeviceReport, Engine, add_caveat, engine_file
 
 
 @dataclass
@@ -46,13 +46,14 @@ class Native:
         report["runtime"] = "tensorrt"
         version = report["versions"]["tensorrt"] = tensorrt.installed_version()
         if job.plan.tensorrt and release(version) != release(job.plan.tensorrt):
-            report["caveats"].append(
-                f"TensorRT is {version} here, and {job.plan.tensorrt} in the target."
-            )
+            text = f"TensorRT is {version} here, and {job.plan.tensorrt} in the target."
+            add_caveat(report, "other-tensorrt", text)
         if (override := os.environ.get(TF32_OVERRIDE)) is not None:
-            report["caveats"].append(
+            add_caveat(
+                report,
+                "tf32-override",
                 f"{TF32_OVERRIDE} is {override} here. TensorRT may refuse to start the engine "
-                "where that variable differs or is not set."
+                "where that variable differs or is not set.",
             )
         self._builds = job.plan.builds(report["tf32"])
         if not job.engine:
@@ -132,8 +133,7 @@ class OnnxRuntime:
         engines, on_tensorrt = self._engine_cache(build, version), self._provider == "tensorrt"
         if on_tensorrt:
             engines.mkdir(parents=True, exist_ok=True)
-            caveats = [*report["caveats"], build.provider_caveat(job.plan.tensorrt)]
-            report["caveats"] = list(filter(None, dict.fromkeys(caveats)))
+            add_caveat(report, "provider-options", build.provider_caveat(job.plan.tensorrt))
         # The optimiser would fuse Q/DQ pairs into operators that TensorRT lacks.
         options = session_options(optimise=not (on_tensorrt and build.has_int8))
         options.enable_profiling = True

@@ -17,7 +17,7 @@ from ..judge.verdict import Requirement, Shortfall, decide, of_test
 from ..junit import Check
 from ..power import power_mode
 from .history import promote_engines, shelve_result, terms_of
-from .report import ENGINES, DeviceReport, candidates_in, engine_file, engines_of
+from .report import ENGINES, DeviceReport, add_caveat, candidates_in, engine_file, engines_of
 
 
 def main() -> int:
@@ -83,18 +83,14 @@ def _replay(
         "caveats": [],
     }
     # Only the TensorRT provider has a choice of runtime.
-    if (
-        runtime := (runtime or stored.get("runtime"))
-        if report["provider"] == "tensorrt"
-        else "onnxruntime"
-    ):
+    on_tensorrt = report["provider"] == "tensorrt"
+    if runtime := (runtime or stored.get("runtime")) if on_tensorrt else "onnxruntime":
         report["runtime"] = runtime
     if not report["machine"]["jetson"]:
-        report["caveats"].append("This machine is not a Jetson.")
+        add_caveat(report, "not-a-jetson", "This machine is not a Jetson.")
     if host["verdict"] != "qualified":
-        report["caveats"].append(
-            f"The host's verdict is {host['verdict']}: do not deploy this file."
-        )
+        text = f"The host's verdict is {host['verdict']}: do not deploy this file."
+        add_caveat(report, "host-verdict", text)
     _write(bundle, report, [], "The replay did not finish.")
     changed = "; ".join(tampering(bundle, host["files"]))
     results = [Check("replay", "hashes", "failure" if changed else "passed", changed)]

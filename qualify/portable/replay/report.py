@@ -20,6 +20,11 @@ def engine_file(part: str, passed: bool = True) -> str:
     return f"{part}.engine" if passed else _CANDIDATE if part == "model" else f"{part}.{_CANDIDATE}"
 
 
+def add_caveat(report: DeviceReport, id: str, text: str) -> None:
+    if text and (line := f"{text} [{id}]") not in report["caveats"]:
+        report["caveats"].append(line)
+
+
 def candidates_in(device: Path) -> dict[str, Path]:
     """By part."""
     found = sorted(device.glob(f"*{_CANDIDATE}"))
