@@ -1,5 +1,6 @@
 """Private. What the steps of one model are given by whoever runs them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -12,6 +13,8 @@ from qualify.errors import Failure, not_the_files_fault
 from qualify.evidence import Caveat, Record
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,18 @@ class Run:
 
     def progress(self, text: str) -> None:
         self.send(Progress(text))
+
+    def heartbeat(self) -> Callable[[str], None]:
+        """`progress` for a long step, which may call it as often as it likes."""
+        last = time.monotonic()
+
+        def beat(text: str) -> None:
+            nonlocal last
+            if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
+                last = time.monotonic()
+                self.progress(text)
+
+        return beat
 
 
 def step(method: Callable[[Any], T]) -> T:

@@ -100,12 +100,12 @@ def _padded_rows(space: Space, candidate: Candidate) -> Regimes:
 
 def _graph_side(candidate: Candidate, sizes: Shape, live: dict[str, Number]) -> Reading:
     from qualify.regimes.graph_side import read_graph
-    from qualify.regimes.step import Tensor
+    from qualify.regimes.step import Abstract
 
     signature, file, inputs = candidate.signature, candidate.parts[MODEL].findings.file, {}
     for ours, theirs in signature.binding.inputs.items():
         tensor = signature.inputs[ours]
         counts = tuple((sizes[axis], live[axis]) for axis in tensor.axes[1:] if axis)
         span = (0, 1) if "mask" in ours else None
-        inputs[theirs] = Tensor(tuple(tensor.dims_at(sizes)), span=span, live=counts)
+        inputs[theirs] = Abstract(tuple(tensor.dims_at(sizes)), span=span, live=counts)
     return read_graph(file.model, file.types, inputs)

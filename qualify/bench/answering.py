@@ -1,6 +1,5 @@
 """What PyTorch and the file say for each sample."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +23,6 @@ from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.samples import encoded
 
 _CACHED_TOGETHER = 512
-_SECONDS_BETWEEN_LINES = 10
 
 
 class Said(NamedTuple):
@@ -108,14 +106,12 @@ def said(
 
 def said_by_both(bench: Bench, samples: list[Sample]) -> list[tuple[Said, Said]]:
     """With nothing compared in depth. Every precision of one checkpoint shares PyTorch's side."""
-    reference, told = bench.reference, time.monotonic()
+    reference, beat = bench.reference, bench.reference.run.heartbeat()
     order = sorted(range(len(samples)), key=lambda at: text_length(samples[at]))
     sides: dict[bool, list[Said]] = {False: [], True: []}
     file = digest(about_file(bench.candidate.artifact.hashes, bench.entry.as_written))
     for at in range(0, len(samples), _CACHED_TOGETHER):
-        if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
-            reference.run.progress(f"scored {at:,} of {len(samples):,} more rows")
-            told = time.monotonic()
+        beat(f"scored {at:,} of {len(samples):,} more rows")
         some = [samples[place] for place in order[at : at + _CACHED_TOGETHER]]
         key = ["said", _identity(some), bool(bench.entry.metric), own_code("bench", "portable")]
         for by_file, found in sides.items():

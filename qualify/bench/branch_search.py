@@ -19,18 +19,18 @@ _FORCED = {"bool": (0, 1), "int": (0, 1, -1, 10_000), "float": (0, 1e30, -1e30)}
 
 
 @dataclass
-class Found:
+class Branches:
     cases: list[Case] = field(default_factory=list)  # Between them, they go each way.
     one_way: dict[str, Exit] = field(default_factory=dict)  # The user's own, that nothing turned.
 
 
-def search(reference: Reference) -> Found:
+def search(reference: Reference) -> Branches:
     runs, space, entry = reference.runs, reference.space, reference.entry
     starts = [space.ragged(space.example(2, 19))]
     if entry.runs_own_code:  # Such code may branch at only some sizes.
         starts.append(Case(space.nearest(next(space.corners()))))
         starts.append(space.ragged(space.within(space.largest, space.allowance)))
-    found, met = Found(), dict[str, tuple[Case, Pass]]()
+    found, met = Branches(), dict[str, tuple[Case, Pass]]()
     taken: dict[str, set[str]] = {}  # At each exit: what was seen of it, or after it.
 
     def note(case: Case, seen: Pass, differs: bool) -> bool:

@@ -75,9 +75,9 @@ class Plan:
         return {case_id(case): samples for case, samples in self.sample_batches}
 
     @step
-    def _branches(self) -> branch_search.Found:
+    def _branches(self) -> branch_search.Branches:
         if self._run.depth == "smoke":
-            return branch_search.Found()
+            return branch_search.Branches()
         found = branch_search.search(self._reference)
         for place in found.one_way:
             self._run.send(OneWayBranch(place))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from qualify.candidate.form import Form
 from qualify.cases.batches import Batch
 from qualify.portable.arrays import Arrays
-from qualify.portable.judge.limit import Limit, Noise, SampleError, limit_for
+from qualify.portable.judge.limit import Limit, Noise, UsualError, limit_for
 from qualify.portable.judge.rule import Rule
 from qualify.portable.runners.runner import Runner, Runners
 from qualify.portable.runners.script import MODEL, Called, Script
@@ -18,7 +18,7 @@ class Question:
     form: Form
     script: Script
     rules: dict[str, Rule]
-    on_samples: dict[str, SampleError]  # For the outputs whose rounding cannot be taken out.
+    on_samples: dict[str, UsualError]  # For the outputs whose rounding cannot be taken out.
 
     def limit(
         self,
@@ -32,7 +32,7 @@ class Question:
         typical = rule.sizes.typical
         return limit_for(rule.policy, typical, noise, on_samples, unusual, by_rate, sample)
 
-    def with_errors(self, on_samples: dict[str, SampleError]) -> "Question":
+    def with_errors(self, on_samples: dict[str, UsualError]) -> "Question":
         known = replace(self, on_samples=on_samples)
         rules = {name: replace(rule, limit=known.limit(name)) for name, rule in self.rules.items()}
         return replace(known, rules=rules)

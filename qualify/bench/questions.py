@@ -15,7 +15,7 @@ from qualify.candidate.form import Form
 from qualify.cases.case import Case
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.constants import INT8_AGREEMENT
-from qualify.portable.judge.limit import SampleError
+from qualify.portable.judge.limit import UsualError
 from qualify.portable.judge.result import Deviation
 from qualify.portable.judge.sums import Sums
 from qualify.portable.runners.runner import RuntimeFault
@@ -77,4 +77,4 @@ def _measured_on(samples: list[Case], question: Question, runs: Runs) -> Questio
         if deviation.by_row and deviation.by_row[0]:
             rows.setdefault(deviation.output, []).append(deviation.by_row)
     found = {n: np.quantile(np.hstack(own), INT8_AGREEMENT, axis=1) for n, own in rows.items()}
-    return question.with_errors({name: SampleError(*own.tolist()) for name, own in found.items()})
+    return question.with_errors({name: UsualError(*own.tolist()) for name, own in found.items()})

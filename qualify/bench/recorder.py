@@ -47,8 +47,10 @@ class Recorder:
         self.results[result.id] = result
         self.send([result, *_caveats(case, result, trial)])
         both = [trial.expectation.outputs, trial.actual]
-        calls = {call.index[0]: call for call in reversed([*self._shown.wanted(result)])}
-        self.send(shown_row(call, case, trial.batch, both, facts, rules) for call in calls.values())
+        rulings = {ruling.index[0]: ruling for ruling in reversed([*self._shown.wanted(result)])}
+        self.send(
+            shown_row(ruling, case, trial.batch, both, facts, rules) for ruling in rulings.values()
+        )
         if result.sample and trial.result.worst.measured:
             sides = zip(both, (False, True))
             samples = plan.samples_of(case)

@@ -1,4 +1,4 @@
-"""The inputs behind the flips and the closest calls, kept small enough for the page."""
+"""The inputs behind the flips and the closest rulings, kept small enough for the page."""
 
 import base64
 import io
@@ -13,7 +13,7 @@ from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.evidence import Box, Overlay, ShownRow
 from qualify.portable.arrays import Arrays
-from qualify.portable.judge.agreement import KEPT_CALLS, Call
+from qualify.portable.judge.agreement import KEPT_RULINGS, Ruling
 from qualify.portable.judge.decisions.objects import ObjectsDecision
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Rule, as_decided
@@ -30,14 +30,14 @@ class ShownRows:
         self._margins: dict[bool, list[float]] = {True: [], False: []}
         self._flips: Counter[bool] = Counter()
 
-    def wanted(self, result: Result) -> Iterator[Call]:
-        """The calls that may end up on the page. Samples and other cases are ranked apart."""
+    def wanted(self, result: Result) -> Iterator[Ruling]:
+        """The rulings that may end up on the page. Samples and other cases are ranked apart."""
         real, tally = result.sample, result.agreement
-        yield from tally.flipped if self._flips[real] < KEPT_CALLS else ()
-        self._flips[real] += len({call.index[0] for call in tally.flipped})
-        margins = [call.margin or 0 for call in tally.closest]
-        least = self._margins[real] = sorted([*self._margins[real], *margins])[:KEPT_CALLS]
-        yield from (call for call, margin in zip(tally.closest, margins) if margin <= least[-1])
+        yield from tally.flipped if self._flips[real] < KEPT_RULINGS else ()
+        self._flips[real] += len({ruling.index[0] for ruling in tally.flipped})
+        margins = [ruling.margin or 0 for ruling in tally.closest]
+        least = self._margins[real] = sorted([*self._margins[real], *margins])[:KEPT_RULINGS]
+        yield from (ruling for ruling, margin in zip(tally.closest, margins) if margin <= least[-1])
 
 
 def caption(sample: Any) -> str:
@@ -49,33 +49,38 @@ def caption(sample: Any) -> str:
 
 
 def shown_row(
-    call: Call, case: Case, batch: Batch, sides: list[Arrays], facts: Facts, rules: dict[str, Rule]
+    ruling: Ruling,
+    case: Case,
+    batch: Batch,
+    sides: list[Arrays],
+    facts: Facts,
+    rules: dict[str, Rule],
 ) -> ShownRow:
-    row = call.index[0] if call.index[0] < len(batch.rows) else 0
+    row = ruling.index[0] if ruling.index[0] < len(batch.rows) else 0
     sample = (
         case.inputs[row % len(case.inputs)] if len(case.inputs) else f"generated: {case.content}"
     )
     text = caption(sample)
     name, pixels = next(iter(batch.inputs.items()))
     if pixels.ndim != 4 or not {1, 3} & {pixels.shape[1], pixels.shape[3]}:
-        return ShownRow(call.case, row, text)
+        return ShownRow(ruling.case, row, text)
     first, axes = pixels.shape[1] in (1, 3), facts.inputs[name].axes
     live = pixels[(row, *batch.live_part(axes, row))]
     # A detector with a mask places its boxes within the live part, and any other within the whole.
     picture = (
         live
-        if facts.has_mask and isinstance(rules[call.output].decider, ObjectsDecision)
+        if facts.has_mask and isinstance(rules[ruling.output].decider, ObjectsDecision)
         else pixels[row]
     )
     picture = np.nan_to_num(np.moveaxis(picture, 0, -1) if first else picture).astype(float)
     grey = (picture - picture.min()) / (np.ptp(picture) or 1) * 255
     image = _thumbnail(np.broadcast_to(grey, (*grey.shape[:2], 3)), "BILINEAR")
     overlays = (
-        _overlay(call.output, row, side, picture.shape[1::-1], facts.labels, rules)
+        _overlay(ruling.output, row, side, picture.shape[1::-1], facts.labels, rules)
         for side in sides
     )
-    drawn = list(filter(None, overlays)) if call.outcome == "flip" else []
-    return ShownRow(call.case, row, text, _uri(image, "jpeg"), image.size, drawn)
+    drawn = list(filter(None, overlays)) if ruling.outcome == "flip" else []
+    return ShownRow(ruling.case, row, text, _uri(image, "jpeg"), image.size, drawn)
 
 
 def _overlay(

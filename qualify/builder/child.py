@@ -22,7 +22,7 @@ from qualify.portable.runners.tensorrt_builder import add_profile
 
 
 @dataclass
-class Job:
+class BuildJob:
     path: str
     profile: Profile
     gpu: str
@@ -52,7 +52,7 @@ class _Logger(trt.ILogger):
 _LOGGER = _Logger()  # TensorRT goes on using the first that it is given.
 
 
-def _compile(path: str, job: Job) -> EngineBuild:
+def _compile(path: str, job: BuildJob) -> EngineBuild:
     builder = trt.Builder(_LOGGER)
     network = builder.create_network()
     parser = trt.OnnxParser(network, _LOGGER)
@@ -79,7 +79,7 @@ def _compile(path: str, job: Job) -> EngineBuild:
     return EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu, engine.nbytes, plan)
 
 
-def _in_fp16(job: Job, scratch: Path) -> EngineBuild | None:
+def _in_fp16(job: BuildJob, scratch: Path) -> EngineBuild | None:
     """What INT8 has to beat."""
     from qualify.graph import editing, half
     from qualify.graph.arithmetic import full_nodes
@@ -97,7 +97,7 @@ def _in_fp16(job: Job, scratch: Path) -> EngineBuild | None:
     return None
 
 
-def build(job: Job, scratch: Path) -> EngineBuild:
+def build(job: BuildJob, scratch: Path) -> EngineBuild:
     try:
         built = _compile(job.path, job)
         return replace(built, in_fp16=_in_fp16(job, scratch)) if job.has_pairs else built
@@ -159,6 +159,6 @@ if __name__ == "__main__":
     exit_with_parent()
     folder = Path(sys.argv[1])
     jobs = json.loads((folder / "job.json").read_bytes())
-    built = reduce(_added, (build(Job(**job), folder) for job in jobs))
+    built = reduce(_added, (build(BuildJob(**job), folder) for job in jobs))
     (folder / "result.json").write_text(json.dumps(asdict(built)))
     os._exit(0)

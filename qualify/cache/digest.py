@@ -1,7 +1,9 @@
 """Hashes of content."""
 
+import contextlib
 import hashlib
 import json
+import os
 import time
 from functools import lru_cache
 from pathlib import Path
@@ -20,9 +22,12 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def stamp_of(file: Path) -> tuple[int, ...]:
-    found = file.stat()
-    return found.st_size, found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_dev
+def stamp_of(file: Path | str) -> tuple[int, ...]:
+    """It changes whenever the file may have. One that is not there has an empty stamp."""
+    with contextlib.suppress(OSError):
+        found = os.stat(file)
+        return found.st_size, found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_dev
+    return ()
 
 
 def is_settled(stamp: tuple[int, ...]) -> bool:

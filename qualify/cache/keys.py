@@ -12,25 +12,14 @@ from qualify.config.entry import Entry
 _PACKAGE = Path(__file__).parents[1]
 _REPORTED = (
     *("pytest-qualify", "onnxruntime", "onnxruntime-gpu", "pytest", "hypothesis", "torch"),
-    *(
-        "transformers",
-        "tokenizers",
-        "numpy",
-        "pillow",
-        "soxr",
-        "laya",
-        "timm",
-        "peft",
-        "onnx",
-        "onnxscript",
-        "onnx-ir",
-        "tensorrt-rtx",
-    ),
+    *("transformers", "tokenizers", "numpy", "pillow", "soxr", "laya", "timm", "peft"),
+    *("onnx", "onnxscript", "onnx-ir", "tensorrt-rtx"),
 )
 # Whole packages, so that no module that computes a cached result can be forgotten.
 _REFERENCE_CODE = (
     "task.py",
     "calls.py",
+    "users_files.py",
     "tasks",
     "cases",
     "reference",

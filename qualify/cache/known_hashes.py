@@ -12,7 +12,7 @@ _LARGE = 64 << 20
 
 def known_hash(file: Path, folder: Path | None) -> str:
     """No program can set the time of a change back, but some file systems only mirror mtime."""
-    size, changed, modified, *_ = stamp = stamp_of(file)
+    size, changed, modified, *_ = stamp = stamp_of(file) or (0, 0, 0)
     trusted = os.name == "posix" and changed != modified and is_settled(stamp)
     if folder is None or size < _LARGE or not trusted:
         return sha256(file)

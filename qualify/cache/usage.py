@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qualify.cache.cache import Cache
+from qualify.cache.digest import stamp_of
 from qualify.portable.files import sha256, write_json
 
 OWN_THREAD = "qualify"  # What a thread of this name reads is no part of any task.
@@ -75,15 +76,8 @@ def used_files(task_module: str | None) -> set[str]:
     return files | {f for f in read if is_installed(f) or not f.startswith(_IRRELEVANT)}
 
 
-def _stamp(file: str) -> list[int]:
-    with contextlib.suppress(OSError):
-        found = os.stat(file)
-        return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
-    return []
-
-
 def _content(file: str) -> str:
-    stamp = _stamp(file)
+    stamp = stamp_of(file)
     hashable = stamp and stamp[0] <= _MOST_HASHED_BYTES and os.path.isfile(file)
     return sha256(Path(file)) if hashable else str(stamp)
 
@@ -110,11 +104,11 @@ class Usage:
 
     def _unchanged(self, file: str) -> bool:
         stamp, content = self._files[file]
-        return _stamp(file) == stamp or _content(file) == content
+        return list(stamp_of(file)) == list(stamp) or _content(file) == content
 
     def add(self, files: set[str]) -> None:
         """Call it before caching what was computed from these."""
-        if new := {file: (_stamp(file), _content(file)) for file in files - self._files.keys()}:
+        if new := {file: (stamp_of(file), _content(file)) for file in files - self._files.keys()}:
             with self._cache.lock("usage"):
                 generation, stored = self._read()
                 self._files |= new

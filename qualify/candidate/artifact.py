@@ -27,7 +27,6 @@ from qualify.portable.files import hash_folder, write_json
 from qualify.reference.reference import Reference
 
 DYNAMO_IR = 10
-_HEARTBEAT_SECONDS = 10
 _EXPORTER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # The other cores compute references meanwhile.
     "PYTHONHASHSEED": "0",  # Models loop over sets, which would reorder the nodes.
@@ -136,13 +135,11 @@ class ExportJob:
                 assert child.stdin
                 pickle.dump((sys.path, self.entry, self.checkpoint, settings, partial), child.stdin)
                 child.stdin.flush()
-                started = reported = time.monotonic()
+                started, beat = time.monotonic(), self.reference.run.heartbeat()
                 while child.poll() is None:
                     if next(meanwhile, None) is None:
                         time.sleep(0.05)
-                    if time.monotonic() - reported > _HEARTBEAT_SECONDS:
-                        reported = time.monotonic()
-                        self.progress(f"still exporting after {reported - started:.0f} s")
+                    beat(f"still exporting after {time.monotonic() - started:.0f} s")
             finally:
                 child.kill()
         return child.returncode

@@ -33,7 +33,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
     slot = run.cache.use("export", digest(reference.model.key, full.hashes, keys, inputs, code))
     if not run.fresh and (found := cached(slot)):
         return found
-    from qualify.conversion.convert import Export, convert
+    from qualify.conversion.convert import Unconverted, convert
 
     with run.cache.lock(slot.name):
         if not run.fresh and (found := cached(slot)):
@@ -51,7 +51,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
             )
             parts = parts_of(full.paths, full.origin.layout, full.hashes, reference)
             dims = {name: part.dims_at(reference.space.usual) for name, part in parts.items()}
-            export = Export(full.paths, script_of(parts, reference), dims)
+            export = Unconverted(full.paths, script_of(parts, reference), dims)
             del parts
             spared = convert(export, folder, reference, final_opset(entry))
             source = f"{len(given.used)} samples from {given.source}, and generated inputs"

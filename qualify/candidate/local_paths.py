@@ -1,11 +1,14 @@
 """Takes this machine's paths out of the files that ship."""
 
 import json
-import mmap
 import os
 import re
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
+
+from qualify.graph.editing import mentions
 
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # Where transformers notes the place that a model or a tokenizer was loaded from.
@@ -26,11 +29,8 @@ def strip_paths(folder: Path) -> None:
 
 def _strip_stack_traces(path: Path) -> None:
     """The dynamo exporter gives one to each node. Weights in another file are not touched."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data.find(_STACK_TRACE.encode()) < 0:  # Far cheaper than parsing the weights.
-            return
-    import onnx_ir as ir
-
+    if not mentions(path, _STACK_TRACE):
+        return
     model = ir.load(path)
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():

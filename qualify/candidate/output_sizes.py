@@ -1,10 +1,10 @@
 """Writes the fixed sizes of an export's outputs as numbers."""
 
-import mmap
 from pathlib import Path
 
 import onnx_ir as ir
 
+from qualify.graph.editing import mentions
 from qualify.graph.footprint import output_dims
 
 _MADE_UP = "_dim_"  # As in Convlogits_dim_2, where TorchScript could not infer a size.
@@ -12,9 +12,8 @@ _MADE_UP = "_dim_"  # As in Convlogits_dim_2, where TorchScript could not infer 
 
 def settle(path: Path, inputs: list[dict[str, list[int]]]) -> None:
     """A size is fixed if the graph gives the same for all these inputs' dimensions."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data.find(_MADE_UP.encode()) < 0:  # Far cheaper than parsing the weights.
-            return
+    if not mentions(path, _MADE_UP):
+        return
     model = ir.load(path)
     found = [output_dims(model, dims) for dims in inputs]
     for value in model.graph.outputs:

@@ -8,8 +8,8 @@ from typing import Any
 
 from qualify.config.keys import TASKS
 from qualify.errors import ConfigError
-from qualify.reference.training import read_json
 from qualify.task import Axis
+from qualify.users_files import read_json
 
 _HEADS = {
     "ForSequenceClassification": "text-classification",

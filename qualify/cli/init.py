@@ -23,6 +23,7 @@ from qualify.reference import training
 from qualify.reference.checkpoint import base_revision, configuration_folder
 from qualify.task import Axis
 from qualify.tasks._shared.tokenizer_check import VOCABULARY_FILES
+from qualify.users_files import read_json
 
 _FILE = Path("models.toml")
 
@@ -169,7 +170,7 @@ def _task_source(name: str, weights: Path, outline: Outline | None) -> str:
 def _extras(entry: Entry) -> list[str]:
     """What a pipeline must install for this entry."""
     folder = configuration_folder(entry, entry.checkpoint, revision=entry.revision)
-    config = training.read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     needs = {
         "laya": entry.task == "laya",
         "lora": (folder / "adapter_config.json").is_file(),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, TypeAdapter
 
 from qualify import tasks
-from qualify.config.validation import Table
+from qualify.config.validation import Keys
 
 TASKS = {name: getattr(tasks, kind) for name, kind in tasks._CLASS_NAMES.items()}
 AXIS_LIMITS = {"batch": 1024, "sequence": 131_072, "markers": 4096, "time": 57_600_000}
@@ -24,7 +24,7 @@ def _key(description: str, default: Any = None, **rules: Any) -> Any:
     return Field(default, description=description, **rules)
 
 
-class Limits(Table):
+class Limits(Keys):
     atol: float | None = _key("Absolute part of the allowed error.", ge=0)
     rtol: float | None = _key("Part of the allowed error that scales with the output.", ge=0)
     cosine: Share | None = _key("Least cosine between two vectors that agree.")
@@ -37,7 +37,7 @@ class Tolerance(Limits):
     min_samples: int | None = _key("Least number of samples for INT8.", ge=1)
 
 
-class Steps(Table):
+class Steps(Keys):
     min: int = Field(ge=1, description="The least size.")
     max: int = Field(ge=1, description="The greatest size.")
     step: int = _key("The distance between sizes.", 1, ge=1)
@@ -81,7 +81,7 @@ def _class_label(given: Any) -> Any:
     return given
 
 
-class SampleKeys(Table):
+class SampleKeys(Keys):
     path: Text = Field(description="The file or folder.")
     text: Text | None = _key("The column that holds the input.")
     pair: Text | None = _key("The column that holds the second text.")
@@ -106,7 +106,7 @@ class SampleKeys(Table):
     )
 
 
-class Budget(Table):
+class Budget(Keys):
     latency_ms: float | None = _key("Most p95 latency.", gt=0)
     memory_mb: float | None = _key("Most peak memory.", gt=0)
 
@@ -116,7 +116,7 @@ _path_or_table = BeforeValidator(
 )
 
 
-class EntryKeys(Table):
+class EntryKeys(Keys):
     """One model to qualify."""
 
     checkpoint: Text = _key("A hub id, or a path relative to this file.", "")
@@ -172,7 +172,7 @@ GATES = [
 ]
 
 
-class TargetKeys(Table):
+class TargetKeys(Keys):
     """A JetPack profile. One with a built-in name changes only the keys that it gives."""
 
     extends: Text | None = _key("Start from this profile.")
@@ -188,7 +188,7 @@ class TargetKeys(Table):
     unconfirmed: list[str] = _key("Facts that no source confirms. Each becomes a caveat.", [])
 
 
-class FileKeys(Table):
+class FileKeys(Keys):
     """The models that qualify gates."""
 
     model_config = ConfigDict(title="models.toml")

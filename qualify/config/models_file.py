@@ -21,7 +21,7 @@ from qualify.config.keys import (
 )
 from qualify.config.targets import load_targets
 from qualify.config.text_files import NOT_UTF8, open_text
-from qualify.config.validation import Table, validate
+from qualify.config.validation import Keys, validate
 from qualify.errors import ConfigError, suggest
 from qualify.portable.judge.policy import POLICIES
 from qualify.task import Axis, Task
@@ -62,7 +62,7 @@ def check_name(name: str, others: Iterable[str], where: str) -> None:
 def check_options(task: type[Task], options: Toml, file: Path, name: str) -> None:
     if task.option_types is not None:
         fields: Any = {key: (kind, None) for key, kind in task.option_types.items()}
-        keys = create_model("Options", __base__=Table, **fields)
+        keys = create_model("Options", __base__=Keys, **fields)
         validate(options, keys, file, ("models", name, "options"))
 
 

@@ -22,7 +22,7 @@ _KINDS = {
 _BOUNDS = {"ge": "at least", "le": "at most", "gt": "above"}
 
 
-class Table(BaseModel):
+class Keys(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -51,7 +51,7 @@ class Table(BaseModel):
         return self.model_dump(exclude_unset=True)
 
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=Keys)
 
 
 def validate(data: Any, keys: type[T], file: Path, prefix: tuple[str, ...] = ()) -> T:

@@ -50,13 +50,13 @@ class Lesson:
     expectation: Expectation
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     lesson: Lesson
     actual: Arrays
     result: Result
 
 
-class Stage(NamedTuple):
+class Surroundings(NamedTuple):
     """The part that is being converted, and what runs around it."""
 
     script: Script
@@ -86,9 +86,9 @@ class Calibration:
     """The lessons, and the rules of the precision that is being searched for."""
 
     def __init__(
-        self, reference: Reference, lessons: list[Lesson], stage: Stage, policy: Policy
+        self, reference: Reference, lessons: list[Lesson], around: Surroundings, policy: Policy
     ) -> None:
-        script, self._part, self._others = stage
+        script, self._part, self._others = around
         # The lessons hold what an encoder gives, so it runs again only while it is the part.
         opens = any(binding.part == self._part for binding in script.opening)
         self._script = script if opens else replace(script, opening=[])
@@ -124,18 +124,18 @@ class Calibration:
             elif self._script.opening:
                 return
 
-    def trial(self, runner: Runner, lesson: Lesson, switches: Arrays) -> Trial:
+    def attempt(self, runner: Runner, lesson: Lesson, switches: Arrays) -> Attempt:
         runners = {**self._others, self._part: _Switched(runner, switches)}
         try:
             actual = lesson.expectation.outputs | self._script.run(runners, _given(lesson))
         except RuntimeFault as fault:
-            return Trial(lesson, {}, Result.of_crash(str(fault)))
+            return Attempt(lesson, {}, Result.of_crash(str(fault)))
         sample = not lesson.case.shape
         limits = {
             n: limit_for(r.policy, r.sizes.typical, sample=sample) for n, r in self.rules.items()
         }
         result = compare(replace(lesson.expectation, limits=limits), actual, self.rules)
-        return Trial(lesson, actual, replace(result, shape=lesson.batch.shape, sample=sample))
+        return Attempt(lesson, actual, replace(result, shape=lesson.batch.shape, sample=sample))
 
 
 def _given(lesson: Lesson) -> Arrays:

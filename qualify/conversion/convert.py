@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qualify.config.entry import Entry
 from qualify.config.targets import HALF_STEPS_OPSET
-from qualify.conversion.calibration import Calibration, Stage, lessons_from
+from qualify.conversion.calibration import Calibration, Surroundings, lessons_from
 from qualify.conversion.fp16 import needing_fp32
 from qualify.conversion.int8 import Quantiser
 from qualify.errors import Unjudged, suggest
@@ -28,13 +28,13 @@ from qualify.reference.reference import Reference
 _IR_OF_OPSET_19 = 9
 
 
-class Export(NamedTuple):
+class Unconverted(NamedTuple):
     paths: dict[str, Path]  # By part.
     script: Script
     dims: dict[str, dict[str, list[int]]]  # Of each part's inputs, at the usual shape.
 
 
-def convert(export: Export, folder: Path, reference: Reference, opset: int) -> list[Spared]:
+def convert(export: Unconverted, folder: Path, reference: Reference, opset: int) -> list[Spared]:
     """Each part is searched while the others stay FP32. `opset` is the converted files'."""
     entry, threads = reference.entry, reference.run.threads
     named, work = _read(export, entry)
@@ -49,7 +49,9 @@ def convert(export: Export, folder: Path, reference: Reference, opset: int) -> l
     for part, source in export.paths.items():
         others = {name: runner for name, runner in full.items() if name != part}
         full = full if others else {}  # Its memory is needed.
-        calibration = partial(Calibration, reference, lessons, Stage(export.script, part, others))
+        calibration = partial(
+            Calibration, reference, lessons, Surroundings(export.script, part, others)
+        )
         kept = set[str]().union(*(found[part] for found in named.values()))
         model, own = _converted(source, kept, work[part], calibration, reference, opset)
         editing.save(model, folder / source.name, external=editing.has_external_data(source))
@@ -86,7 +88,7 @@ def _converted(
 
 
 def _read(
-    export: Export, entry: Entry
+    export: Unconverted, entry: Entry
 ) -> tuple[dict[str, dict[str, set[str]]], dict[str, dict[str, int]]]:
     """The nodes of each part that each `keep_fp32` pattern names, and each part's work by node."""
     named: dict[str, dict[str, set[str]]] = {pattern: {} for pattern in entry.keep_fp32}

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qualify.conversion.ranges import Grid, by_output, input_axis, weight_of
+from qualify.conversion.ranges import Rounding, by_output, input_axis, weight_of
 from qualify.conversion.sites import Edge, Site
 from qualify.graph import editing
 
@@ -16,13 +16,15 @@ def folds(site: Site) -> bool:
     return own.issuperset(site.tensor.consumers()) and bool(_path(site.tensor, site.convolves))
 
 
-def even(site: Site, grid: Grid) -> None:
-    if grid.smoothing is None and grid.centre is None:
+def even(site: Site, rounding: Rounding) -> None:
+    if rounding.smoothing is None and rounding.centre is None:
         return
     value = site.tensor
     path = _path(value, site.convolves) if folds(site) else []
-    factors = None if grid.smoothing is None else 1 / grid.smoothing
-    shift = None if grid.centre is None else -grid.centre * (1 if factors is None else factors)
+    factors = None if rounding.smoothing is None else 1 / rounding.smoothing
+    shift = (
+        None if rounding.centre is None else -rounding.centre * (1 if factors is None else factors)
+    )
     if factors is not None and path:
         for node in path:
             _scale_output(node, factors)
@@ -37,11 +39,13 @@ def even(site: Site, grid: Grid) -> None:
     for layer in site.layers:
         layer.replace_input_with(0, value)
         weight = weight_of(layer)
-        if grid.centre is not None:
-            given = by_output(layer, weight)[..., 0] @ grid.centre.astype(float)
+        if rounding.centre is not None:
+            given = by_output(layer, weight)[..., 0] @ rounding.centre.astype(float)
             _add_to_output(layer, given * layer.attributes.get_float("alpha", 1.0))
-        if grid.smoothing is not None:
-            _set(Edge(layer, 1), weight * _along(grid.smoothing, input_axis(layer), weight.ndim))
+        if rounding.smoothing is not None:
+            _set(
+                Edge(layer, 1), weight * _along(rounding.smoothing, input_axis(layer), weight.ndim)
+            )
 
 
 def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qualify.conversion.calibration import Calibration
 from qualify.conversion.mixed_graph import MixedGraph
-from qualify.conversion.search import Part, Search
+from qualify.conversion.search import Block, Search
 from qualify.graph import editing, half
 from qualify.graph.sessions import open_copy
 from qualify.graph.simulation import EXACT, mask_tensors
@@ -22,7 +22,7 @@ _HEADROOM = 4
 def needing_fp32(
     source: Path, kept: set[str], work: dict[str, int], calibration: Calibration, run: Run
 ) -> tuple[set[str], dict[str, str]]:
-    """The nodes that must stay FP32 besides those `kept`, and the reason for each part of them."""
+    """The nodes that must stay FP32 besides those `kept`, and the reason for each."""
     spared = _too_large(source, kept, calibration, run)
     model = editing.load(source)
     groups = _groups(
@@ -30,9 +30,9 @@ def needing_fp32(
     )
     members = {name: list(map(editing.name_of, nodes)) for name, nodes in groups.items()}
     # A table in FP32 costs memory, and no time.
-    parts = [Part(name, work.get(name) or _table_size(own[0])) for name, own in groups.items()]
-    lossy = Search(_mixed_graph(model, groups, work), calibration, run).spared(parts)
-    return {*spared, *(node for part in lossy for node in members[part])}, spared | lossy
+    blocks = [Block(name, work.get(name) or _table_size(own[0])) for name, own in groups.items()]
+    lossy = Search(_mixed_graph(model, groups, work), calibration, run).spared(blocks)
+    return {*spared, *(node for block in lossy for node in members[block])}, spared | lossy
 
 
 def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run) -> dict[str, str]:

@@ -11,8 +11,8 @@ from qualify.conversion import activations, evening, ranges, sites
 from qualify.conversion.activations import Activations
 from qualify.conversion.calibration import Calibration
 from qualify.conversion.mixed_graph import MixedGraph
-from qualify.conversion.ranges import Grid
-from qualify.conversion.search import Part, Search
+from qualify.conversion.ranges import Rounding
+from qualify.conversion.search import Block, Search
 from qualify.conversion.sites import Edge, Site
 from qualify.graph import editing
 from qualify.run import Run
@@ -23,7 +23,7 @@ class _Choice:
     """How one site would be quantised."""
 
     site: Site
-    grid: Grid
+    rounding: Rounding
     mean: np.ndarray  # Of each channel of its input, once that is evened.
     spread: np.ndarray
     follower_steps: list[float]
@@ -41,13 +41,13 @@ class Quantiser:
         # What costs nothing is done for all, so that the search sees the weights that will ship.
         for choice in choices:
             if evening.folds(choice.site):
-                evening.even(choice.site, choice.grid)
-                choice.grid = Grid(choice.grid.step)
+                evening.even(choice.site, choice.rounding)
+                choice.rounding = Rounding(choice.rounding.step)
         spared = self._search(model.clone(), choices, work) if choices else {}
         chosen = [choice for choice in choices if choice.site.name not in spared]
         self._run.progress(f"quantising the inputs of {len(chosen)} of {len(choices)} layers")
         for choice in chosen:
-            evening.even(choice.site, choice.grid)
+            evening.even(choice.site, choice.rounding)
         pairs: dict[ir.Value, ir.Value] = {}
         for edge, step in (item for choice in chosen for item in _steps(choice, choice.site)):
             source = edge.tensor
@@ -69,22 +69,22 @@ class Quantiser:
         threads = self._run.threads
         seen = activations.measure(model, axes, self._calibration, threads) if axes else {}
         found = [site for site in found if all(edge.tensor in seen for edge in site.edges)]
-        grids = {site.tensor: _grid(site, seen[site.tensor]) for site in found}
+        roundings = {site.tensor: _rounding(site, seen[site.tensor]) for site in found}
 
         def step_of(edge: Edge) -> float:
             # The largest of some values is on their grid, so one rounding serves both sides.
             same = edge.node.outputs[0] if edge.node.op_type == "MaxPool" else edge.tensor
-            known = grids.get(same)
+            known = roundings.get(same)
             if known and known.smoothing is None and known.centre is None:
                 return known.step
-            return ranges.best_grid(seen[edge.tensor], [], False, False).step
+            return ranges.best_rounding(seen[edge.tensor], [], False, False).step
 
         def choice(site: Site) -> _Choice:
-            own, grid = seen[site.tensor], grids[site.tensor]
-            rows = grid.evened(own.rows)
+            own, rounding = seen[site.tensor], roundings[site.tensor]
+            rows = rounding.evened(own.rows)
             mean = own.mean(rows)
             spread = own.mean(np.square(rows - mean))
-            return _Choice(site, grid, mean, spread, list(map(step_of, site.followers)))
+            return _Choice(site, rounding, mean, spread, list(map(step_of, site.followers)))
 
         return list(map(choice, found))
 
@@ -95,7 +95,7 @@ class Quantiser:
         nodes = {editing.name_of(node): node for node in model.graph}
         copies = [choice.site.among(nodes) for choice in choices]
         for choice, site in zip(choices, copies):
-            evening.even(site, choice.grid)
+            evening.even(site, choice.rounding)
         mixed = MixedGraph(model, len(choices))
         for at, (choice, site) in enumerate(zip(choices, copies)):
             for edge, step in _steps(choice, site):
@@ -108,11 +108,11 @@ class Quantiser:
                 self._weight_steps[editing.name_of(layer)] = steps
                 mixed.lower_weight(at, layer, partial(self._rounded, layer, weight), weight)
         RemoveUnusedNodesPass()(model)
-        parts = [
-            Part(site.name, sum(work.get(editing.name_of(layer), 0) for layer in site.layers))
+        blocks = [
+            Block(site.name, sum(work.get(editing.name_of(layer), 0) for layer in site.layers))
             for site in copies
         ]
-        return Search(mixed, self._calibration, self._run).spared(parts)
+        return Search(mixed, self._calibration, self._run).spared(blocks)
 
     def _rounded(self, layer: ir.Node, weight: np.ndarray) -> np.ndarray:
         steps = self._weight_steps[editing.name_of(layer)]
@@ -127,14 +127,16 @@ class Quantiser:
         layer.replace_input_with(1, paired)
 
 
-def _grid(site: Site, seen: Activations) -> Grid:
+def _rounding(site: Site, seen: Activations) -> Rounding:
     """A step between two convolutions would part their kernels, so there it must fold."""
     free = not site.convolves
-    return ranges.best_grid(seen, site.layers, smooths=free or evening.folds(site), centres=free)
+    return ranges.best_rounding(
+        seen, site.layers, smooths=free or evening.folds(site), centres=free
+    )
 
 
 def _steps(choice: _Choice, site: Site) -> list[tuple[Edge, float]]:
-    return list(zip(site.edges, [choice.grid.step] * len(site.layers) + choice.follower_steps))
+    return list(zip(site.edges, [choice.rounding.step] * len(site.layers) + choice.follower_steps))
 
 
 def _pair(step: np.ndarray | float, value: ir.Value, name: str, **axis: int) -> ir.Value:

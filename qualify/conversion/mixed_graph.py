@@ -1,4 +1,4 @@
-"""A graph whose parts can each be switched to low precision, so that trials share one session."""
+"""A graph whose blocks can each be switched to low precision, all in one session."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,9 @@ Lower = Callable[[ir.Value, str], ir.Value]  # A tensor and a fresh name -> it i
 
 
 class MixedGraph:
-    def __init__(self, model: ir.Model, parts: int) -> None:
+    def __init__(self, model: ir.Model, blocks: int) -> None:
         self.model, self._made = model, 0
-        self._flags = [ir.val(f"low/{at}", ir.DataType.BOOL, ir.Shape([])) for at in range(parts)]
+        self._flags = [ir.val(f"low/{at}", ir.DataType.BOOL, ir.Shape([])) for at in range(blocks)]
         model.graph.inputs.extend(self._flags)
 
     def feed(self, low: set[int]) -> dict[str, np.ndarray]:
@@ -23,25 +23,25 @@ class MixedGraph:
         self._made += 1
         return f"switch/{self._made}"
 
-    def _switched(self, part: int, value: ir.Value, lower: Lower) -> ir.Value:
+    def _switched(self, block: int, value: ir.Value, lower: Lower) -> ir.Value:
         low, name = lower(value, self._name()), self._name()
         result = derive(low, name, "Where", low, value)
-        result.producer().replace_input_with(0, self._flags[part])  # type: ignore[union-attr]
+        result.producer().replace_input_with(0, self._flags[block])  # type: ignore[union-attr]
         return result
 
-    def lower_input(self, part: int, node: ir.Node, at: int, lower: Lower) -> None:
+    def lower_input(self, block: int, node: ir.Node, at: int, lower: Lower) -> None:
         value = node.inputs[at]
         assert value is not None
-        node.replace_input_with(at, self._switched(part, value, lower))
+        node.replace_input_with(at, self._switched(block, value, lower))
 
-    def lower_output(self, part: int, value: ir.Value, lower: Lower) -> None:
+    def lower_output(self, block: int, value: ir.Value, lower: Lower) -> None:
         readers = list(value.uses())
-        switched = self._switched(part, value, lower)
+        switched = self._switched(block, value, lower)
         for node, at in readers:
             node.replace_input_with(at, switched)
 
     def lower_weight(
-        self, part: int, node: ir.Node, weight: Callable[[], np.ndarray], like: np.ndarray
+        self, block: int, node: ir.Node, weight: Callable[[], np.ndarray], like: np.ndarray
     ) -> None:
         """The node becomes an If, which reads only one of the two weights."""
         name = self._name()
@@ -55,7 +55,7 @@ class MixedGraph:
             return ir.Graph([], [output], nodes=[step], name=self._name())
 
         branches = {"then_branch": branch(low), "else_branch": branch(node.inputs[1])}
-        choice = ir.node("If", [self._flags[part]], branches, name=self._name())
+        choice = ir.node("If", [self._flags[block]], branches, name=self._name())
         ir.convenience.replace_nodes_and_values(
             self.model.graph, node, [node], [choice], node.outputs, choice.outputs
         )

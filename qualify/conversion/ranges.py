@@ -15,7 +15,7 @@ _STRETCHES = np.linspace(0.96, 1.04, 12, dtype=np.float32)
 
 
 @dataclass
-class Grid:
+class Rounding:
     """A tensor has `centre` taken off each channel, is divided by `smoothing`, and is rounded."""
 
     step: float
@@ -54,36 +54,40 @@ def rounded(values: np.ndarray, step: np.ndarray | float) -> np.ndarray:
     return np.rint(values / step).clip(-128, 127) * step
 
 
-def best_grid(seen: Activations, layers: list[ir.Node], smooths: bool, centres: bool) -> Grid:
+def best_rounding(
+    seen: Activations, layers: list[ir.Node], smooths: bool, centres: bool
+) -> Rounding:
     """Rounding errors are taken to be independent, so that their squares add up."""
     channels = seen.rows.shape[1]
     views = [by_output(layer, weight_of(layer)) for layer in layers]
     if not views or any(view.shape[1] != channels for view in views):  # No layers, or in groups.
-        return _clipped(seen, Grid(0), np.ones(channels, np.float32))[1]
+        return _clipped(seen, Rounding(0), np.ones(channels, np.float32))[1]
     energy = sum(np.square(view).sum(axis=(0, 2)) for view in views)
     places = max(view.shape[2] for view in views)
     sizes = np.concatenate([np.abs(view).max(axis=2) for view in views])
     centre = seen.mean(seen.rows) if centres else None
-    plain = Grid(0, centre=centre)
+    plain = Rounding(0, centre=centre)
     spread = seen.mean(np.square(seen.rows - seen.mean(seen.rows)))
     peaks = np.abs(plain.evened(seen.extremes)).max(axis=0)
     # A channel that was quiet here may be loud on other inputs, so only the louder are evened.
     peaks = np.maximum(peaks, max(np.median(peaks), 1e-2 * peaks.max(), 1e-12))
     weights = np.maximum(sizes.max(axis=0), 1e-2 * sizes.max() + 1e-12)
 
-    def tried(factors: np.ndarray | None) -> tuple[float, Grid]:
+    def tried(factors: np.ndarray | None) -> tuple[float, Rounding]:
         by = np.ones(channels, np.float32) if factors is None else factors
-        error, grid = _clipped(seen, Grid(0, factors, centre), energy * by**2)
+        error, rounding = _clipped(seen, Rounding(0, factors, centre), energy * by**2)
         steps = (sizes * by).max(axis=1) / 127
-        return error + float(np.square(steps).sum() / 12 * places * (spread / by**2).sum()), grid
+        return error + float(
+            np.square(steps).sum() / 12 * places * (spread / by**2).sum()
+        ), rounding
 
     options = [peaks**share / weights ** (1 - share) for share in _SMOOTHINGS if smooths]
     # No value grows, so what fitted FP16 still does.
     return min(map(tried, [None, *(f / f.min() for f in options)]), key=lambda pair: pair[0])[1]
 
 
-def _clipped(seen: Activations, grid: Grid, costs: np.ndarray) -> tuple[float, Grid]:
-    rows, top = np.abs(grid.evened(seen.rows)), np.abs(grid.evened(seen.extremes)).max()
+def _clipped(seen: Activations, rounding: Rounding, costs: np.ndarray) -> tuple[float, Rounding]:
+    rows, top = np.abs(rounding.evened(seen.rows)), np.abs(rounding.evened(seen.extremes)).max()
     noise = seen.mean(rows > 0) @ costs / 12  # Zeros are exact.
     loud = rows.max(axis=1) > _CLIPS[-1] * top
     rows, weights = rows[loud], seen.weights[loud]
@@ -94,7 +98,9 @@ def _clipped(seen: Activations, grid: Grid, costs: np.ndarray) -> tuple[float, G
         )
 
     end = min(top * _CLIPS, key=error)
-    return error(end), Grid(float(storable(_ROOM * end / 127)), grid.smoothing, grid.centre)
+    return error(end), Rounding(
+        float(storable(_ROOM * end / 127)), rounding.smoothing, rounding.centre
+    )
 
 
 def weight_steps(

@@ -1,4 +1,4 @@
-"""How near a trial conversion comes to what the suite allows. Past 1 it is too near.
+"""How near an attempt at a conversion comes to what the suite allows. Past 1 it is too near.
 
 The suite's inputs are others, so each mark here is well inside the suite's. Strain grows about in
 step with the outputs' error, which tells the search how much to spare.
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qualify.conversion.calibration import Calibration, Lesson, Trial
+from qualify.conversion.calibration import Attempt, Calibration, Lesson
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.pooled import shortfalls
@@ -24,8 +24,8 @@ _AMPLIFIED = (-6, -3, 3, 6)
 _OVER = 1.25  # For a miss that has no size.
 
 
-def strain(calibration: Calibration, trials: list[Trial]) -> float:
-    results, rules = [trial.result for trial in trials], calibration.rules
+def strain(calibration: Calibration, attempts: list[Attempt]) -> float:
+    results, rules = [attempt.result for attempt in attempts], calibration.rules
     if not all(result.worst.measured for result in results):
         return math.inf
     share = _SHARE_OF_CAP if calibration.quantised else _SHARE_OF_LIMIT
@@ -33,36 +33,38 @@ def strain(calibration: Calibration, trials: list[Trial]) -> float:
     missed = any(result.fault for result in results)
     if missed or any(short.requirement.rejects for short in shortfalls(results, rules, 0)):
         found.append(_OVER)
-    samples = [trial for trial in trials if trial.result.sample]
+    samples = [attempt for attempt in attempts if attempt.result.sample]
     for name, rule in rules.items():
         if rule.policy.quantised:
             found += _of_values(name, rule, samples)
     return max([0.0, *found, *_of_decisions(calibration, samples)])
 
 
-def _of_values(name: str, rule: Rule, samples: list[Trial]) -> Iterator[float]:
-    own = (d for trial in samples for d in trial.result.deviations if d.output == name)
+def _of_values(name: str, rule: Rule, samples: list[Attempt]) -> Iterator[float]:
+    own = (d for attempt in samples for d in attempt.result.deviations if d.output == name)
     if (parts := [d.sums for d in own if d.sums]) and (sums := Sums(parts)).size:
         yield 2 * abs(sums.gain - 1) / (rule.policy.gain or math.inf)
         if rule.policy.rtol:
             yield sums.error / sums.size / _MOST_ERROR.get(rule.decision, _MOST_OTHER_ERROR)
 
 
-def _of_decisions(calibration: Calibration, samples: list[Trial]) -> Iterator[float]:
+def _of_decisions(calibration: Calibration, samples: list[Attempt]) -> Iterator[float]:
     """A few samples flip or agree by luck. Larger errors flip many more of them, about in
     proportion, and so tell the rate at the true size much more steadily.
     """
     rules = calibration.rules
     rated = {n: r for n, r in rules.items() if r.limit.flips_allowed and r.decision != "cosine"}
     # The entries of a list do not keep their places, so their errors cannot be scaled.
-    listed = any(rule.decider.index_outputs or rule.decider.needs_calls for rule in rules.values())
+    listed = any(
+        rule.decider.index_outputs or rule.decider.needs_rulings for rule in rules.values()
+    )
     flips, chances = dict.fromkeys(rated, 0), dict.fromkeys(rated, 0)
-    for trial in samples if rated else ():
+    for attempt in samples if rated else ():
         for by in (1,) if listed else _AMPLIFIED:
-            wider = _amplified(trial.lesson, trial.actual, by)
-            for found in compare(trial.lesson.expectation, wider, rules).deviations:
+            wider = _amplified(attempt.lesson, attempt.actual, by)
+            for found in compare(attempt.lesson.expectation, wider, rules).deviations:
                 if found.output in rated:
-                    exact = trial.actual[found.output].dtype.kind != "f"
+                    exact = attempt.actual[found.output].dtype.kind != "f"
                     flips[found.output] += found.agreement.flips
                     chances[found.output] += found.agreement.total * (1 if exact else abs(by))
     for name, rule in rated.items():

@@ -1,6 +1,7 @@
 """The few things that qualify asks of a graph and onnx-ir does not answer in one call."""
 
 import contextlib
+import mmap
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,12 @@ def load(path: Path) -> ir.Model:
     with contextlib.suppress(ir.passes.PassError):  # onnx.checker says what is wrong with them.
         InlinePass()(model)
     return model
+
+
+def mentions(path: Path, text: str) -> bool:
+    """Whether the file's bytes hold this, which is far cheaper to learn than its graph."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(text.encode()) >= 0
 
 
 def save(model: ir.Model, path: Path, external: bool) -> None:

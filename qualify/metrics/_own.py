@@ -1,27 +1,18 @@
 """The user's own metric: a function of the labels and the answers."""
 
 import math
-import sys
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from qualify.errors import Unjudged, brief
+from qualify.errors import Unjudged
 from qualify.metrics._metric import Metric
 from qualify.portable.answers import unpacked
+from qualify.users_files import import_named
 
 
 def own_metric(name: str, key: str, home: Path) -> Metric:
     """`name` is "module:function", and the module is looked for in `home` first."""
-    module, _, attribute = name.partition(":")
-    if str(home) not in sys.path:
-        sys.path.insert(0, str(home))
-    try:
-        function = getattr(import_module(module), attribute)
-    except Exception as error:
-        advice = "Modules are looked for beside models.toml, then on sys.path."
-        title = f"`metric`: cannot import {name}"
-        raise Unjudged(title, [brief(error), advice], blocking=True) from None
+    function, attribute = import_named(name, home, "`metric`"), name.partition(":")[2]
 
     def figure(marks: list[Any]) -> float:
         try:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qualify.cache.digest import digest
+from qualify.cache.digest import digest, stamp_of
 from qualify.cache.known_hashes import known_hash
 from qualify.config.entry import Entry
 from qualify.config.keys import TASKS
@@ -36,12 +36,8 @@ class Checkpoint:
     def require_unchanged(self) -> None:
         """Weights that are saved during a run must not be cached under the old ones' hash."""
         for file, stamp in self.stamps.items():
-            if _stamp(file) != stamp:
+            if stamp_of(file) != stamp:
                 raise Unjudged(f"{file} changed during the run. Run it again.", blocking=True)
-
-
-def _stamp(file: Path) -> tuple[int, ...]:
-    return (file.stat().st_size, file.stat().st_ctime_ns) if file.exists() else ()
 
 
 def resolve(entry: Entry, run: Run) -> Checkpoint:
@@ -127,7 +123,7 @@ def _identified(entry: Entry, key: str, request: Request, run: Run) -> Checkpoin
         if is_lfs_pointer(file) and not (unused and file.suffix != ".json"):
             problem = f"{file} is a Git LFS pointer. Run `git lfs pull`."
             raise _unavailable(entry, key, request.name, problem)
-    stamps = {file: _stamp(file) for file in files if file == root or matches(file.name, WEIGHTS)}
+    stamps = {file: stamp_of(file) for file in files if file == root or matches(file.name, WEIGHTS)}
     hashes = {file.relative_to(root).as_posix(): known_hash(file, run.hash_notes) for file in files}
     paths = set(map(os.path.abspath, files))
     return Checkpoint(

@@ -4,23 +4,19 @@ import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from qualify.config.annotations import size_of_picture
 from qualify.config.entry import Entry
-from qualify.config.samples import Sample, every_sample
+from qualify.config.samples import Sample
 from qualify.errors import Unjudged, brief
-from qualify.metrics import built_in
-from qualify.metrics._own import own_metric
 from qualify.metrics.miou import IGNORED
 from qualify.portable.answers import packed
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.classes import Classes
-from qualify.reference.loading import task_class
-from qualify.reference.training import read_json
+from qualify.users_files import read_json
 
 _FLAGS = dict.fromkeys(("0", "0.0", "0.", "false"), False) | dict.fromkeys(
     ("1", "1.0", "1.", "true"), True
@@ -138,37 +134,3 @@ def _are_flags(rows: Iterable[list[str]], classes: int) -> bool:
     """The whole file decides, since `0, 1` could also be the first two classes."""
     flagged = [flags for row in rows if (flags := _flags(row, classes))]
     return any(flags not in ([False], [False, True]) for flags in flagged)
-
-
-def check_before_loading(entry: Entry, checkpoint: Checkpoint) -> None:
-    """What a gate on a metric needs, as far as the checkpoint's config.json tells."""
-    if entry.metric:
-        own_metric(entry.metric, "", entry.file.parent)
-    metrics = [metric for metric in built_in().values() if metric.key in entry.gates]
-    if not (keys := entry.gates.keys() - {"min_accuracy", "min_metric", "max_metric"}):
-        return
-    if not entry.samples:
-        raise Unjudged(f"{entry.where(min(keys))} needs `samples` with labels", blocking=True)
-    task, config = task_class(entry), read_json(checkpoint.path / "config.json")
-    samples = list(every_sample(entry, task.sample_form))
-    given = {sample.truth.kind for sample in samples if sample.truth}
-    is_multi = config.get("problem_type") == "multi_label_classification" or ":" in entry.task
-    is_multi |= len(config.get("id2label", ())) == 1
-    for key in sorted(keys):
-        kinds = [kind for metric in metrics if metric.key == key for kind in metric.kinds]
-        kind = next((kind for kind in kinds if kind in given), "") or (
-            ("classes" if is_multi else "class") if key == "min_f1" else kinds[0]
-        )
-        for metric in (
-            m for m in metrics if kind in m.kinds and m.library and not find_spec(m.library)
-        ):
-            advice = 'Get it with the extra: pip install "pytest-qualify[metrics]"'
-            raise Unjudged(f"{entry.where(key)} needs {metric.library}", [advice], blocking=True)
-        by_id = {int(at): str(name) for at, name in config.get("id2label", {}).items()}
-        names = list(map(str, task.labels)) or [by_id[at] for at in sorted(by_id)] * (
-            ":" not in entry.task
-        )
-        labels = Labels(entry, checkpoint, kind, names, samples)
-        if not sum(labels.of(sample) is not None for sample in samples):
-            advice = "No sample has a label for it. The manual's page on metrics has the forms."
-            raise Unjudged(f"{entry.where(key)} cannot be judged", [advice], blocking=True)

@@ -1,8 +1,6 @@
 """Builds an entry's task and model, the same way in every process."""
 
 import contextlib
-import importlib
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -27,21 +25,15 @@ from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.quiet import quiet
 from qualify.reference.unrolled import unrolled
 from qualify.task import Axis, Task
+from qualify.users_files import import_named
 
 
 def task_class(entry: Entry) -> type[Task]:
     if entry.task in TASKS:
         return TASKS[entry.task]
-    module, name = entry.task.split(":")
-    if str(entry.file.parent) not in sys.path:
-        sys.path.insert(0, str(entry.file.parent))
-    try:
-        with watching():
-            found = getattr(importlib.import_module(module), name)
-    except Exception as error:
-        advice = f"Modules are looked for beside {entry.file.name}, then on sys.path."
-        title = f"{entry.where('task')}: cannot import {entry.task}"
-        raise Unjudged(title, [brief(error), advice], blocking=True) from None
+    with watching():
+        found = import_named(entry.task, entry.file.parent, entry.where("task"))
+    name = entry.task.partition(":")[2]
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise Unjudged(f"{entry.where('task')}: {name} must subclass qualify.Task", blocking=True)
     try:

@@ -12,7 +12,7 @@ from qualify.portable.arrays import Shape
 from qualify.reference import weights
 from qualify.reference.checkpoint import resolve
 from qualify.reference.facts import Facts, learn
-from qualify.reference.labels import check_before_loading
+from qualify.reference.gates import check_gates
 from qualify.reference.loading import load
 from qualify.reference.model import Model
 from qualify.reference.quiet import quiet
@@ -27,7 +27,7 @@ class Reference:
         self._files = read_files(entry)  # A bad one is told of before any model loads.
         for key, samples in self._files.items():
             run.progress(f"{key}: {samples}")
-        check_before_loading(entry, found := resolve(entry, run))
+        check_gates(entry, found := resolve(entry, run))
         self.entry, self.run, self.model = entry, run, Model(entry, found, run)
         self.memo = self.model.memo
         if found.caveat:

@@ -7,12 +7,12 @@ from qualify.config.entry import Entry
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Shape, describe_shape
 
-Runs = Callable[[Shape], bool]
+Accepts = Callable[[Shape], bool]
 
 _ROUND_SIZES = (64, 224, 96, 256, 120)  # Between them, a multiple of any usual stride or patch.
 
 
-def with_steps(refusal: Unjudged, space: Space, runs: Runs) -> Unjudged | None:
+def with_steps(refusal: Unjudged, space: Space, runs: Accepts) -> Unjudged | None:
     """The refusal with the line to write, if PyTorch runs only multiples of some number."""
     ranged = {name: axis for name, axis in space.row_axes.items() if axis.low < axis.high}
     least = {name: axis.low for name, axis in space.axes.items()}
@@ -37,7 +37,7 @@ def with_steps(refusal: Unjudged, space: Space, runs: Runs) -> Unjudged | None:
     )
 
 
-def first_refusal(refusal: Unjudged, entry: Entry, space: Space, runs: Runs) -> Unjudged:
+def first_refusal(refusal: Unjudged, entry: Entry, space: Space, runs: Accepts) -> Unjudged:
     """PyTorch refused the first batch. `axes` is to blame only if another shape runs."""
     if stepped := with_steps(refusal, space, runs):
         return stepped

@@ -1,21 +1,11 @@
 """Checkpoints as training leaves them: a Trainer's folder of steps, and an adapter."""
 
-import json
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from qualify.errors import Unjudged
 from qualify.reference.hub import WEIGHTS, matches
-
-
-def read_json(path: Path) -> Any:
-    """Empty if there is no such file."""
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        title = f"{path} is not JSON ({error}). Save the checkpoint again."
-        raise Unjudged(title, blocking=True) from None
+from qualify.users_files import read_json
 
 
 def _has_weights(folder: Path) -> bool:

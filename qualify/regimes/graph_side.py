@@ -16,7 +16,7 @@ from qualify.graph.simulation import FIRST_SIZE_OPERAND
 from qualify.regimes import sizes, values
 from qualify.regimes.expressions import Expression, Number, TooMuch, Unknown, op, values_of
 from qualify.regimes.reading import Reading
-from qualify.regimes.step import MOST_ITEMS, Dims, Step, Tensor, objects
+from qualify.regimes.step import MOST_ITEMS, Abstract, Dims, Step, objects
 
 MOST_SECONDS = 30
 _SIZE_OPERANDS = FIRST_SIZE_OPERAND | {"Pad": 1, "Gather": 1, "Shape": 0, "Size": 0}
@@ -27,7 +27,7 @@ _CANNOT_FOLLOW = (Unknown, ArithmeticError, LookupError, TypeError, ValueError)
 
 
 def read_graph(
-    model: ir.Model, kinds: dict[str | None, ir.DataType], inputs: dict[str, Tensor]
+    model: ir.Model, kinds: dict[str | None, ir.DataType], inputs: dict[str, Abstract]
 ) -> Reading:
     walk = _Walk(model, kinds)
     walk.known |= {
@@ -43,26 +43,26 @@ def read_graph(
 class _Walk:
     def __init__(self, model: ir.Model, kinds: dict[str | None, ir.DataType]) -> None:
         self.reading, self.reached = Reading("the graph"), True
-        self.known: dict[ir.Value, Tensor] = {}
+        self.known: dict[ir.Value, Abstract] = {}
         self._opsets, self._kinds = dict(model.opset_imports), kinds
         self._deadline = time.monotonic() + MOST_SECONDS
         self._met: set[tuple[Expression, bool]] = set()
         self._made_of: dict[ir.Value, set[str]] = {}  # Among "data", "mask", "sizes" and "lost".
 
-    def tensor(self, value: ir.Value) -> Tensor:
+    def tensor(self, value: ir.Value) -> Abstract:
         if value not in self.known and (stored := editing.constant(value)) is not None:
             small, found = (
                 editing.small_value(value),
-                Tensor(tuple(stored.shape.numpy()), stored=stored),
+                Abstract(tuple(stored.shape.numpy()), stored=stored),
             )
             if small is not None and small.size <= MOST_ITEMS:
                 found = replace(found, items=objects(small.tolist()).reshape(small.shape))
             elif small is not None and small.dtype.kind in "iu":
                 found = replace(found, span=(int(small.min()), int(small.max())))
             self.known[value] = found
-        return self.known.get(value, Tensor())
+        return self.known.get(value, Abstract())
 
-    def graph(self, graph: ir.Graph) -> list[Tensor]:
+    def graph(self, graph: ir.Graph) -> list[Abstract]:
         for node in (node for node in graph if node.op_type != "Constant" and node.outputs):
             if time.monotonic() > self._deadline:
                 raise TooMuch
@@ -75,7 +75,7 @@ class _Walk:
             self._trace(step, outputs[0])
         return list(map(self.tensor, graph.outputs))
 
-    def _trace(self, step: Step, result: Tensor) -> None:
+    def _trace(self, step: Step, result: Abstract) -> None:
         """A total over positions depends on the sizes, so losing one may hide a path."""
         name, parts = step.node.op_type, set()
         for value in filter(None, step.node.inputs):
@@ -92,11 +92,11 @@ class _Walk:
                 step.give_up("has a total over positions that is not followed")
         self._made_of |= dict.fromkeys(step.node.outputs, parts)
 
-    def _outputs(self, step: Step) -> list[Tensor]:
+    def _outputs(self, step: Step) -> list[Abstract]:
         name = "" if step.node.domain else step.node.op_type
         shapes = _tried(sizes.RULES.get(name), step) or self._inferred(step)
         found = _tried(values.RULES.get(name), step, shapes[0])
-        outputs = [_sized(*pair) for pair in zip([*found, *[Tensor()] * len(shapes)], shapes)]
+        outputs = [_sized(*pair) for pair in zip([*found, *[Abstract()] * len(shapes)], shapes)]
         if outputs[0].items is None:
             for at, given in enumerate(step.inputs):
                 as_size = at >= _SIZE_OPERANDS.get(name, len(step.inputs))
@@ -131,7 +131,7 @@ class _Walk:
             return [_dims(found.get(value.name), named) for value in node.outputs]
         return [None] * len(node.outputs)
 
-    def _branches(self, step: Step) -> list[Tensor]:
+    def _branches(self, step: Step) -> list[Abstract]:
         items, sides = step.tensor(0).items, []
         test = None if items is None else op("Cast", items.flat[0], dtype=bool)
         if test is None:
@@ -155,7 +155,7 @@ def _known(dims: Dims | None) -> bool:
     return dims is not None and None not in dims
 
 
-def _sized(tensor: Tensor, dims: Dims | None) -> Tensor:
+def _sized(tensor: Abstract, dims: Dims | None) -> Abstract:
     items = tensor.items
     if items is not None and dims is not None and values.is_small(dims):
         items = next(iter(_tried(np.broadcast_to, items, dims)), None)
@@ -169,7 +169,7 @@ def _dims(kind: Any, named: dict[str, Expression]) -> Dims | None:
     return tuple(d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) for d in dims)
 
 
-def _either(step: Step, test: Number, first: Tensor, second: Tensor) -> Tensor:
+def _either(step: Step, test: Number, first: Abstract, second: Abstract) -> Abstract:
     def pick(a: Number, b: Number) -> Number:
         return a if a == b else None if None in (test, a, b) else op("Where", test, a, b)
 
@@ -181,5 +181,5 @@ def _either(step: Step, test: Number, first: Tensor, second: Tensor) -> Tensor:
     dims = tuple(map(pick, first.dims, second.dims))
     if first.whole and second.whole and first.dims == second.dims and test is not None:
         each: Any = np.frompyfunc(pick, 2, 1)
-        return Tensor(dims, objects(each(first.items, second.items)))
-    return Tensor(dims)
+        return Abstract(dims, objects(each(first.items, second.items)))
+    return Abstract(dims)

@@ -15,7 +15,7 @@ Dims = tuple[Number, ...]  # None stands for a size that is not known.
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Abstract:
     """What is known of a tensor without any data."""
 
     dims: Dims | None = None
@@ -43,13 +43,13 @@ def objects(numbers: Any) -> np.ndarray:
 @dataclass
 class Step:
     node: ir.Node
-    inputs: list[Tensor | None]
+    inputs: list[Abstract | None]
     dtype: Any  # The first output's, for numpy.
     reading: Reading
     reached: Number  # The shapes that get this far.
 
-    def tensor(self, at: int) -> Tensor:
-        return (self.inputs[at] if at < len(self.inputs) else None) or Tensor()
+    def tensor(self, at: int) -> Abstract:
+        return (self.inputs[at] if at < len(self.inputs) else None) or Abstract()
 
     def dims(self, at: int = 0) -> Dims:
         if (dims := self.tensor(at).dims) is None:

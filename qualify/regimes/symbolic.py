@@ -53,7 +53,7 @@ def _is_the_users(file: str) -> bool:
     return os.path.isabs(file) and not (is_installed(file) or file.startswith(_NOT_THE_USERS))
 
 
-class Runs:
+class SymbolicModel:
     def __init__(self, task: Task, model: Any, example: Arrays) -> None:
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)

@@ -52,7 +52,7 @@ def read_model(task: Task, model: Any, example: Arrays, grid: Grid, allowed: np.
         detach()
         found = Reading("PyTorch")
         try:
-            for _ in _explore(symbolic.Runs(task, model, example), grid, allowed, found):
+            for _ in _explore(symbolic.SymbolicModel(task, model, example), grid, allowed, found):
                 sender.send((found.conditions, found.gaps, False))
         except Exception as error:
             found.give_up(f"cannot be run on symbolic sizes ({_plain(brief(error))})")
@@ -76,15 +76,15 @@ def read_model(task: Task, model: Any, example: Arrays, grid: Grid, allowed: np.
     return reading
 
 
-def _explore(runs: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> Iterator[None]:
+def _explore(model: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> Iterator[None]:
     # PyTorch takes short cuts at a size of 1, so a pass starts there only if nothing else is left.
     cost = reduce(np.multiply, (np.where(n == 1, 1e9, n) for n in grid.arrays.values()))
     left, started = allowed.copy(), time.monotonic()
-    place = np.abs(np.log(cost / runs.usual_cost))
+    place = np.abs(np.log(cost / model.usual_cost))
     for _ in range(_MOST_PASSES):
         at = int(np.where(left, place, np.inf).argmin())
         shape, same_path, frozen = grid.shape_at(at), True, ""
-        path = runs.path(shape)
+        path = model.path(shape)
         for test in path.tests:
             try:
                 holds = _evaluated(test.expression, path.symbols, grid)

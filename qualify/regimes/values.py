@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qualify.regimes.expressions import OPERATIONS, Expression, Number, Unknown, op
 from qualify.regimes.sizes import cuts
-from qualify.regimes.step import MOST_ITEMS, Dims, Step, Tensor, objects
+from qualify.regimes.step import MOST_ITEMS, Abstract, Dims, Step, objects
 
 _FEW_VALUES = 12
 _FEW_ENTRIES = 48
@@ -20,7 +20,7 @@ _MONOTONE = ("Add", "Sub", "Mul", "Div", "Min", "Max", "Neg", "Cast", "Floor", "
 _REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "ReduceMax": "Max"}
 
 
-def span_of(tensor: Tensor) -> tuple[Number, Number]:
+def span_of(tensor: Abstract) -> tuple[Number, Number]:
     if tensor.items is not None and tensor.items.size:
         low, high = (reduce(partial(op, end), tensor.items.flat) for end in ("Min", "Max"))
         return low, high
@@ -44,32 +44,32 @@ def _exact(step: Step, name: str, *operands: Number) -> Number:
     return result
 
 
-def _spanned(step: Step, name: str, *spans: tuple[Number, Number]) -> Tensor:
+def _spanned(step: Step, name: str, *spans: tuple[Number, Number]) -> Abstract:
     (low, high), other = spans[0], spans[-1] if spans[1:] else (0, 0)
     if name in (*_ORDERINGS, "Equal", "Min", "Max", "Relu"):
         for pair in ((high, other[0]), (low, other[1])):
             step.note(op(name if name in _ORDERINGS else "Greater", *pair))
     if name == "Mod":
         step.note(op("GreaterOrEqual", high, other[0]))
-        return Tensor(span=(0, other[1] - 1))
+        return Abstract(span=(0, other[1] - 1))
     if name == "Abs":
-        return Tensor(span=(op("Max", op("Max", low, 0 - high), 0), op("Max", high, 0 - low)))
+        return Abstract(span=(op("Max", op("Max", low, 0 - high), 0), op("Max", high, 0 - low)))
     if name not in _MONOTONE:
         raise Unknown
     corners = [op(name, *ends, dtype=step.dtype) for ends in product(*spans)]
-    return Tensor(span=span_of(Tensor(items=objects(corners))))
+    return Abstract(span=span_of(Abstract(items=objects(corners))))
 
 
-def _applied(step: Step, name: str, *tensors: Tensor) -> Tensor:
+def _applied(step: Step, name: str, *tensors: Abstract) -> Abstract:
     if name in ("Add", "Min", "Max") and len(tensors) != 2:
         return reduce(partial(_applied, step, name), tensors)
     if any(tensor.items is None for tensor in tensors):
         return _spanned(step, name, *map(span_of, tensors))
     each: Any = np.frompyfunc(partial(_exact, step, name), len(tensors), 1)
-    return Tensor(items=objects(each(*(tensor.items for tensor in tensors))))
+    return Abstract(items=objects(each(*(tensor.items for tensor in tensors))))
 
 
-def _elementwise(step: Step, dims: Dims) -> Tensor:
+def _elementwise(step: Step, dims: Dims) -> Abstract:
     name = {"Sum": "Add"}.get(step.node.op_type, step.node.op_type)
     operands = list(map(step.tensor, range(len(step.inputs))))
     masks = [tensor for tensor in operands if tensor.live]
@@ -81,36 +81,36 @@ def _elementwise(step: Step, dims: Dims) -> Tensor:
         keeps = name == "Greater" or (name == "Equal" and (plain[0] == 1).all() and masks[0].span)
         live = tuple((size, count if keeps else size - count) for size, count in masks[0].live)
         if name != "Sub" or (operands[1].live and masks[0].span and (plain[0] == 1).all()):
-            return Tensor(span=(0, 1), live=live)
+            return Abstract(span=(0, 1), live=live)
     return _applied(step, name, *operands)
 
 
-def _cast(step: Step, dims: Dims) -> Tensor:
+def _cast(step: Step, dims: Dims) -> Abstract:
     source = step.tensor(0)
     return source if source.live else _applied(step, "Cast", source)
 
 
-def _clip(step: Step, dims: Dims) -> Tensor:
+def _clip(step: Step, dims: Dims) -> Abstract:
     result = step.tensor(0)
     for at, key, name in ((1, "min", "Max"), (2, "max", "Min")):
         for bound in step.numbers(at, key):
-            result = _applied(step, name, result, Tensor(items=objects(bound)))
+            result = _applied(step, name, result, Abstract(items=objects(bound)))
     return result
 
 
-def _moved(how: Callable[[Step, np.ndarray, Dims], Any]) -> Callable[[Step, Dims], Tensor]:
+def _moved(how: Callable[[Step, np.ndarray, Dims], Any]) -> Callable[[Step, Dims], Abstract]:
     """For an operator that only picks or rearranges the values of its first input."""
 
-    def rule(step: Step, dims: Dims) -> Tensor:
+    def rule(step: Step, dims: Dims) -> Abstract:
         source = step.tensor(0)
         if source.items is not None and len(set(source.items.flat)) == 1:
-            return Tensor(items=objects(source.items.flat[0]))
+            return Abstract(items=objects(source.items.flat[0]))
         if source.whole and source.items is not None and is_small(dims):
             try:
-                return Tensor(items=objects(how(step, source.items, dims)))
+                return Abstract(items=objects(how(step, source.items, dims)))
             except (TypeError, IndexError, ValueError):  # Its operands are not plain numbers.
                 raise Unknown from None
-        return Tensor(span=source.span if source.live else span_of(source), live=source.live)
+        return Abstract(span=source.span if source.live else span_of(source), live=source.live)
 
     return rule
 
@@ -130,12 +130,12 @@ def _taken(step: Step, items: np.ndarray, dims: Dims) -> np.ndarray:
     return items.take(places, step.attribute("axis", 0))
 
 
-def _look_up(step: Step, axis: int, index: Expression) -> Tensor:
+def _look_up(step: Step, axis: int, index: Expression) -> Abstract:
     """Each different entry that a size picks from a stored table is a path of its own."""
     stored = step.tensor(0).stored
     if stored is None or isinstance(stored, ir.ExternalTensor):
         step.give_up("uses a size as an index into a table that is too large to read")
-        return Tensor()
+        return Abstract()
     rows = np.moveaxis(stored.numpy(), axis, 0)
     rows = rows.reshape(len(rows), -1)
     places, text = index.values % len(rows), f"table[{index.text}]"
@@ -147,46 +147,48 @@ def _look_up(step: Step, axis: int, index: Expression) -> Tensor:
         first = index.values[entries == kind][0]
         step.note(index.grid.expression(entries == kind, f"{text} == table[{first}]"))
     if rows.shape[1] > 1:
-        return Tensor()
-    return Tensor(items=objects(index.grid.expression(rows[:, 0][places], text)))
+        return Abstract()
+    return Abstract(items=objects(index.grid.expression(rows[:, 0][places], text)))
 
 
-def _gather(step: Step, dims: Dims) -> Tensor:
+def _gather(step: Step, dims: Dims) -> Abstract:
     axis, indices = step.attribute("axis", 0), step.tensor(1)
     if indices.span or indices.items is not None:
         (low, high), size = span_of(indices), step.dims()[axis]
         step.fails(op("Or", op("GreaterOrEqual", high, size), op("Less", low + size, 0)))
     if step.node.op_type == "Gather" and indices.expressions and step.tensor(0).stored is not None:
         found = [_look_up(step, axis, index) for index in indices.expressions]
-        return found[0] if indices.items is not None and indices.items.size == 1 else Tensor()
+        return found[0] if indices.items is not None and indices.items.size == 1 else Abstract()
     if step.node.op_type != "Gather":
-        return Tensor(span=span_of(step.tensor(0)))
+        return Abstract(span=span_of(step.tensor(0)))
     return _moved(_taken)(step, dims)
 
 
-def _slice(step: Step, dims: Dims) -> Tensor:
+def _slice(step: Step, dims: Dims) -> Abstract:
     for start, _, axis, _ in cuts(step):
         if isinstance(start, Expression) and dims[axis] == 1 and step.tensor(0).stored is not None:
             return _look_up(step, axis, start)
     return _moved(_sliced)(step, dims)
 
 
-def _split(step: Step, dims: Dims) -> list[Tensor]:
+def _split(step: Step, dims: Dims) -> list[Abstract]:
     source, count = step.tensor(0), len(step.node.outputs)
     if not source.whole or source.items is None:
         raise Unknown
     ends = np.cumsum(step.numbers(1, "split") or [dims[step.attribute("axis", 0)]] * count)
-    return [Tensor(items=part) for part in np.split(source.items, ends, step.attribute("axis", 0))]
+    return [
+        Abstract(items=part) for part in np.split(source.items, ends, step.attribute("axis", 0))
+    ]
 
 
-def _concat(step: Step, dims: Dims) -> Tensor:
+def _concat(step: Step, dims: Dims) -> Abstract:
     parts: list[Any] = [part.items for part in step.inputs if part and part.whole]
     if len(parts) < len(step.inputs):
         raise Unknown
-    return Tensor(items=np.concatenate(parts, step.attribute("axis")))
+    return Abstract(items=np.concatenate(parts, step.attribute("axis")))
 
 
-def _reduce(step: Step, dims: Dims) -> Tensor:
+def _reduce(step: Step, dims: Dims) -> Abstract:
     source, name = step.tensor(0), _REDUCTIONS[step.node.op_type]
     axes = tuple(step.numbers(1, "axes") or range(len(step.dims())))
     if source.whole and source.items is not None and source.items.size:
@@ -194,43 +196,43 @@ def _reduce(step: Step, dims: Dims) -> Tensor:
         items = reduce(
             lambda rest, axis: each.reduce(rest, axis, keepdims=True), axes, source.items
         )
-        return Tensor(items=objects(items).reshape(dims))
+        return Abstract(items=objects(items).reshape(dims))
     if name == "Add" and (source.live or source.items is not None):
         live, (low, high) = dict(source.live), span_of(source)
         if not live and low != high:
             raise Unknown
         counts = (live.get(size, size) for size in map(step.dims().__getitem__, axes))
-        return Tensor(items=objects(reduce(partial(op, "Mul"), counts, high)))
+        return Abstract(items=objects(reduce(partial(op, "Mul"), counts, high)))
     if name in ("Min", "Max") and not source.live:
-        return Tensor(items=objects(span_of(source)[name == "Max"]))
+        return Abstract(items=objects(span_of(source)[name == "Max"]))
     raise Unknown
 
 
-def _cumulative_sum(step: Step, dims: Dims) -> Tensor:
+def _cumulative_sum(step: Step, dims: Dims) -> Abstract:
     (axis,), (low, high) = step.numbers(1), span_of(step.tensor(0))
-    return Tensor(
+    return Abstract(
         span=(low, op("Mul", dict(step.tensor(0).live).get(dims[axis], dims[axis]), high))
     )
 
 
-def _range(step: Step, dims: Dims) -> Tensor:
+def _range(step: Step, dims: Dims) -> Abstract:
     (start,), (stride,) = step.numbers(0), step.numbers(2)
     if is_small(dims):
-        return Tensor(items=objects([start + at * stride for at in range(dims[0])]))
+        return Abstract(items=objects([start + at * stride for at in range(dims[0])]))
     ends = objects([start, start + op("Sub", dims[0], 1) * stride])
-    return Tensor(span=span_of(Tensor(items=ends)))
+    return Abstract(span=span_of(Abstract(items=ends)))
 
 
-def _shape(step: Step, dims: Dims) -> Tensor:
+def _shape(step: Step, dims: Dims) -> Abstract:
     sizes = step.dims()[step.attribute("start") : step.attribute("end")]
     if step.node.op_type == "Size":
-        return Tensor(items=objects(reduce(partial(op, "Mul"), sizes, 1)))
-    return Tensor(items=objects(sizes))
+        return Abstract(items=objects(reduce(partial(op, "Mul"), sizes, 1)))
+    return Abstract(items=objects(sizes))
 
 
-def _filled(step: Step, dims: Dims) -> Tensor:
+def _filled(step: Step, dims: Dims) -> Abstract:
     value = step.attribute("value")
-    return Tensor(items=objects(0.0 if value is None else value.numpy().item()))
+    return Abstract(items=objects(0.0 if value is None else value.numpy().item()))
 
 
 def meets_data(step: Step, expression: Expression, as_size: bool) -> None:
@@ -263,7 +265,7 @@ def meets_data(step: Step, expression: Expression, as_size: bool) -> None:
         )
 
 
-RULES: dict[str, Callable[[Step, Dims], Tensor | list[Tensor]]] = {
+RULES: dict[str, Callable[[Step, Dims], Abstract | list[Abstract]]] = {
     **dict.fromkeys((*OPERATIONS, "Sum"), _elementwise),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("Shape", "Size"), _shape),

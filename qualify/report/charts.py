@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qualify.portable.arrays import describe_shape
+from qualify.portable.judge.result import MEASURED
 from qualify.report.stored import Signoff, StoredRun
 
 WIDTH, HEIGHT = 760, 270
@@ -80,11 +81,7 @@ def _band(ratio: float) -> int:
 
 
 def _mark(run: StoredRun, x: float, y: float) -> Mark:
-    result = (
-        run["fault"]
-        if run["fault"] not in ("", "value", "decision")
-        else f"error {run['error']:.2g}"
-    )
+    result = run["fault"] if run["fault"] not in MEASURED else f"error {run['error']:.2g}"
     title = f"{describe_shape(run['shape'])}: {result}"
     return Mark(x, y, bool(run["fault"]), _band(run["ratio"]), title)
 
@@ -145,9 +142,7 @@ def error_by_size(signoff: Signoff, axis: str) -> Chart:
     x = _axis_scale(signoff, axis, LEFT + 12, RIGHT - 12)
     y = Scale(10.0**low, 10.0**high, BOTTOM - 8, TOP + 8)
     powers = range(low, high + 1, 1 + (high - low) // 9)
-    unmeasured = [
-        run["fault"] not in ("", "value", "decision") for run in runs
-    ]  # Drawn along the top.
+    unmeasured = [run["fault"] not in MEASURED for run in runs]  # Drawn along the top.
     return Chart(
         x_label=axis,
         y_label="error",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from qualify.portable.judge.result import MEASURED
 from qualify.portable.junit import printable
 from qualify.report import precisions, scores
 from qualify.report.gate import own_device
@@ -23,7 +24,7 @@ def cells(signoff: Signoff) -> tuple[str, ...]:
 
 def _nearest_to_its_limit(signoff: Signoff) -> tuple[str, str]:
     """That error and its limit, or else the fault that left nothing to measure."""
-    faults = {run["fault"] for run in signoff["runs"]} - {"", "value", "decision"}
+    faults = {run["fault"] for run in signoff["runs"]} - {*MEASURED}
     if faults or not signoff["runs"]:
         return min(faults, default="-"), "-"
     run = max(signoff["runs"], key=lambda run: run["ratio"])

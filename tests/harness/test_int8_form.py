@@ -56,7 +56,7 @@ def test_evening_changes_no_value_and_folds_where_it_can(name):
     before, site = open_copy(model, 1).run(x)["y"], sites.find(model.graph, set(), {})[-1]
     smoothing, centre = rng.uniform(1, 9, (2, 4)).astype(np.float32)
     assert evening.folds(site) == folds
-    evening.even(site, ranges.Grid(1, smoothing, None if site.convolves else centre))
+    evening.even(site, ranges.Rounding(1, smoothing, None if site.convolves else centre))
     assert any("smoothed" in editing.name_of(node) for node in model.graph) != folds
     np.testing.assert_allclose(open_copy(model, 1).run(x)["y"], before, rtol=1e-3, atol=2e-3)
 
@@ -76,7 +76,7 @@ def test_one_outlier_does_not_set_the_range():
     rows = np.random.default_rng(0).standard_normal((400_000, 1), np.float32)
     rows[0] = 12
     seen = Activations(rows, np.full(len(rows), 1 / len(rows)), np.float32([[-12], [12]]))
-    assert 4 < 127 * ranges.best_grid(seen, [], False, False).step < 12
+    assert 4 < 127 * ranges.best_rounding(seen, [], False, False).step < 12
 
 
 @settings(max_examples=15, derandomize=True, deadline=None)

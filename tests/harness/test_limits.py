@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from qualify.portable import judge
 from qualify.portable.judge.compare import compare
-from qualify.portable.judge.limit import Noise, SampleError, limit_for
+from qualify.portable.judge.limit import Noise, UsualError, limit_for
 from qualify.portable.judge.policy import FP32, Arithmetic, policy_for
 from qualify.portable.judge.pooled import shortfalls
 from qualify.portable.judge.rule import Expectation, Rule
@@ -41,7 +41,7 @@ POLICIES = st.builds(
 ALLOWANCES = st.fixed_dictionaries(
     {
         "noise": st.none() | st.builds(Noise, ANY_ERROR, ANY_ERROR),
-        "on_samples": st.none() | st.builds(SampleError, ANY_ERROR, ANY_ERROR),
+        "on_samples": st.none() | st.builds(UsualError, ANY_ERROR, ANY_ERROR),
         "unusual": st.booleans(),
         "by_rate": st.booleans(),
     }
@@ -102,7 +102,7 @@ def test_thinned_case_keeps_the_limit_that_it_had(tmp_path, harm):
     wanted = np.random.default_rng(0).standard_normal((3, 400, 256), np.float32)
     policy = policy_for([Arithmetic(quantised=True)])
     sizes = learn_sizes([(wanted, np.ones(wanted.shape, bool))], [False, False, True])
-    limits = {"y": limit_for(policy, sizes.typical, on_samples=SampleError(9, 9), unusual=True)}
+    limits = {"y": limit_for(policy, sizes.typical, on_samples=UsualError(9, 9), unusual=True)}
     rule = Rule("none", sizes, policy, limit_for(policy, sizes.typical))
     rules = {"y": knowing_samples("y", rule, [Expectation({"y": wanted}, {})])}
     (tmp_path / "case.npz").write_bytes(pack({}, Expectation({"y": wanted}, {}, limits), rules))

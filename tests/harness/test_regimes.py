@@ -15,7 +15,7 @@ from qualify.regimes import expressions
 from qualify.regimes.graph_side import _Walk
 from qualify.regimes.partition import Regimes, partition
 from qualify.regimes.reading import Condition
-from qualify.regimes.step import Tensor
+from qualify.regimes.step import Abstract
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_sizes_are_those_of_a_real_run(step):
          int64[3] pairs = {{1, 2, -1}}, int64[6] pads = {{0, 0, 1, 0, 0, 2}}> {{ y = {step} }}"""
     )
     grid, walk = expressions.Grid({"n": range(1, 13)}), _Walk(model, element_types(model))
-    walk.known[model.graph.inputs[0]] = Tensor((1, 1, grid.axes["n"]))
+    walk.known[model.graph.inputs[0]] = Abstract((1, 1, grid.axes["n"]))
     (result,) = walk.graph(model.graph)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4

@@ -355,9 +355,9 @@ def test_the_double_refuses_what_tensorrt_refuses(version, trt, built):
             with pytest.raises(RuntimeFault, match="not configured in the builder"):
                 built(name)
     if version == "10.3":
-        both = replace(Build().settings(version), fp16=True)
+        both = replace(Build().flags(version), fp16=True)
         with pytest.raises(RuntimeFault, match="not allowed with strong typing"):
-            built("static", type("Both", (Build,), {"settings": lambda *_: both})())
+            built("static", type("Both", (Build,), {"flags": lambda *_: both})())
     runtime = trt.Runtime(tensorrt_module.load()[1])
     context = runtime.deserialize_cuda_engine(built("masked", MASKED)).create_execution_context()
     assert not context.set_input_shape("ids", (5, 8))

@@ -11,17 +11,17 @@ import numpy as np
 
 from ..arrays import Shape
 from .constants import CHANCE
-from .decision import Calls, Pair
+from .decision import Pair, Rulings
 from .rule import Rule
 
-KEPT_CALLS = 5
+KEPT_RULINGS = 5
 _COUNTS = ("total", "ties", "flips", "transcripts", "equal_transcripts", "telling", "telling_flips")
 
 Choice = Union[bool, int, float, str]
 
 
 @dataclass(frozen=True)
-class Call:
+class Ruling:
     output: str
     index: list[int]
     expected: Choice
@@ -47,50 +47,52 @@ class Agreement:
     telling: int = 0  # Decisions that a constant output would get wrong.
     telling_flips: int = 0
     classes: dict[str, list[int]] = field(default_factory=dict)  # Up to two an output.
-    closest: list[Call] = field(default_factory=list)
-    flipped: list[Call] = field(default_factory=list)
-    # For each class: the calls where both sides name it, and those where either does.
+    closest: list[Ruling] = field(default_factory=list)
+    flipped: list[Ruling] = field(default_factory=list)
+    # For each class: the rulings where both sides name it, and those where either does.
     by_class: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, rule: Rule, pair: Pair) -> Agreement:
-        calls, decision, constant = rule.decider.calls(pair), rule.decider, rule.constant
-        telling = np.zeros(len(calls.differs), bool)
+        rulings, decision, constant = rule.decider.rulings(pair), rule.decider, rule.constant
+        telling = np.zeros(len(rulings.differs), bool)
         if constant:
             dead = np.where(pair.valid, constant if len(constant) == pair.got.shape[-1] else 0, 0)
-            guesses = decision.calls(pair._replace(got=dead.astype(pair.got.dtype)))
+            guesses = decision.rulings(pair._replace(got=dead.astype(pair.got.dtype)))
             telling = guesses.differs & ~guesses.tied
-        return cls.of_calls(name, rule, calls, telling)
+        return cls.of_rulings(name, rule, rulings, telling)
 
     @classmethod
-    def of_calls(cls, name: str, rule: Rule, calls: Calls, telling: np.ndarray) -> Agreement:
+    def of_rulings(cls, name: str, rule: Rule, rulings: Rulings, telling: np.ndarray) -> Agreement:
         decision = rule.decider
-        flips, texts = calls.differs & ~calls.tied, decision.transcripts(calls)
+        flips, texts = rulings.differs & ~rulings.tied, decision.transcripts(rulings)
 
-        def call(at: int) -> Call:
+        def ruling(at: int) -> Ruling:
             choices = (
                 decision.worded(side[at].item(), rule.labels)
-                for side in (calls.expected, calls.actual)
+                for side in (rulings.expected, rulings.actual)
             )
-            margin = float(calls.margin[at]) if np.isfinite(calls.margin[at]) else None
-            outcome = "flip" if flips[at] else "tie" if calls.differs[at] else "same"
-            return Call(
-                name, calls.place[at].tolist(), next(choices), next(choices), margin, outcome
+            margin = float(rulings.margin[at]) if np.isfinite(rulings.margin[at]) else None
+            outcome = "flip" if flips[at] else "tie" if rulings.differs[at] else "same"
+            return Ruling(
+                name, rulings.place[at].tolist(), next(choices), next(choices), margin, outcome
             )
 
-        nearest = np.argsort(calls.margin, kind="stable")[:KEPT_CALLS]
+        nearest = np.argsort(rulings.margin, kind="stable")[:KEPT_RULINGS]
         return cls(
             total=len(flips),
-            ties=int((calls.differs & calls.tied).sum()),
+            ties=int((rulings.differs & rulings.tied).sum()),
             flips=int(flips.sum()),
             transcripts=len(texts),
             equal_transcripts=sum(texts),
             telling=int(telling.sum()),
             telling_flips=int((telling & flips).sum()),
-            classes={name: np.unique(calls.expected)[:2].tolist()} if decision.picks_class else {},
-            closest=[call(at) for at in nearest if np.isfinite(calls.margin[at])],
-            flipped=[call(at) for at in np.flatnonzero(flips)[:KEPT_CALLS]],
-            by_class=_by_class(calls.classes) if calls.classes is not None else {},
+            classes={name: np.unique(rulings.expected)[:2].tolist()}
+            if decision.picks_class
+            else {},
+            closest=[ruling(at) for at in nearest if np.isfinite(rulings.margin[at])],
+            flipped=[ruling(at) for at in np.flatnonzero(flips)[:KEPT_RULINGS]],
+            by_class=_by_class(rulings.classes) if rulings.classes is not None else {},
         )
 
     @classmethod
@@ -108,8 +110,8 @@ class Agreement:
             **{count: sum(getattr(part, count) for part in parts) for count in _COUNTS},
             classes=classes,
             by_class=by_class,
-            closest=closest[:KEPT_CALLS],
-            flipped=[call for part in parts for call in part.flipped][:KEPT_CALLS],
+            closest=closest[:KEPT_RULINGS],
+            flipped=[ruling for part in parts for ruling in part.flipped][:KEPT_RULINGS],
         )
 
     @property

@@ -22,7 +22,7 @@ class Pair(NamedTuple):
     least_cosine: float
 
 
-class Calls(NamedTuple):
+class Rulings(NamedTuple):
     """Decisions, in parallel arrays."""
 
     place: np.ndarray
@@ -40,11 +40,11 @@ class Decision:
     picks_class = False
     spells_text = False
     by_vector = False  # Whether each vector along the last axis is decided alone.
-    class_mark = 0.0  # The least agreement within each class that its calls name.
+    class_mark = 0.0  # The least agreement within each class that its rulings name.
     least_scale = 0.0
     shares_a_unit = False  # Whether it reads a vector's elements against each other.
     decides = True
-    needs_calls = False  # Whether a case without calls compares nothing at all.
+    needs_rulings = False  # Whether a case without rulings compares nothing at all.
     index_outputs: Sequence[str] = ()  # Other outputs, which only say where this one's values go.
 
     @staticmethod
@@ -67,8 +67,8 @@ class Decision:
         """The output of each side, in a form that can be compared element by element."""
         return [side[name] for side in sides]
 
-    def calls(self, pair: Pair) -> Calls:
-        """One call a row. It is a tie if the rows are much closer than their limit."""
+    def rulings(self, pair: Pair) -> Rulings:
+        """One ruling a row. It is a tie if the rows are much closer than their limit."""
         rows = np.flatnonzero(pair.valid.reshape(len(pair.valid), -1).any(axis=-1))
         expected, actual = (
             np.array([as_text(self.decide(unpadded(side[at], pair.valid[at]))) for at in rows], str)
@@ -76,16 +76,16 @@ class Decision:
         )
         close = (np.abs(pair.got - pair.wanted) <= pair.limit / 2).reshape(len(pair.got), -1)
         margin = np.full(len(rows), np.inf)
-        return Calls(
+        return Rulings(
             rows[:, None], expected, actual, margin, expected != actual, close[rows].all(1)
         )
 
     def worded(self, choice: Any, labels: Sequence[str]) -> Any:
-        """One side of a call, for a person."""
+        """One side of a ruling, for a person."""
         return labelled([choice], labels)[0] if self.picks_class else choice
 
-    def transcripts(self, calls: Calls) -> list[bool]:
-        """Where a row's calls spell a text: whether each row's is the same on both sides."""
+    def transcripts(self, rulings: Rulings) -> list[bool]:
+        """Where a row's rulings spell a text: whether each row's is the same on both sides."""
         return []
 
 

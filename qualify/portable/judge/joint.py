@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Sequence
 
 from ..arrays import Arrays
-from .decision import Calls, Decision
+from .decision import Decision, Rulings
 
 
 class Closeness(NamedTuple):
@@ -18,7 +18,7 @@ class Closeness(NamedTuple):
 
 
 class Joined(NamedTuple):
-    calls: Calls
+    rulings: Rulings
     got: Arrays  # The file's outputs, in PyTorch's order.
     valid: Arrays  # False where only PyTorch has an entry.
     usual: dict[str, list[float]]  # Sizes along the last axis, where probe runs cannot tell.

@@ -39,7 +39,7 @@ class Noise(NamedTuple):
     ratio: float  # The same, in limits.
 
 
-class SampleError(NamedTuple):
+class UsualError(NamedTuple):
     """What a quantised run stays under on nearly all samples."""
 
     element: float
@@ -50,7 +50,7 @@ def limit_for(
     policy: Policy,
     typical: float,
     noise: Noise | None = None,
-    on_samples: SampleError | None = None,
+    on_samples: UsualError | None = None,
     unusual: bool = False,
     by_rate: bool = False,
     sample: bool = True,

@@ -17,7 +17,7 @@ from .constants import (
     TINY,
     WIDEST_TIE,
 )
-from .decision import Calls
+from .decision import Rulings
 
 _SPREAD = 2 * STANDARD_ERRORS  # From the lowest likely error to the highest.
 
@@ -41,8 +41,8 @@ class _Standing(NamedTuple):
 
 def match(
     expected: Detections, actual: Detections, widest: Marks, coarse: bool
-) -> tuple[Calls, np.ndarray]:
-    """The calls, and the places of the entries that stand for each other after suppression."""
+) -> tuple[Rulings, np.ndarray]:
+    """The rulings, and the places of the entries that stand for each other after suppression."""
     lines: list[tuple[Any, ...]] = []
     pairs = [np.zeros((0, 2), int)]
     for row in np.unique([*expected.row, *actual.row]).tolist():
@@ -64,7 +64,7 @@ def match(
     kinds = (int, str, str, float, bool, bool, int)
     columns: Any = (np.array([line[at] for line in lines], kind) for at, kind in enumerate(kinds))
     place, *rest, classes = columns
-    return Calls(place.reshape(-1, 2), *rest, classes.reshape(-1, 2)), np.concatenate(pairs)  # type: ignore[call-arg]
+    return Rulings(place.reshape(-1, 2), *rest, classes.reshape(-1, 2)), np.concatenate(pairs)  # type: ignore[call-arg]
 
 
 def _candidates(side: Detections, row: int, marks: Marks) -> Detections:
@@ -126,7 +126,7 @@ def _lines(
     coarse: bool,
     adds: bool,
 ) -> list[tuple[Any, ...]]:
-    """A call for each of PyTorch's objects or, with `adds`, for each that only the file has."""
+    """A ruling for each of PyTorch's objects or, with `adds`, for each that only the file has."""
     standing, lines = _standing(own, other, overlap, alike, marks), []
     counted = (own.score >= marks.threshold) & ~(standing.found & adds)
     # A list that goes on well below where PyTorch's ends was cut at another threshold.

@@ -182,7 +182,7 @@ def _too_little(
 
     real, policy = [result for result in results if result.sample], rule.policy
     all_ran = _tally(name, real)[1] >= samples
-    if rule.decider.needs_calls and results and not decided(results):
+    if rule.decider.needs_rulings and results and not decided(results):
         title = f"No case gave an object in {name}, so nothing was compared"
         yield thin(title, "Give `samples` in which the model finds some.")
     if (tally := _tally(name, real)[0]).total >= LEAST_VALUES and 2 * tally.ties > tally.total:

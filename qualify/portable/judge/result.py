@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from ..arrays import Shape, describe_shape
 from .agreement import Agreement
 
+MEASURED = ("", "value", "decision")  # Any other fault leaves no error to measure.
+
 
 @dataclass(frozen=True)
 class Deviation:
@@ -23,14 +25,14 @@ class Deviation:
     agreement: Agreement = field(default_factory=Agreement)
     judged: bool = True  # False where PyTorch's own noise is too large to tell right from wrong.
     misses: list[int] = field(default_factory=list)  # The rows that are past the limit.
-    by_row: list[list[float]] = field(default_factory=list)  # For INT8: see `SampleError`.
+    by_row: list[list[float]] = field(default_factory=list)  # For INT8: see `UsualError`.
     sums: list[list[float]] = field(default_factory=list)
     first_step: int = 0  # In a loop: the first with a fault.
     by_stretch: list[float] = field(default_factory=list)  # And its `ratio` along the steps.
 
     @property
     def measured(self) -> bool:
-        return self.fault in ("", "value", "decision")
+        return self.fault in MEASURED
 
 
 def _worst(deviations: list[Deviation]) -> Deviation:
@@ -82,7 +84,7 @@ class Result:
     def agreement(self) -> Agreement:
         total = Agreement.over(deviation.agreement for deviation in self.deviations)
         closest, flipped = (
-            [replace(call, shape=self.shape, case=self.id) for call in calls]
-            for calls in (total.closest, total.flipped)
+            [replace(ruling, shape=self.shape, case=self.id) for ruling in rulings]
+            for rulings in (total.closest, total.flipped)
         )
         return replace(total, closest=closest, flipped=flipped)

@@ -26,7 +26,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Flags:
     """What one version of TensorRT is told."""
 
     tf32: bool
@@ -49,7 +49,7 @@ class Build:
     part: str = "model"
     fixed_inputs: Profile = field(default_factory=dict)  # Those that `profile` leaves out.
 
-    def settings(self, version: str) -> Settings:
+    def flags(self, version: str) -> Flags:
         major = release(version)[0]
         if self.engine == "fp16":
             if major >= 11:
@@ -57,50 +57,50 @@ class Build:
                     f'engine = "fp16" needs the --fp16 flag, which TensorRT {version} does not '
                     'have. Sign off an FP16 file instead: precision = "fp16", engine = "typed".'
                 )
-            return Settings(self.tf32, fp16=True, int8=self.has_int8)
+            return Flags(self.tf32, fp16=True, int8=self.has_int8)
         if major >= 10:
-            return Settings(self.tf32, strongly_typed=True)
+            return Flags(self.tf32, strongly_typed=True)
         # 8.x refuses FP16 casts without the flag, and with it may run any layer in FP16.
         half = self.has_half
         pinned = tuple(self.full_nodes) if half else ()
-        return Settings(self.tf32, fp16=half, int8=self.has_int8, obey=half, pinned=pinned)
+        return Flags(self.tf32, fp16=half, int8=self.has_int8, obey=half, pinned=pinned)
 
     def trtexec(self, version: str) -> str:
         """A shell command. If trtexec cannot be told everything, it ends in a comment."""
-        settings = self.settings(version)
+        flags = self.flags(version)
         words = ["trtexec", f"--onnx=model/{self.part}.onnx", f"--saveEngine={self.part}.engine"]
         if self.profile:
             words += [f"--{bound}Shapes={self._shapes(bound)}" for bound in BOUNDS]
-        flags = {
-            "--stronglyTyped": settings.strongly_typed,
-            "--fp16": settings.fp16,
-            "--int8": settings.int8,
-            "--noTF32": not settings.tf32,
-            "--precisionConstraints=obey": settings.obey,
+        options = {
+            "--stronglyTyped": flags.strongly_typed,
+            "--fp16": flags.fp16,
+            "--int8": flags.int8,
+            "--noTF32": not flags.tf32,
+            "--precisionConstraints=obey": flags.obey,
         }
-        words += [flag for flag, wanted in flags.items() if wanted]
+        words += [option for option, wanted in options.items() if wanted]
         can_pin = release(version) >= (8, 4)
-        pins = [f"{name}:fp32" for name in settings.pinned if can_pin and _fits_a_list(name)]
+        pins = [f"{name}:fp32" for name in flags.pinned if can_pin and _fits_a_list(name)]
         if pins:
             words += [f"--layer{kind}={','.join(pins)}" for kind in ("Precisions", "OutputTypes")]
         command = f"{_FIND_TRTEXEC} {shlex.join(words)}"
         if not all(map(_fits_a_list, self.profile)):
             return f"{command}  # trtexec cannot read an input name with a comma or a quote."
-        if len(pins) < len(settings.pinned):
-            missed = f"{len(settings.pinned) - len(pins)} of the {len(settings.pinned)}"
+        if len(pins) < len(flags.pinned):
+            missed = f"{len(flags.pinned) - len(pins)} of the {len(flags.pinned)}"
             return f"{command}  # trtexec cannot pin {missed} FP32 layers, which may run in FP16."
         return command
 
     def provider_options(self, version: str, engine_cache: Path) -> dict[str, Any]:
         """For onnxruntime's TensorRT provider. One unknown option would make it drop them all."""
-        settings = self.settings(version)
+        flags = self.flags(version)
         options: dict[str, Any] = {
-            "trt_fp16_enable": settings.fp16,
-            "trt_int8_enable": settings.int8,
+            "trt_fp16_enable": flags.fp16,
+            "trt_int8_enable": flags.int8,
             "trt_engine_cache_enable": True,
             "trt_engine_cache_path": str(engine_cache),
         }
-        if settings.pinned:
+        if flags.pinned:
             options["trt_layer_norm_fp32_fallback"] = True  # The nearest that it has to a pin.
         if self.profile:
             options.update({f"trt_profile_{bound}_shapes": self._shapes(bound) for bound in BOUNDS})
@@ -112,18 +112,18 @@ class Build:
 
     def provider_caveat(self, version: str) -> str:
         """One sentence on what the provider cannot be told, or nothing."""
-        settings = self.settings(version)
+        flags = self.flags(version)
         if any(re.search("[,:]", name) for name in self.profile):
             return (
                 "onnxruntime cannot read the range of an input with a colon or a comma in its "
                 'name, so rename it or use runtime = "tensorrt".'
             )
-        if settings.pinned:
+        if flags.pinned:
             return (
                 f"onnxruntime cannot make TensorRT {version} keep the file's FP32 layers in FP32, "
                 'so they may run in FP16, which runtime = "tensorrt" prevents.'
             )
-        if settings.strongly_typed and (self.has_half or self.has_int8):
+        if flags.strongly_typed and (self.has_half or self.has_int8):
             return (
                 "onnxruntime has no option for strong typing, so older releases may not keep the "
                 'types in the file, as runtime = "tensorrt" does.'

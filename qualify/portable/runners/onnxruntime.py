@@ -40,9 +40,8 @@ class OnnxRuntimeRunner:
             raise RuntimeFault(_readable(error)) from None
         self.session.disable_fallback()
         self.description = "onnxruntime's CPU provider" if providers[0] == CPU else "onnxruntime"
-        self.device = (
-            "" if self.session.get_providers()[0] == CPU else "cuda"
-        )  # Where state is kept.
+        # Where state is kept.
+        self.device = "" if self.session.get_providers()[0] == CPU else "cuda"
         self._types = {item.name: item.type for item in self.session.get_inputs()}
         kinds = {name: kind[len("tensor(") : -1] for name, kind in self._types.items()}
         self._dtypes = {name: _DTYPES.get(kind, kind) for name, kind in kinds.items()}

@@ -191,9 +191,8 @@ def _output_allocator(trt: Any, gpu: Gpu) -> Any:
 
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
             try:
-                return gpu.reserve(
-                    self.buffers[name], size
-                )  # cudaMalloc's alignment suits any tensor.
+                # cudaMalloc's alignment suits any tensor.
+                return gpu.reserve(self.buffers[name], size)
             except RuntimeFault as fault:
                 self.fault = fault  # The bindings would swallow it.
                 return 0

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-from .build import BOUNDS, Build, Profile, Settings, release
+from .build import BOUNDS, Build, Flags, Profile, release
 from .cuda import Gpu
 from .runner import RuntimeFault
 from .shape_ranges import shape_input_refusal
@@ -23,14 +23,14 @@ _PROGRESS_SECONDS = 10.0
 def build_engine(model: Path, build: Build, progress: Callable[[str], None]) -> bytes:
     """The serialised engine. While the build lasts, another thread calls `progress`."""
     trt, logger = load()
-    settings = build.settings(trt.__version__)
+    flags = build.flags(trt.__version__)
     Gpu().close()  # If the engine could not be run, say so before minutes of building.
     title = f"TensorRT {trt.__version__}"
     fix = "If memory ran out, free some or narrow axes; trtexec --verbose gives the whole log."
     progress(f"Building the engine with {title}, which can take minutes")
     with _ticking(progress), explained(f"{title} cannot build the engine", fix):
         builder = trt.Builder(logger)
-        network = require(builder.create_network(_network_flags(trt, settings)), "create_network")
+        network = require(builder.create_network(_network_flags(trt, flags)), "create_network")
         parser = trt.OnnxParser(network, logger)  # It owns the weights until the build ends.
         with explained(
             f"{title} cannot parse {model.name}",
@@ -38,16 +38,16 @@ def build_engine(model: Path, build: Build, progress: Callable[[str], None]) -> 
         ):
             _parse(parser, model)
         config = require(builder.create_builder_config(), "create_builder_config")
-        _set_flags(trt, config, settings)
+        _set_flags(trt, config, flags)
         add_profile(builder, network, config, build.profile)
-        if settings.pinned:
-            _pin(trt, network, set(settings.pinned))
+        if flags.pinned:
+            _pin(trt, network, set(flags.pinned))
         built = builder.build_serialized_network(network, config)
         return bytes(require(built, "build_serialized_network"))
 
 
-def _network_flags(trt: Any, settings: Settings) -> int:
-    if settings.strongly_typed:
+def _network_flags(trt: Any, flags: Flags) -> int:
+    if flags.strongly_typed:
         return 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     if release(trt.__version__) < (10, 0):
         return 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
@@ -61,14 +61,14 @@ def _parse(parser: Any, model: Path) -> None:
         raise RuntimeError("; ".join(errors) or "parse_from_file returned False")
 
 
-def _set_flags(trt: Any, config: Any, settings: Settings) -> None:
-    if settings.fp16:
+def _set_flags(trt: Any, config: Any, flags: Flags) -> None:
+    if flags.fp16:
         config.set_flag(trt.BuilderFlag.FP16)
-    if settings.int8:
+    if flags.int8:
         config.set_flag(trt.BuilderFlag.INT8)
-    if settings.obey:
+    if flags.obey:
         config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-    if not settings.tf32:
+    if not flags.tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
 
 

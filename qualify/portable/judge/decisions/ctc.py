@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..decision import Calls, labelled
+from ..decision import Rulings, labelled
 from .argmax import ArgmaxDecision
 
 
@@ -23,9 +23,9 @@ class CtcDecision(ArgmaxDecision):
         text = "".join(map(str, labelled(self._collapsed(row.argmax(-1)), labels)))
         return " ".join(text.replace(self.word_delimiter, " ").split())
 
-    def transcripts(self, calls: Calls) -> list[bool]:
-        rows = (calls.place[:, 0] == row for row in np.unique(calls.place[:, 0]))
+    def transcripts(self, rulings: Rulings) -> list[bool]:
+        rows = (rulings.place[:, 0] == row for row in np.unique(rulings.place[:, 0]))
         return [
-            self._collapsed(calls.expected[row]) == self._collapsed(calls.actual[row])
+            self._collapsed(rulings.expected[row]) == self._collapsed(rulings.actual[row])
             for row in rows
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..constants import CLASS_AGREEMENT
-from ..decision import Calls, Decision, Pair
+from ..decision import Decision, Pair, Rulings
 
 
 class LabelsDecision(Decision):
@@ -17,8 +17,8 @@ class LabelsDecision(Decision):
     def decide(self, row: np.ndarray) -> Any:
         return row
 
-    def calls(self, pair: Pair) -> Calls:
+    def rulings(self, pair: Pair) -> Rulings:
         expected, actual = pair.wanted[pair.valid], pair.got[pair.valid]
         margin, tied = np.full(len(actual), np.inf), np.zeros(len(actual), bool)
         place, classes = np.argwhere(pair.valid), np.stack([expected, actual], axis=1)
-        return Calls(place, expected, actual, margin, expected != actual, tied, classes)
+        return Rulings(place, expected, actual, margin, expected != actual, tied, classes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..decision import Calls, Decision, Pair
+from ..decision import Decision, Pair, Rulings
 
 
 class NoneDecision(Decision):
@@ -16,5 +16,5 @@ class NoneDecision(Decision):
     def decide(self, row: np.ndarray) -> Any:
         return row
 
-    def calls(self, pair: Pair) -> Calls:
-        return Calls(*[np.zeros(0, bool)] * 6)
+    def rulings(self, pair: Pair) -> Rulings:
+        return Rulings(*[np.zeros(0, bool)] * 6)

@@ -43,7 +43,7 @@ class ObjectsDecision(JointDecision):
     class_mark = 0.5
 
     @property
-    def needs_calls(self) -> bool:  # type: ignore[override]
+    def needs_rulings(self) -> bool:  # type: ignore[override]
         return self.nms is not None
 
     @property
@@ -138,9 +138,9 @@ class ObjectsDecision(JointDecision):
             counts = (side[self.count].ravel().tolist() for side in (got, wanted))
             told = "{} is {}, which takes in padding; PyTorch's is {}"
             raise ValueError(told.format(self.count, *counts))
-        calls, pairs = match(expected, actual, marks, coarse=band > FINEST_TIE)
+        rulings, pairs = match(expected, actual, marks, coarse=band > FINEST_TIE)
         if lead[1:] and lead == their_lead:
-            calls.place[:, 1] %= max(lead[1], 1)
+            rulings.place[:, 1] %= max(lead[1], 1)
         if self.nms is None:
             pairs, usual = self._every_entry(ours, theirs, lead[-1]), {}
         else:
@@ -154,7 +154,7 @@ class ObjectsDecision(JointDecision):
             values[pairs[:, 0]], kept[pairs[:, 0]] = table[pairs[:, 1]], True
             ordered[name] = values.reshape(wanted[name].shape)
             counted[name] = kept.reshape(wanted[name].shape) & valid[name]
-        return Joined(calls, ordered, counted, usual)
+        return Joined(rulings, ordered, counted, usual)
 
     def _counts_right(self, outputs: Arrays, found: Detections) -> bool:
         return bool(np.abs(outputs[self.count].astype(float)).sum() == (found.score > 0).sum())
