@@ -38,6 +38,10 @@ class _Row(NamedTuple):
     def caption(self) -> str:
         return caption(self.sample.value)[:_LETTERS] if self.saved else self.sample.place
 
+    def marked(self, metric: Metric, label: Any) -> Marked:
+        marks = (metric.mark(label, side.answer) for side in (self.pytorch, self.onnx))
+        return Marked(self.id, digest(repr(label))[:8], self.sample.place, self.caption, *marks)
+
 
 class Marking:
     """It starts from the samples that were compared in depth. A gate brings in all the others."""
@@ -94,29 +98,11 @@ class Marking:
         answers = [self._answer(row, classes) for row in rows]
         self.labelled = [answer for answer in answers if answer and answer.label is not None]
         self._strangers = sorted({str(a.label) for a in self.labelled if names} - {*names})
-        plain = [answer and answer.label for answer in answers]
-        labels, self._misfit = plain, None
-        if self._kind not in ("class", "text"):
-            try:
-                labels = self._fitted(rows)
-            except Unjudged as misfit:  # It stops the run only if a gate needs the labels.
-                labels, self._misfit = [None] * len(rows), misfit
-        marked = [(row, label) for row, label in zip(rows, labels) if label is not None]
-        self._given, self._bare = (
-            any(row.sample.labelled_as for row in rows),
-            len(rows) - len(marked),
-        )
+        marked = self._with_labels(rows, answers)
+        self._given = any(row.sample.labelled_as for row in rows)
+        self._bare = len(rows) - len(marked)
         self.marks = {
-            name: [
-                Marked(
-                    row.id,
-                    digest(repr(label))[:8],
-                    row.sample.place,
-                    row.caption,
-                    *(metric.mark(label, side.answer) for side in (row.pytorch, row.onnx)),
-                )
-                for row, label in marked
-            ]
+            name: [row.marked(metric, label) for row, label in marked]
             for name, metric in (self.metrics if marked else {}).items()
         }
         self._figures = {
@@ -128,6 +114,17 @@ class Marking:
         self._recorder.send(
             [Answers([*filter(None, answers)], stored, saved), *self._records(classes)]
         )
+
+    def _with_labels(
+        self, rows: list[_Row], answers: list[Answer | None]
+    ) -> list[tuple[_Row, Any]]:
+        labels, self._misfit = [answer and answer.label for answer in answers], None
+        if self._kind not in ("class", "text"):
+            try:
+                labels = self._fitted(rows)
+            except Unjudged as misfit:  # It stops the run only if a gate needs the labels.
+                labels, self._misfit = [], misfit
+        return [(row, label) for row, label in zip(rows, labels) if label is not None]
 
     def _fitted(self, rows: list[_Row]) -> list[Any]:
         checkpoint, samples = self._bench.reference.model.checkpoint, [row.sample for row in rows]

@@ -110,14 +110,13 @@ def _task(folder: Path, name: str, config: Any) -> Guess:
             f"image-{'classification' if classifies else 'embedding'}", "the checkpoint is timm's"
         )
     sees = {"image_size", "num_channels", "vision_config"} & config.keys()
-    if architecture.endswith(("ForConditionalGeneration", "MTModel")) and config.get(
-        "is_encoder_decoder"
-    ):
+    has_both = config.get("is_encoder_decoder")
+    if architecture.endswith(("ForConditionalGeneration", "MTModel")) and has_both:
         reads_text = not (sees or {"num_mel_bins", "input_feat_per_channel"} & config.keys())
         head = "text2text-generation" if reads_text else head
-    if head == "hidden-state" and sees and not config.get("is_encoder_decoder"):
+    if head == "hidden-state" and sees and not has_both:
         return Guess("image-embedding", f"the checkpoint is a {architecture}")
-    is_encoder = "max_position_embeddings" in config and not config.get("is_encoder_decoder")
+    is_encoder = "max_position_embeddings" in config and not has_both
     if head and architecture.isidentifier() and (head != "hidden-state" or is_encoder):
         return Guess(head, f"the checkpoint is a {architecture}")
     what = f"is a {architecture}" if architecture else "names no architecture in a config.json"

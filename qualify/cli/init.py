@@ -69,9 +69,8 @@ def _name(args: Namespace, known: dict[str, Entry]) -> str:
     path = Path(args.checkpoint).resolve()
     if re.fullmatch(r"checkpoint-\d+", path.name):  # The step changes with every training run.
         path = path.parent
-    own = re.sub(r"[^a-z0-9]+", "-", (path.stem if path.is_file() else path.name).lower()).strip(
-        "-"
-    )
+    stem = path.stem if path.is_file() else path.name
+    own = re.sub(r"[^a-z0-9]+", "-", stem.lower()).strip("-")
     return next((name for name in known if _is_meant(known[name], args)), own or "model")
 
 
@@ -134,11 +133,8 @@ def _for_bare_weights(name: str, file: Path, written: str) -> Guess:
         raise ConfigError(
             f"{written} is an export. Give its checkpoint, and this file with --onnx."
         )
-    if (file.parent / "config.json").is_file() and file.stem in (
-        "model",
-        "pytorch_model",
-        "config",
-    ):
+    is_usual = file.stem in ("model", "pytorch_model", "config")
+    if is_usual and (file.parent / "config.json").is_file():
         raise ConfigError(f"{written} is part of a checkpoint. Give its folder.")
     return Guess(f"{_module(name)}:Model", "the file holds weights, but not the network's code")
 

@@ -42,11 +42,8 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
         changed = disagreements(bundle, signoff)
     unvouched = device_problems(bundle, signoff, device, engine)
     require_device = require_device or bool(engine)
-    problems = (
-        []
-        if qualified
-        else [f"the verdict is {signoff['verdict']}", *signoff.get("reasons", [])[:3]]
-    )
+    reasons = [f"the verdict is {signoff['verdict']}", *signoff.get("reasons", [])[:3]]
+    problems = [] if qualified else reasons
     if seeded := signoff.get("untrained"):
         advice = "Qualify a trained checkpoint."
         problems.append(f"{len(seeded)} weights are untrained, such as {seeded[0]}. {advice}")

@@ -65,10 +65,9 @@ def format_of(file: SampleFile, form: str) -> str:
 def read_records(file: SampleFile, kind: str, form: str, custom: bool) -> Records:
     if kind == "lines":
         return ((at, line.strip()) for at, line in enumerate(file.lines(), 1) if line.strip())
-    if kind != "table":
-        return {"jsonl": _json_lines, "json": _json_array, "parquet": _parquet, "conll": conll}[
-            kind
-        ](file)
+    readers = {"jsonl": _json_lines, "json": _json_array, "parquet": _parquet, "conll": conll}
+    if kind in readers:
+        return readers[kind](file)
     table = Table(file, any_header=custom or form == "record")
     columns = Columns.find(table.names, file.keys, form)
     return table.rows() if columns.text else table.typed_rows(but=columns.label)

@@ -99,9 +99,8 @@ class Calibration:
         if not policy.quantised:
             real = [lesson for lesson in lessons if not lesson.case.shape]
             rows = accumulate((len(lesson.case.inputs) for lesson in real), initial=0)
-            lessons = [lesson for lesson, before in zip(real, rows) if before < _FP16_SAMPLES] + [
-                lesson for lesson in lessons if lesson.case.shape
-            ]
+            first = [lesson for lesson, before in zip(real, rows) if before < _FP16_SAMPLES]
+            lessons = first + [lesson for lesson in lessons if lesson.case.shape]
         self.space, self.lessons, self.quantised = reference.space, lessons, policy.quantised
         self.judging = len(reference.samples.used) or 1
         outputs, entry = reference.facts.outputs, reference.entry

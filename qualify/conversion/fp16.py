@@ -38,11 +38,8 @@ def needing_fp32(
 def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run) -> dict[str, str]:
     """The nodes that take or give a value too near the end of FP16's range."""
     model = editing.load(source)
-    nodes, kinds, masks = (
-        half.prepare(model, kept),
-        editing.element_types(model),
-        mask_tensors(model.graph),
-    )
+    nodes = half.prepare(model, kept)
+    kinds, masks = editing.element_types(model), mask_tensors(model.graph)
 
     def floats(node: ir.Node) -> list[ir.Value]:
         ends = (value for value in (*node.inputs, *node.outputs) if value is not None)
@@ -54,9 +51,8 @@ def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run)
     values = list(dict.fromkeys(value for ends in touched.values() for value in ends))
     names = tap_extremes(model, values)
     runner, peaks = open_copy(model, run.threads), dict.fromkeys(values, 0.0)
-    for fetched, _ in (
-        call for lesson in calibration.lessons for call in calibration.calls(runner, lesson)
-    ):
+    calls = (call for lesson in calibration.lessons for call in calibration.calls(runner, lesson))
+    for fetched, _ in calls:
         for value, high, low in zip(values, names[::3], names[1::3]):
             extremes = np.nan_to_num([fetched[high], 0 if value in masks else -fetched[low]])
             peaks[value] = max(peaks[value], *extremes)

@@ -107,9 +107,8 @@ def _declared(value: ir.Value) -> Declared:
 
 
 def _is_minus_infinity(tensor: ir.TensorProtocol) -> bool:
-    readable = tensor.dtype in (editing.FULL, editing.HALF) and not isinstance(
-        tensor, ir.ExternalTensor
-    )
+    is_float = tensor.dtype in (editing.FULL, editing.HALF)
+    readable = is_float and not isinstance(tensor, ir.ExternalTensor)
     return readable and tensor.size == 1 and bool(np.isneginf(tensor.numpy()).all())
 
 

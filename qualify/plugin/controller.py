@@ -91,18 +91,10 @@ class Controller:
 
     def _show(self, line: str) -> None:
         plugins = self._config.pluginmanager
-        reporter, capture = (
-            plugins.get_plugin("terminalreporter"),
-            plugins.get_plugin("capturemanager"),
-        )
-        if reporter is None or self._config.option.verbose < -1:
+        if not plugins.has_plugin("terminalreporter") or self._config.option.verbose < -1:
             return
-        captured = capture and not plugins.has_plugin("dsession")
-        with (
-            capture.global_and_fixture_disabled()
-            if capture and captured
-            else contextlib.nullcontext()
-        ):
+        capture = None if plugins.has_plugin("dsession") else plugins.get_plugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             writer = self._config.get_terminal_writer()
             if writer.width_of_current_line:
                 writer.line()

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,13 +74,7 @@ class Settings:
 def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     option, cwd = config.option, config.invocation_params.dir
     typed = parser.parse_known_args(config.invocation_params.args)
-    for name, flag in _LOOKING.items():
-        if getattr(option, name, None) and not (
-            getattr(typed, name) or vars(typed).get("setupplan")
-        ):
-            raise ConfigError(
-                f"{flag} is in addopts or PYTEST_ADDOPTS, so no test would run. Remove it."
-            )
+    _require_typed(option, typed)
 
     def absolute(path: str) -> Path:
         return Path(os.path.abspath(cwd / Path(path).expanduser()))
@@ -89,39 +84,18 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     file = ModelsFile(absolute(option.models_file) if option.models_file else root / "models.toml")
     names = file.select(option.model)
     known = set(file.names)
-    if (
-        at_root and at_root != file.path
-    ):  # Regression cases for the project's usual models stay valid.
+    # Regression cases for the project's usual models stay valid.
+    if at_root and at_root != file.path:
         with contextlib.suppress(ConfigError):
             known.update(ModelsFile(at_root).names)
 
-    overrides = {k: v for k in _OVERRIDES if (v := getattr(option, k)) is not None}
-    for key in (*overrides, *(["case"] if option.case else [])):
-        # Every precision of an entry can take another checkpoint, target or baseline.
-        shared = key not in ("onnx", "case")
-        if len({(shared and file.entry(name).family) or name for name in names}) != 1:
-            fix = f"Add --model NAME, such as --model {shlex.quote(min(names, default='NAME'))}."
-            raise ConfigError(f"--{key} is for one model, but {len(names)} are selected. {fix}")
-        if not getattr(option, key):
-            raise ConfigError(f"--{key} is empty. Give it a value, or leave it out.")
-    if "onnx" in overrides and not absolute(option.onnx).exists():
-        raise ConfigError(f"--onnx: {absolute(option.onnx)} is not a file. Give the .onnx file.")
-    for key in {"checkpoint", "onnx"} & set(overrides):
-        if absolute(overrides[key]).exists():
-            overrides[key] = str(absolute(overrides[key]))
-    if "baseline" in overrides:
-        overrides["baseline"] = str(absolute(option.baseline))
+    overrides = _overrides(option, file, names, absolute)
     entries = {name: file.entry(name, overrides) for name in names}
     reports = absolute(option.reports) if option.reports else root / "reports"
     if reports.exists() and not reports.is_dir():
         raise ConfigError(f"--reports: {reports} is a file. Give a folder.")
     _protect_inputs(entries, reports)
-    for name, entry in entries.items():
-        if is_foreign(entry, reports / name):
-            raise WouldBeLost(
-                f"{reports / name} is not a bundle of qualify's, so nothing was changed. "
-                "Move it elsewhere, or pass another --reports."
-            )
+    _protect_strangers(entries, reports)
 
     paths_given = config.args_source == pytest.Config.ArgsSource.ARGS
     whole_project = not typed.file_or_dir or any(absolute(arg) == root for arg in typed.file_or_dir)
@@ -153,6 +127,35 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     )
 
 
+def _require_typed(option: argparse.Namespace, typed: argparse.Namespace) -> None:
+    for name, flag in _LOOKING.items():
+        was_typed = getattr(typed, name, None) or vars(typed).get("setupplan")
+        if getattr(option, name, None) and not was_typed:
+            where = "addopts or PYTEST_ADDOPTS"
+            raise ConfigError(f"{flag} is in {where}, so no test would run. Remove it.")
+
+
+def _overrides(
+    option: argparse.Namespace, file: ModelsFile, names: list[str], absolute: Callable[[str], Path]
+) -> dict[str, str]:
+    """The keys that the command line sets for the one selected model."""
+    overrides = {k: v for k in _OVERRIDES if (v := getattr(option, k)) is not None}
+    for key in (*overrides, *(["case"] if option.case else [])):
+        # Every precision of an entry can take another checkpoint, target or baseline.
+        shared = key not in ("onnx", "case")
+        if len({(shared and file.entry(name).family) or name for name in names}) != 1:
+            fix = f"Add --model NAME, such as --model {shlex.quote(min(names, default='NAME'))}."
+            raise ConfigError(f"--{key} is for one model, but {len(names)} are selected. {fix}")
+        if not getattr(option, key):
+            raise ConfigError(f"--{key} is empty. Give it a value, or leave it out.")
+    if "onnx" in overrides and not absolute(option.onnx).exists():
+        raise ConfigError(f"--onnx: {absolute(option.onnx)} is not a file. Give the .onnx file.")
+    for key in overrides.keys() - {"target"}:
+        if key == "baseline" or absolute(overrides[key]).exists():  # Or else it is a hub id.
+            overrides[key] = str(absolute(overrides[key]))
+    return overrides
+
+
 def only_looks(option: argparse.Namespace) -> bool:
     """An option is absent when its plugin is turned off."""
     return any(getattr(option, name, None) for name in (*_LOOKING, "help", "version"))
@@ -165,6 +168,15 @@ def is_full_run(typed: argparse.Namespace) -> bool:
 def _narrowing(typed: argparse.Namespace) -> str:
     flags = (flag for name, flag in _FILTERS.items() if getattr(typed, name, None))
     return next(flags, "--depth smoke" if typed.depth == "smoke" else "")
+
+
+def _protect_strangers(entries: dict[str, Entry], reports: Path) -> None:
+    for name, entry in entries.items():
+        if is_foreign(entry, reports / name):
+            raise WouldBeLost(
+                f"{reports / name} is not a bundle of qualify's, so nothing was changed. "
+                "Move it elsewhere, or pass another --reports."
+            )
 
 
 def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:

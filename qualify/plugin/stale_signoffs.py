@@ -22,15 +22,11 @@ from qualify.report.reservation import reserve
 
 
 def withdraw(config: pytest.Config, parser: pytest.Parser, args: Sequence[str]) -> None:
-    if hasattr(config, "workerinput") or not is_full_run(
-        parser.parse_known_args(config.invocation_params.args)
-    ):
+    typed = parser.parse_known_args(config.invocation_params.args)
+    if hasattr(config, "workerinput") or not is_full_run(typed):
         return
-    option, cwd, at_root = (
-        parser.parse_known_args(args),
-        config.invocation_params.dir,
-        find_models_file(config),
-    )
+    option, cwd = parser.parse_known_args(args), config.invocation_params.dir
+    at_root = find_models_file(config)
     root = at_root.parent if at_root else config.rootpath
     file = cwd / option.models_file if option.models_file else root / "models.toml"
     reports = cwd / Path(option.reports).expanduser() if option.reports else root / "reports"
@@ -41,8 +37,8 @@ def withdraw(config: pytest.Config, parser: pytest.Parser, args: Sequence[str]) 
         known = (name, signoff_in(reports / name).get("family", name))
         if any(p.strip() == "all" or fnmatchcase(n, p.strip()) for p in patterns for n in known):
             # A model that is qualified in place stays there, for the corrected command.
-            typed = str(cwd / option.onnx) if option.onnx else None
-            onnx = typed or supplied_in_place(signoff_in(reports / name))
+            given = str(cwd / option.onnx) if option.onnx else None
+            onnx = given or supplied_in_place(signoff_in(reports / name))
             entry = Entry(name=name, file=file, onnx=onnx, family=known[1] * (known[1] != name))
             ledger = Ledger(entry, reports / name, option.depth, 0)
             with contextlib.suppress(ConfigError), reserve(ledger.folder, ""):

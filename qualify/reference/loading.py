@@ -10,8 +10,8 @@ from qualify.cache.usage import watching
 from qualify.calls import STEPS
 from qualify.cases.space import Space
 from qualify.config.entry import Entry
+from qualify.config.entry_rules import check_options
 from qualify.config.keys import TASKS
-from qualify.config.models_file import check_options
 from qualify.errors import (
     ConfigError,
     Failure,
