@@ -100,6 +100,10 @@ def as_failure(error: BaseException) -> Failure:
     """What went wrong in one of qualify's own steps, which says nothing about the file."""
     if fault := error if isinstance(error, Failure) else machines_fault(error):
         return fault
+    if isinstance(error, SystemExit):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        facts = [f"It did so at {place.filename}:{place.lineno}. Raise an error there instead."]
+        return Unjudged("The model's own code called sys.exit()", facts, blocking=True)
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
         advice = "Free some space" if full else "Check the path and its permissions"
@@ -113,7 +117,7 @@ def as_failure(error: BaseException) -> Failure:
 def not_the_files_fault() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise as_failure(error) from None
 
 

@@ -25,6 +25,9 @@ def import_named(name: str, home: Path, key: str) -> Any:
         sys.path.insert(0, str(home))
     try:
         return getattr(import_module(module), attribute)
+    except SystemExit:
+        advice = 'It exits when it is imported. Put its script under `if __name__ == "__main__":`.'
+        raise Unjudged(f"{key}: cannot import {name}", [advice], blocking=True) from None
     except Exception as error:
         advice = "Modules are looked for beside models.toml, then on sys.path."
         title = f"{key}: cannot import {name}"

@@ -64,7 +64,7 @@ def usage_mark() -> tuple[int, int]:
 def used_files(task_module: str | None) -> set[str]:
     """The model libraries' modules and, for a user's task, their own modules and data."""
     files = set()
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")
         if not (isinstance(file, str) and os.path.isabs(file)):
             continue

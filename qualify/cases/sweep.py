@@ -10,7 +10,7 @@ import math
 from bisect import bisect
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from qualify.cases.case import Case, case_id
 from qualify.cases.space import Space
@@ -36,20 +36,10 @@ def _fractions(bits: int) -> SearchStrategy[float]:
     )
 
 
-class Draw(NamedTuple):
-    """All that a sweep's cases depend on."""
-
-    space: Space
-    depth: str
-    seed: int
-    lean: bool = False  # The model's regimes are all known, and each has its own cases.
-
-
-def cases(space: Space, depth: str, seed: int, lean: bool) -> SearchStrategy[Case]:
+def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
     from hypothesis import strategies as st
 
     tokens = _TOKENS[depth] if depth == "deep" else min(_TOKENS[depth], space.allowance)
-    most = min(tokens, space.allowance // 4) if lean else tokens
 
     @st.composite
     def one_case(draw: st.DrawFn) -> Case:
@@ -70,14 +60,13 @@ def cases(space: Space, depth: str, seed: int, lean: bool) -> SearchStrategy[Cas
 
         def middle() -> Shape:
             """Any number of rows, and any sizes that the allowance has room for beside them."""
-            shape = space.shape(among(space.batch.sizes[: max(1, most // 64)]), {})
+            shape = space.shape(among(space.batch.sizes[: max(1, tokens // 64)]), {})
             for name in sorted(space.row_axes, key=lambda _: between(0, 7)):
                 skew = 3 if name in space.loop_axes else 1  # Each step is a call.
-                shape[name] = among(_affordable(space, shape, name, most), skew)
+                shape[name] = among(_affordable(space, shape, name, tokens), skew)
             return space.nearest(shape)
 
         def small() -> Shape:
-            """Mostly short. A size from anywhere in the range is run, though with fewer rows."""
             given = {name: among(space.sizes(name), skew=4) for name in space.row_axes}
             return space.within(space.shape(among(space.batch.sizes), given), tokens // 4)
 
@@ -93,16 +82,15 @@ def _affordable(space: Space, shape: Shape, name: str, tokens: int) -> range:
     return sizes[: bisect(sizes, tokens, key=lambda size: space.tokens(shape | {name: size})) or 1]
 
 
-class _Fails(Exception):
+class _Found(Exception):
     pass
 
 
-def find_failure(draw: Draw, fails: Callable[[Case], bool]) -> Case | None:
+def find_failure(space: Space, depth: str, seed: int, fails: Callable[[Case], bool]) -> Case | None:
     """The smallest failing case that hypothesis finds, if any."""
     import hypothesis
     from hypothesis import HealthCheck, Phase, Verbosity
 
-    space, depth, seed, _ = draw
     verdicts: dict[str, bool] = {}
     failing: list[Case] = []
     begun: set[str] = set()
@@ -123,7 +111,7 @@ def find_failure(draw: Draw, fails: Callable[[Case], bool]) -> Case | None:
         suppress_health_check=list(HealthCheck),
         backend="hypothesis",
     )
-    @hypothesis.given(cases(*draw))
+    @hypothesis.given(cases(space, depth, seed))
     def attempt(case: Case) -> None:
         nonlocal shrink_runs
         key, shape = case_id(case), tuple(case.shape.values())
@@ -138,14 +126,14 @@ def find_failure(draw: Draw, fails: Callable[[Case], bool]) -> Case | None:
             verdicts[key] = shrink_runs <= MOST_SHRINK_RUNS and fails(case)
         if verdicts[key]:
             failing.append(case)
-            raise _Fails
+            raise _Found
 
-    with contextlib.suppress(_Fails):
+    with contextlib.suppress(_Found):
         attempt()
     return failing[-1] if failing else None
 
 
-def drawn(draw: Draw) -> list[Case]:
+def drawn(space: Space, depth: str, seed: int) -> list[Case]:
     """The cases that a sweep runs when none fails."""
     seen: list[Case] = []
 
@@ -153,5 +141,5 @@ def drawn(draw: Draw) -> list[Case]:
         seen.append(case)
         return False
 
-    find_failure(draw, note)
+    find_failure(space, depth, seed, note)
     return seen

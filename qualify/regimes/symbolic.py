@@ -75,9 +75,8 @@ class SymbolicModel:
         owners = {
             kind.__module__ for part in (task, *model.modules()) for kind in type(part).__mro__
         }
-        files = {
-            name: getattr(m, "__dict__", {}).get("__file__") for name, m in sys.modules.items()
-        }
+        modules = sys.modules.copy().items()
+        files = {name: getattr(own, "__dict__", {}).get("__file__") for name, own in modules}
         owners |= {name for name, file in files.items() if _is_the_users(str(file))}
         for owner in owners & sys.modules.keys():
             if owner.partition(".")[0] not in ("torch", "builtins", *sys.stdlib_module_names):

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shutil
 import subprocess
 import sys
 
@@ -208,3 +209,24 @@ def test_every_standard_test_runs_as_a_copy(copied):
         name = test["id"].partition("::")[2]
         outcomes[test["id"].partition("/")[0]].add((name, test.get("not_applicable")))
     assert len(outcomes["qualify"]) > 40 and outcomes["qualify"] < outcomes["tests"]
+
+
+EXITS = {
+    "import": ("raise SystemExit(2)", "exits when it is imported"),
+    "load": (
+        "from own_models import Own as Base\nclass Own(Base):\n  def load(self): raise SystemExit",
+        "exits_at_load.py:3",
+    ),
+}
+
+
+@pytest.mark.parametrize("when", EXITS)
+def test_task_that_exits_is_told_so_and_spoils_no_other_model(project, when):
+    project.write("weights", "")
+    project.write(f"exits_at_{when}.py", EXITS[when][0])
+    shutil.copy(REPOSITORY / "tests/harness/own_models.py", project.root)
+    own = {"checkpoint": "weights", "options": {"model": "Base"}}
+    entries = {"a": own | {"task": f"exits_at_{when}:Own"}, "b": own | {"task": "own_models:Own"}}
+    project.models(entries).pytest()
+    assert project.verdict("a") == "incomplete" and EXITS[when][1] in project.told("a")
+    project.assert_qualified("b")

@@ -1,7 +1,6 @@
 """Which cases are tried."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
@@ -11,7 +10,6 @@ from qualify import Axis, Case
 from qualify.cases import boundaries, sweep
 from qualify.cases.case import case_id, serialise
 from qualify.cases.space import Space
-from qualify.cases.sweep import Draw
 from qualify.portable.files import write_json
 
 MODERNBERT = Space({"batch": Axis(1, 8), "sequence": Axis(2, 512, window=128)})
@@ -78,22 +76,10 @@ def test_corner_past_the_budget_is_split_and_said():
 
 
 def test_sweep_follows_its_seed():
-    first, again, other = (sweep.drawn(Draw(MODERNBERT, "standard", seed)) for seed in (0, 0, 1))
+    first, again, other = (sweep.drawn(MODERNBERT, "standard", seed) for seed in (0, 0, 1))
     assert first == again
     assert [case.shape for case in first] != [case.shape for case in other]
     assert any(case.rows for case in first) and len({case.shape["batch"] for case in first}) > 2
-
-
-def test_lean_sweep_spares_only_a_large_model_and_keeps_its_long_rows():
-    def shapes(allowance, lean):
-        space = replace(MODERNBERT, allowance=allowance)
-        drawn = (sweep.drawn(Draw(space, "standard", seed, lean)) for seed in range(3))
-        return [tuple(case.shape.values()) for cases in drawn for case in cases]
-
-    assert shapes(8192, lean=True) == shapes(8192, lean=False)
-    lean = shapes(512, lean=True)
-    assert all(batch == 1 or batch * length <= 128 for batch, length in lean)
-    assert max(length for _, length in lean) > 256 and max(lean)[0] > 4
 
 
 def test_sweep_shrinks_a_failure_within_its_budget():
@@ -103,7 +89,7 @@ def test_sweep_shrinks_a_failure_within_its_budget():
         tried.append(case)
         return case.shape["sequence"] > 40
 
-    smallest = sweep.find_failure(Draw(MODERNBERT, "standard", 0), fails)
+    smallest = sweep.find_failure(MODERNBERT, "standard", 0, fails)
     assert smallest.shape["batch"] == 1 and 40 < smallest.shape["sequence"] < 80
     assert len(tried) <= sweep.EXAMPLES["standard"] + sweep.MOST_SHRINK_RUNS
 
