@@ -53,7 +53,7 @@ class Ahead:
 
         # The user's own code may hold an open file, whose position a fork would share.
         safe = sys.platform == "linux" and not reference.entry.runs_own_code
-        if safe and reference.run.threads > 1:
+        if safe and reference.model.is_loaded and reference.run.threads > 1:
             helper = multiprocessing.get_context("fork").Process(target=work, daemon=True)
             with contextlib.suppress(OSError):
                 helper.start()

@@ -51,7 +51,7 @@ class Model:
         return used_files(self._task_module) - self.checkpoint.files - self._inputs
 
     def _note_usage(self) -> None:
-        if "_loaded" in vars(self) and self._noted != usage_mark():
+        if self.is_loaded and self._noted != usage_mark():
             self._noted = usage_mark()
             self.usage.add(self._used())
 
@@ -60,6 +60,10 @@ class Model:
         self._run.progress("loading the PyTorch reference")
         with long_lived():
             return load(self._entry, self.checkpoint)
+
+    @property
+    def is_loaded(self) -> bool:
+        return "_loaded" in vars(self)
 
     @property
     def task(self) -> Task:

@@ -27,11 +27,11 @@ def started(tmp_path, monkeypatch, checkpoints):
     monkeypatch.setenv("QUALIFY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("gc.freeze", lambda: None)
 
-    def start(threads=2, **keys):
+    def start(threads=2, fresh=True, **keys):
         axes = {"batch": [1, 2], "sequence": [2, 6]}
         keys |= {"checkpoint": str(checkpoints["bert"]), "task": "text-classification"}
         entry = Entry(name="m", file=tmp_path / "models.toml", axes=axes, **keys)
-        run = Run(Cache(), lambda *_: None, "smoke", 0, True, threads, None, str)
+        run = Run(Cache(), lambda *_: None, "smoke", 0, fresh, threads, None, str)
         reference, before = Reference(entry, run), multiprocessing.active_children()
         steps = Ahead(reference).steps()
         next(steps), next(steps), steps.close()
@@ -52,6 +52,12 @@ def test_helper_hands_over_what_the_worker_would_compute_even_in_a_fresh_run(sta
     for case, logits in zip(cases, handed, strict=True):
         own = reference.model.forward(runs.batch(case).inputs)["logits"]
         np.testing.assert_allclose(logits, own, atol=1e-5)
+
+
+def test_no_helper_loads_a_model_of_its_own(started):
+    for helper in started()[1]:
+        helper.kill()
+    assert started(fresh=False)[1] == []
 
 
 @pytest.mark.parametrize("keys", [{"threads": 1}, {"trust_remote_code": True}])
