@@ -6,7 +6,6 @@ from qualify.bench import analysis, branch_search
 from qualify.candidate.candidate import Candidate
 from qualify.cases import boundaries, sweep
 from qualify.cases.case import Case, case_id
-from qualify.cases.sweep import Draw
 from qualify.config.samples import Sample
 from qualify.errors import suggest
 from qualify.evidence import OneWayBranch
@@ -39,11 +38,12 @@ class Plan:
         def drawn(case: Case) -> bool:
             return fails(*self._named("sweep", [case]))
 
-        return sweep.find_failure(self._draw, drawn)
+        return sweep.find_failure(self._reference.space, self._run.depth, self._run.seed, drawn)
 
     def standard_cases(self) -> list[Case]:
         """Those that a healthy file is run on, about in the order of the tests."""
-        groups = (*self._given.values(), *self._planned.values(), sweep.drawn(self._draw))
+        drawn = sweep.drawn(self._reference.space, self._run.depth, self._run.seed)
+        groups = (*self._given.values(), *self._planned.values(), drawn)
         return [case for group in groups for case in group]
 
     def group(self, name: str) -> list[Case]:
@@ -93,22 +93,14 @@ class Plan:
         saved = [self._run.saved_case] if self._run.saved_case else []
         return {"samples": [case for case, _ in self.sample_batches], "saved": saved}
 
-    @property
-    def _lean(self) -> bool:
-        """With every path known and run, costly guesses at special sizes add nothing."""
-        return self._run.depth == "standard" and not self._regimes.gaps
-
-    @property
-    def _draw(self) -> Draw:
-        return Draw(self._reference.space, self._run.depth, self._run.seed, self._lean)
-
     @step
     def _planned(self) -> dict[str, list[Case]]:
-        space, found = self._reference.space, self._regimes
-        groups = boundaries.plan(space, self._run.depth, self._policy.exact, self._lean)
+        space, found = self._reference.space, self._regimes()
+        lean = self._run.depth == "standard" and not found.gaps
+        groups = boundaries.plan(space, self._run.depth, self._policy.exact, lean)
         groups["regimes"] = list(regime_cases(space, found, self._reference.facts.has_mask))
         groups["device-only"] = []
-        if self._lean and self._reference.facts.rows_independent:
+        if lean and self._reference.facts.rows_independent:
             # More rows in the same regime show nothing new here, but they can on a GPU.
             corners = groups["many-long"]
             shapes = (space.within(dict(case.shape), 2 * space.allowance) for case in corners)
@@ -116,7 +108,6 @@ class Plan:
             groups["device-only"] = [case for case in corners if case not in groups["many-long"]]
         return groups
 
-    @step
     def _regimes(self) -> Regimes:
         if self._run.depth == "smoke":
             return Regimes()

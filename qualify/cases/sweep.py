@@ -82,7 +82,7 @@ def _affordable(space: Space, shape: Shape, name: str, tokens: int) -> range:
     return sizes[: bisect(sizes, tokens, key=lambda size: space.tokens(shape | {name: size})) or 1]
 
 
-class _Found(Exception):
+class _Fails(Exception):
     pass
 
 
@@ -126,9 +126,9 @@ def find_failure(space: Space, depth: str, seed: int, fails: Callable[[Case], bo
             verdicts[key] = shrink_runs <= MOST_SHRINK_RUNS and fails(case)
         if verdicts[key]:
             failing.append(case)
-            raise _Found
+            raise _Fails
 
-    with contextlib.suppress(_Found):
+    with contextlib.suppress(_Fails):
         attempt()
     return failing[-1] if failing else None
 

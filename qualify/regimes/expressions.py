@@ -84,6 +84,9 @@ class Expression:
     __mod__, __rmod__ = _operator("Mod"), _operator("Mod", True)
     __lt__, __gt__, __ge__ = _operator("Less"), _operator("Greater"), _operator("GreaterOrEqual")
 
+    def depends_on(self, axis: str) -> bool:
+        return dict(zip(self.grid.sizes, self.values.shape)).get(axis, 1) > 1
+
 
 class Grid:
     """Every shape of a range. One that is too large loses the top of its longest axes."""

@@ -1,7 +1,7 @@
 """The values that follow from sizes alone, and the conditions that are tested on them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from itertools import product
 from typing import Any
@@ -151,6 +151,13 @@ def _look_up(step: Step, axis: int, index: Expression) -> Abstract:
     return Abstract(items=objects(index.grid.expression(rows[:, 0][places], text)))
 
 
+def _note_own_rows(step: Step, places: Iterable[Number]) -> None:
+    """Where each row of a batch reads its own part of a table, a few rows do not stand for all."""
+    by_row = any(isinstance(place, Expression) and place.depends_on("batch") for place in places)
+    if by_row and step.tensor(0).stored is not None:
+        step.give_up("has a table with values for each row of the batch")
+
+
 def _gather(step: Step, dims: Dims) -> Abstract:
     axis, indices = step.attribute("axis", 0), step.tensor(1)
     if indices.span or indices.items is not None:
@@ -159,6 +166,7 @@ def _gather(step: Step, dims: Dims) -> Abstract:
     if step.node.op_type == "Gather" and indices.expressions and step.tensor(0).stored is not None:
         found = [_look_up(step, axis, index) for index in indices.expressions]
         return found[0] if indices.items is not None and indices.items.size == 1 else Abstract()
+    _note_own_rows(step, indices.span or ())
     if step.node.op_type != "Gather":
         return Abstract(span=span_of(step.tensor(0)))
     return _moved(_taken)(step, dims)
@@ -168,6 +176,7 @@ def _slice(step: Step, dims: Dims) -> Abstract:
     for start, _, axis, _ in cuts(step):
         if isinstance(start, Expression) and dims[axis] == 1 and step.tensor(0).stored is not None:
             return _look_up(step, axis, start)
+    _note_own_rows(step, (place for cut in cuts(step) for place in cut[:2]))
     return _moved(_sliced)(step, dims)
 
 

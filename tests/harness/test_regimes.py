@@ -108,6 +108,27 @@ class Keyed(Rare):
         return model(**inputs) * {"0": 2}.get(f"{inputs['x'].shape[1]}", 1)
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [lambda table, count: table[:count], lambda table, count: table[torch.arange(count)]],
+    ids=["sliced", "gathered"],
+)
+def test_table_with_values_for_each_row_is_a_gap_so_a_large_model_runs_all_rows(
+    tmp_path, monkeypatch, rows
+):
+    table = torch.zeros(8, 512)
+    table[2:, 400:] = 1
+
+    def factor(x, mask):
+        return rows(table, traced_sizes(x)[0])[:, : length(x)].amax(1, True)
+
+    monkeypatch.setattr("qualify.reference.facts._allowance", lambda model: 512)
+    found = judge(tmp_path, **entry(tmp_path, "one shape", factor=factor))
+    assert found.verdict == "rejected" and "values for each row" in " ".join(
+        found.evidence.last(Regimes).gaps
+    )
+
+
 def test_total_that_is_not_followed_is_a_gap(root):
     def factor(x, mask):
         return (torch.arange(length(x)).float().mean() == -1).float()
