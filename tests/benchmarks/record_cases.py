@@ -10,10 +10,10 @@ from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner
 _run = OnnxRuntimeRunner.run
 
 
-def _recording(self, inputs):
+def _recording(self, inputs, *rest):
     Path("recorded").mkdir(exist_ok=True)
     np.savez(f"recorded/{digest(inputs)}.npz", **inputs)
-    return _run(self, inputs)
+    return _run(self, inputs, *rest)
 
 
 OnnxRuntimeRunner.run = _recording

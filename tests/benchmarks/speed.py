@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from statistics import median
 from xml.etree import ElementTree
 
 from measuring import measure
@@ -18,6 +19,8 @@ from measuring import measure
 HERE = Path(__file__).parent.resolve()
 CHECKPOINT = "answerdotai/ModernBERT-base"
 MAIN_JOB = ("-n", "auto", "--model", "modernbert")
+NO_BUILDER = ("-k", "not engine_builds")
+ROUNDS = 3
 
 
 def show_phases(label, phases):
@@ -53,19 +56,28 @@ def main(root, several):
         command = [sys.executable, HERE / "plain_script.py", CHECKPOINT, "plain.onnx", *cases]
         result = measure(label, command, root, env)
         show_phases("by phase", json.loads(result.output.splitlines()[-1]))
-        return result.seconds
+        return result
 
     pytest("recording the cases", "-p", "record_cases", "--model", "modernbert")
-    sentence, baseline = script("one-sentence script"), script("baseline", "recorded")
+    baseline = script("baseline", "recorded")
     serial = pytest("cold, serial", "--model", "modernbert", cold=True)
-    unbuilt = pytest("cold, no builder", *MAIN_JOB, "-k", "not engine_builds", cold=True)
-    cold, warm = pytest("cold", *MAIN_JOB, cold=True), pytest("warm", *MAIN_JOB)
-    single = pytest("one regression test, warm", *MAIN_JOB, "-k", "short_row_beside")
-    print(f"\n{len(list(root.glob('recorded/*')))} cases, {cold.seconds / baseline:.2f} x baseline")
-    ratio("cold / one-sentence script", cold.seconds, sentence)
-    ratio("cold, no builder / one-sentence script", unbuilt.seconds, sentence)
-    ratio("warm / one-sentence script", warm.seconds, sentence)
-    ratio("one regression test / one-sentence script", single.seconds, sentence)
+    rounds = [
+        {
+            "script": script("one-sentence script"),
+            "cold, no builder": pytest("cold, no builder", *MAIN_JOB, *NO_BUILDER, cold=True),
+            "cold": pytest("cold", *MAIN_JOB, cold=True),
+            "warm": pytest("warm", *MAIN_JOB),
+            "one regression test": pytest("one test, warm", *MAIN_JOB, "-k", "short_row_beside"),
+        }
+        for _ in range(ROUNDS)
+    ]
+    cold = rounds[0]["cold"]
+    print(f"\n{len(list(root.glob('recorded/*')))} cases")
+    for label in rounds[0]:  # A machine's speed drifts, so each round has its own yardstick.
+        seconds = median(own[label].seconds for own in rounds)
+        times = median(own[label].seconds / own["script"].seconds for own in rounds)
+        ratio(f"{label} ({seconds:.1f} s) / script", times, 1)
+    ratio("cold / baseline", cold.seconds, baseline.seconds)
     ratio("-n auto / serial, one model", cold.seconds, serial.seconds)
     ratio("peak memory / 6 GB, one model", cold.gigabytes, 6)
     if several:
