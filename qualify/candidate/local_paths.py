@@ -6,10 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
-from qualify.graph.editing import mentions
-
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 # Where transformers notes the place that a model or a tokenizer was loaded from.
 _ORIGIN_KEY = re.compile(r".*(name_or_path|_file)|cache_dir")
@@ -29,6 +25,10 @@ def strip_paths(folder: Path) -> None:
 
 def _strip_stack_traces(path: Path) -> None:
     """The dynamo exporter gives one to each node. Weights in another file are not touched."""
+    import onnx_ir as ir  # It takes a second, and a warm run does not need it.
+
+    from qualify.graph.editing import mentions
+
     if not mentions(path, _STACK_TRACE):
         return
     model = ir.load(path)

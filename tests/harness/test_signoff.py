@@ -12,7 +12,7 @@ WATCH_IMPORTS = """
     import sys
 
     def pytest_unconfigure():
-        heavy = {"torch", "transformers"} & set(sys.modules)
+        heavy = {"onnx", "sympy", "torch", "transformers"} & set(sys.modules)
         print("imported:", sorted(heavy))
 """
 
