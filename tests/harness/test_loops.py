@@ -61,10 +61,10 @@ def replay(bundle):
 @pytest.mark.parametrize(
     "name",
     [
-        *("gpt2", "t5", "Detector"),
+        *("gpt2", "Detector"),
         *(
             pytest.param(n, marks=pytest.mark.slow)
-            for n in ("mistral", "whisper", "Recurrent", "Growing")
+            for n in ("t5", "mistral", "whisper", "Recurrent", "Growing")
         ),
     ],
 )
@@ -212,6 +212,7 @@ def test_supplied_folder_qualifies_and_a_missing_part_is_named(own, tmp_path):
     assert found.verdict == "rejected" and f"lacks {WITH_PAST}.onnx" in found.told
 
 
+@pytest.mark.slow
 def test_state_that_stalls_in_fp16_is_rejected_and_our_conversion_spares_it(own, tmp_path):
     keys, healthy = own("Detector")
     model = onnx.load(healthy.bundle / "model/model.onnx")
