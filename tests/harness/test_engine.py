@@ -64,11 +64,9 @@ def test_engine_is_built_judged_and_saved(copied, version):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"version": None}, "tensorrt"),
         ({"parser_error": "no importer for Frob"}, "no importer for Frob"),
         ({"build_error": "no tactic"}, "no tactic"),
         ({"build_signal": 9}, "builder died of SIGKILL"),
-        ({"no_gpu": 1}, "CUDA"),
         ({"scale": 1.01}, "against a limit"),
         ({"refuse": "execute_async_v3"}, "execute_async_v3"),
     ],
@@ -99,6 +97,22 @@ def test_a_failed_trial_of_onnxruntime_leaves_no_trace(copied, monkeypatch, prov
     assert device["runtime"] == "tensorrt" and told in device["printed"]
     assert engine_settings(saved_engine(copied).read_bytes())["tf32_override"] is None
     assert "provider_options" not in device and "TF32" not in str(device["caveats"])
+
+
+@pytest.mark.parametrize(
+    ("machine", "args", "told"),
+    [
+        ({"version": None}, [], "cannot be imported"),
+        ({"no_gpu": 1}, [], "may use the GPU"),
+        ({"no_gpu": 1}, ["--engine=models.toml"], "may use the GPU"),
+    ],
+)
+def test_machine_that_cannot_run_an_engine_does_not_reject_the_file(copied, machine, args, told):
+    device = replay(copied, "--runtime=tensorrt", *args, status=1, **machine)
+    assert device["verdict"] == "incomplete" and told in device["printed"]
+    assert copied.qualify("verify", "reports/tiny").returncode == 0
+    on_a_jetson(copied)
+    assert verify(copied).returncode == 1
 
 
 def test_memory_leaves_out_the_build_and_the_users_override_is_a_caveat(copied, monkeypatch):

@@ -6,7 +6,7 @@ import os
 import signal
 from typing import Callable
 
-from ..runners.runner import RuntimeFault
+from ..runners.runner import MachineFault, RuntimeFault
 
 
 def run_apart(name: str, step: Callable[[], object]) -> None:
@@ -20,6 +20,7 @@ def run_apart(name: str, step: Callable[[], object]) -> None:
             step()
             status = 0
         except RuntimeFault as fault:
+            status = os.EX_UNAVAILABLE if isinstance(fault, MachineFault) else 1
             os.write(writing, str(fault).encode(errors="replace"))
         except Exception as error:
             os.write(writing, f"{type(error).__name__}: {error}".encode(errors="replace"))
@@ -34,4 +35,6 @@ def run_apart(name: str, step: Callable[[], object]) -> None:
         hint = "Memory may have run out." if cause == "SIGKILL" else "See runtime_log."
         raise RuntimeFault(f"{name} died of {cause}. {hint}")
     if ended:
-        raise RuntimeFault(message or f"{name} exited with status {os.WEXITSTATUS(ended)}.")
+        status = os.WEXITSTATUS(ended)
+        kind = MachineFault if status == os.EX_UNAVAILABLE else RuntimeFault
+        raise kind(message or f"{name} exited with status {status}.")

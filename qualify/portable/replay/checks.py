@@ -20,7 +20,7 @@ from ..judge.result import Result
 from ..judge.steps import located
 from ..judge.verdict import decide
 from ..junit import Check
-from ..runners.runner import Runners, RuntimeFault
+from ..runners.runner import MachineFault, Runners, RuntimeFault
 from .backends import Job, Native, OnnxRuntime, check, open_backend
 from .plan import ReplayPlan, SavedCase
 from .report import Latency
@@ -36,7 +36,8 @@ def run_checks(job: Job) -> Iterator[Check]:
     try:
         backend = open_backend(job)
     except RuntimeFault as fault:
-        yield check("load", str(fault))
+        outcome = "error" if isinstance(fault, MachineFault) else "failure"
+        yield Check("replay", "load", outcome, str(fault))
         return
     yield check("load")
     ready = backend.after_load()

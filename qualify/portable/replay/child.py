@@ -32,7 +32,9 @@ def checks_in_child(
                 for result in run_checks(job):
                     print(json.dumps([asdict(result), {**job.report, "files": {}}]), file=lines)
             except (OSError, ImportError, MemoryError) as error:
-                problem = check("runtime", f"{type(error).__name__}: {error}")
+                # A model that does not fit is at fault, unlike a full disk or a missing library.
+                outcome = "failure" if isinstance(error, MemoryError) else "error"
+                problem = Check("replay", "runtime", outcome, f"{type(error).__name__}: {error}")
                 print(json.dumps([asdict(problem), job.report]), file=lines)
         Path(scratch, "finished").touch()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .runner import RuntimeFault
+from .runner import MachineFault, RuntimeFault
 
 _NAMES = ("libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0", "libcudart.so")
 _TOOLKIT = "/usr/local/cuda/lib64/libcudart.so*"
@@ -35,9 +35,12 @@ class Gpu:
     def __init__(self) -> None:
         self._library = _load()
         self._buffers: dict[str, tuple[int, int]] = {}  # Name -> address and size.
-        advice = " Check that this user or container may use the GPU."
         stream = c_void_p()
-        self._call("cudaStreamCreate", byref(stream), advice=advice)
+        try:
+            self._call("cudaStreamCreate", byref(stream))
+        except RuntimeFault as fault:
+            advice = "Check that this user or container may use the GPU."
+            raise MachineFault(f"{fault} {advice}") from None
         self.stream = stream.value or 0
 
     def reserve(self, name: str, size: int) -> int:
@@ -107,7 +110,7 @@ def _load() -> ctypes.CDLL:
             continue
         library.cudaGetErrorString.restype = c_char_p
         return library
-    raise RuntimeFault(
+    raise MachineFault(
         f"libcudart cannot be loaded; tried {', '.join(_NAMES)} and {_TOOLKIT}. Install CUDA "
         "(sudo apt install nvidia-jetpack), or add its lib64 folder to LD_LIBRARY_PATH."
     )

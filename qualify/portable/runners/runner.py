@@ -11,6 +11,10 @@ class RuntimeFault(Exception):
     """The runtime refused to load, build or run the file."""
 
 
+class MachineFault(RuntimeFault):
+    """The machine lacks what the runtime needs, which says nothing about the file."""
+
+
 class Runner(Protocol):
     description: str
 

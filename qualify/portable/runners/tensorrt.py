@@ -40,6 +40,7 @@ class TensorRTRunner:
 
     def __init__(self, engine: bytes) -> None:
         trt, logger = load()
+        Gpu().close()  # Or else a missing GPU would be blamed on the engine.
         self.description = f"TensorRT {trt.__version__}"
         with explained(
             f"{self.description} cannot load the engine",

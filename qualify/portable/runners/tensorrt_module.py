@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, Iterator
 
 from .build import release
-from .runner import RuntimeFault
+from .runner import MachineFault, RuntimeFault
 
 # A call that fails returns False or None, and tells only the logger why.
 _errors: deque[str] = deque(maxlen=3)
@@ -25,11 +25,12 @@ def load() -> tuple[Any, Any]:
     """The module and its logger."""
     trt = _import()
     if release(trt.__version__) < (8, 5):
-        raise RuntimeFault(
+        raise MachineFault(
             f"TensorRT {trt.__version__} is too old for this runner, which needs 8.5 "
             "(JetPack 5.1) or later. Update JetPack, or use --runtime onnxruntime."
         )
-    with explained("TensorRT cannot start", "Reinstall it: sudo apt install nvidia-jetpack."):
+    fix = "Reinstall it: sudo apt install nvidia-jetpack."
+    with explained("TensorRT cannot start", fix, MachineFault):
         logger = _logger(trt)
         require(trt.init_libnvinfer_plugins(logger, ""), "init_libnvinfer_plugins")
     return trt, logger
@@ -43,7 +44,7 @@ def require(result: Any, call: str) -> Any:
 
 
 @contextmanager
-def explained(problem: str, fix: str) -> Iterator[None]:
+def explained(problem: str, fix: str, kind: type[RuntimeFault] = RuntimeFault) -> Iterator[None]:
     _errors.clear()
     try:
         yield
@@ -52,7 +53,7 @@ def explained(problem: str, fix: str) -> Iterator[None]:
     except Exception as error:
         causes = [" ".join(str(error).split()) or type(error).__name__, *_errors]
         cause = "; ".join(dict.fromkeys(cause.rstrip(".") for cause in causes))
-        raise RuntimeFault(f"{problem}: {cause}. {fix}") from None
+        raise kind(f"{problem}: {cause}. {fix}") from None
 
 
 def _import() -> Any:
@@ -60,7 +61,7 @@ def _import() -> Any:
         "JetPack installs it for the system Python (sudo apt install python3-libnvinfer): "
         "use /usr/bin/python3, or a virtual environment made with --system-site-packages."
     )
-    with explained("The tensorrt module cannot be imported", fix):
+    with explained("The tensorrt module cannot be imported", fix, MachineFault):
         import tensorrt as trt
 
         # Any folder named tensorrt imports, as an empty package.
