@@ -152,7 +152,10 @@ def _overrides(
         raise ConfigError(f"--onnx: {absolute(option.onnx)} is not a file. Give the .onnx file.")
     for key in overrides.keys() - {"target"}:
         if key == "baseline" or absolute(overrides[key]).exists():  # Or else it is a hub id.
-            overrides[key] = str(absolute(overrides[key]))
+            # As the file would write it, because the sign-off records the entry.
+            path, project = absolute(overrides[key]), file.path.parent
+            inside = path.is_relative_to(project) and os.sep + "~" not in str(path)
+            overrides[key] = str(path.relative_to(project) if inside else path)
     return overrides
 
 

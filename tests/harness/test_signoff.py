@@ -103,6 +103,13 @@ def test_path_after_a_space_keeps_the_project_root(copied, tmp_path):
     assert json.loads((tmp_path / "tiny/signoff.json").read_text())["verdict"] == "qualified"
 
 
+def test_path_on_the_command_line_is_recorded_from_the_project(copied):
+    shutil.copytree(copied.reports / "tiny/model", copied.root / "mine")
+    assert copied.pytest("--onnx", "mine/model.onnx", "-k", "checker").returncode == 0
+    assert copied.signoff("tiny")["entry"]["onnx"] == "mine/model.onnx"
+    assert str(copied.root) not in (copied.reports / "tiny/report.html").read_text()
+
+
 @pytest.mark.parametrize("models", ["", '[models.mine]\ncheckpoint = "a"\ntask = "b"'])
 def test_other_projects_keep_their_own_model_option(project, models):
     if models:
