@@ -71,7 +71,10 @@ def _joined(reference: Reference, candidate: Candidate) -> Regimes:
     space, (grid, allowed) = reference.space, _grid(reference.space)
     sides = (torch_side(reference), _graph_side(candidate, grid.axes, grid.axes))
     # Kernels and tracing both treat a size of 1 apart.
-    ones = {Condition("both", f"{a} == 1", "a size of 1"): n == 1 for a, n in grid.arrays.items()}
+    ones = {
+        Condition("any model", f"{axis} == 1", "a size of 1 is broadcast"): sizes == 1
+        for axis, sizes in grid.arrays.items()
+    }
     found = partition(grid, allowed, ones | sides[0].conditions | sides[1].conditions)
     padded = _padded_rows(space, candidate)
     gaps = [*(text for side in sides for text in side.gaps.values()), *found.gaps]

@@ -54,7 +54,8 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
             export = Unconverted(full.paths, script_of(parts, reference), dims)
             del parts
             spared = convert(export, folder, reference, final_opset(entry))
-            source = f"{len(given.used)} samples from {given.source}, and generated inputs"
+            real = f"{len(given.used)} samples ({given.source}) and " if given.used else ""
+            source = f"{real}generated inputs"
             made = publish(
                 slot, replace(full.origin, cached=False, calibration=source, spared=spared)
             )

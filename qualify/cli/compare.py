@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from qualify.portable.files import read_answers, read_signoff, tampering, well_formed
 from qualify.portable.junit import printable
 from qualify.portable.seal import disagreements
-from qualify.report import scores, terminal
+from qualify.report import precisions, scores, terminal
 from qualify.report.gate import read_device
 
 _MOST_SAMPLES = 8
@@ -47,7 +47,7 @@ def compare(folders: list[Path]) -> None:
         unchanged = f"unchanged: {', '.join(dict.fromkeys(same))}"
         lines += textwrap.wrap(unchanged, 100, subsequent_indent="  ")
     if any(row[0] == "kernels" for row in rows):
-        lines.append("Kernels are evidence of speed, not speed.")
+        lines.append(precisions.KERNELS)
     for other in others:
         lines += ["", *[f"{first.folder} to {other.folder}:"] * (len(others) > 1)]
         lines += _decisions(first, other, _MOST_SAMPLES // len(others))
@@ -112,9 +112,7 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
             if k.startswith(("min_", "max_", "budget"))
         },
     )
-    yield each(
-        "least", {"agreement": signoff["replay"]["least_agreement"]} if "replay" in signoff else {}
-    )
+    yield one("required-agreement", "replay", lambda replay: str(replay["least_agreement"]))
     yield each("axis", signoff.get("axes"), lambda ends: "{} to {}".format(*ends))
     yield each("version", signoff.get("versions"))
     yield {"size": f"{size / 1e6:,.{1 if size > 1e6 else 3}f} MB"} if size else {}

@@ -34,7 +34,8 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
         digits = 1 if worst.ratio < 10 else 0
         times = f" ({worst.ratio:,.{digits}f}x)" if 1 < worst.ratio < 1e9 else ""
         run = ", with the Q/DQ pairs taken out" * result.graph_is_wrong
-        lines += [("value", worst.summary + times), ("limit", worst.why and worst.why + run)]
+        value = "within its limit" if worst.fault == "decision" else worst.summary + times
+        lines += [("value", value), ("limit", worst.why and worst.why + run)]
         lines.append(("decision", _decision(trial.result, first)))
     ran, causes = worst.fault not in ("crash", "shape"), Causes(bench, smallest, trial)
     cause = causes.of_precision(seen)

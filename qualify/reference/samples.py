@@ -66,7 +66,7 @@ def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> Sample
         rest.insert(0, rest.pop(by_size[len(rest) // 2]))
     if entry.converts and entry.policy.quantised:
         _require_enough(entry, len(rest), len(calibrating))
-    given = given or replace(samples, source=f"a third of {samples.source}")
+    given = given or replace(samples, source=f"{samples.source}, every third")
     return SampleSets(
         replace(samples, used=tuple(item.sample for item in rest)),
         replace(given, used=tuple(item.sample for item in calibrating.values())),

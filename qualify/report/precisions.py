@@ -7,7 +7,8 @@ from qualify.report import scores
 from qualify.report.stored import Signoff
 
 HEADINGS = ("precision", "verdict", "accuracy", "agreement", "kernels", "engine", "latency")
-NOTE = "Agreement is on the samples. Kernels are evidence of speed, not speed."
+KERNELS = "Kernel counts are evidence of speed, not a measure of it."
+NOTE = f"Agreement is on the samples. {KERNELS}"
 _LEAST_SHARE = 0.5  # INT8 at best halves a product's time, so less could save only a quarter.
 
 

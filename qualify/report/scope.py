@@ -27,7 +27,7 @@ def caveats_of_the_run(entry: Entry, evidence: Evidence) -> Iterator[Caveat]:
             text = f"{count} were not run. The first starts at {describe_shape(left[0])}."
             yield Caveat("paths-unrun", text)
     if entry.provider == "tensorrt" and file and not file.policy.half:
-        text = 'An engine built with --fp16 is not covered. For that, set engine = "fp16".'
+        text = 'An FP32 file is not judged for a build with --fp16. For that, set engine = "fp16".'
         yield Caveat("fp16-engine", text, standing=True)
     built, untried = evidence.last(records.EngineBuild), "Nothing has been run on hardware."
     if built and built.engine_bytes:
@@ -54,8 +54,7 @@ def basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
     if target and entry.memory_gb:
         basis["simulated"].append("Memory, estimated from the graph, without TensorRT's workspace.")
     if (built := evidence.last(records.EngineBuild)) and built.engine_bytes:
-        relative = "a relative of JetPack's TensorRT"
-        basis["measured"].append(f"That {built.builder}, {relative}, builds it for {built.gpu}.")
+        basis["measured"].append(f"That {built.builder} builds it for {built.gpu}.")
     basis["not_checked"] = [
         "Building with the Jetson's own TensorRT, and results, latency and memory on a GPU. "
         "The replay does that.",

@@ -77,8 +77,8 @@ def _advice(signoff: Signoff) -> list[str]:
 def _remarks(signoff: Signoff) -> list[str]:
     if signoff["verdict"] == "qualified":
         plan = compiled(signoff)
-        about = plan and f"Compiled plan: {plan}. Kernels are evidence of speed, not speed."
-        return [*filter(None, [about]), *caveats(signoff, standing=False)]
+        about = [f"Compiled plan: {plan}.", precisions.KERNELS] if plan else []
+        return [*about, *caveats(signoff, standing=False)]
     urgent = (text for text in caveats(signoff, False) if text.startswith(tuple(signoff["urgent"])))
     return [*signoff["reasons"][:3], *urgent]
 

@@ -11,7 +11,7 @@ def test_min_accuracy(export: Export, qualify_entry: Entry) -> None:
 def test_metrics(export: Export, qualify_entry: Entry) -> None:
     """The file meets each other gate on the labelled samples, such as `max_wer` or `min_map`."""
     gates = {key: bound for key, bound in qualify_entry.gates.items() if key != "min_accuracy"}
-    for key, bound in gates.items() or not_applicable("the entry gates on no other metric"):
+    for key, bound in gates.items() or not_applicable("the entry sets no gate such as `max_wer`"):
         export.compare_samples().assert_metric(key, bound)
 
 
