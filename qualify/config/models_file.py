@@ -113,10 +113,13 @@ class ModelsFile:
         if "target" in overrides and table["target"] not in self._targets:
             advice = suggest(table["target"], self._targets)
             raise ConfigError(f"--target: no target {table['target']!r}. {advice}")
-        EntryRules(self.path, name, table, self._data).check(self._targets)
-        own = {axis for n in lineage for axis in self._data["models"][n].get("axes", ())}
         listed = table["precision"] if precision else []
-        table |= {"precision": precision} if precision else {}
+        chosen = {"precision": precision} if precision else {}
+        # A file on the command line is for the one precision that was selected.
+        checked = table | chosen if "onnx" in overrides else table
+        EntryRules(self.path, name, checked, self._data).check(self._targets)
+        own = {axis for n in lineage for axis in self._data["models"][n].get("axes", ())}
+        table |= chosen
         shared = tuple(self._data.get("defaults", {}).get("axes", {}).keys() - own)
         profile = self._targets.get(table.get("target", ""))
         return Entry(

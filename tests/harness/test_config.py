@@ -93,3 +93,11 @@ def test_mistake_in_an_option_exits_4(project, args, message):
     result = project.models({"tiny": {"checkpoint": "c", "task": "ctc"}}).pytest("-n2", *args)
     assert result.returncode == 4 and message in result.stdout
     assert not project.reports.exists()
+
+
+def test_file_on_the_command_line_is_for_the_selected_precision(tmp_path):
+    listed = ENTRY + 'precision = ["fp32", "fp16"]\n'
+    entry = read(tmp_path, listed).entry("a-fp16", {"onnx": "mine.onnx"})
+    assert (entry.precision, entry.converts) == ("fp16", False)
+    with pytest.raises(ConfigError, match="has one precision"):
+        read(tmp_path, listed + 'onnx = "mine.onnx"')
