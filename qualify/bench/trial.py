@@ -127,10 +127,19 @@ class Trials:
         rule, expected = self.question.rules[name], trial.expectation
         if rule.policy.quantised or rule.policy.written or not rule.policy.rtol:
             return None
-        moved = self._runs.jittered(trial.batch, rule.policy.noise / NOISE_MARGIN)
-        found = compare(expected, moved, {name: rule}).worst
-        noise = Noise(NOISE_MARGIN * found.error, NOISE_MARGIN * found.ratio)
-        return noise if found.measured else None
+
+        def measure(seed: int) -> Noise | None:
+            moved = self._runs.jittered(trial.batch, rule.policy.noise / NOISE_MARGIN, seed)
+            found = compare(expected, moved, {name: rule}).worst
+            noise = Noise(NOISE_MARGIN * found.error, NOISE_MARGIN * found.ratio)
+            return noise if found.measured else None
+
+        first = measure(0)
+        if not first or first.ratio <= self.question.limit(name, noise=first).noise_multiple:
+            return first
+        # So much noise comes from rounding that turns a comparison, and one run turns only some.
+        again = filter(None, map(measure, range(1, REDRAWS + 1)))
+        return max([first, *again], key=lambda noise: noise.error)
 
     def _allowing_chance(self, case: Case, trial: Trial, runners: Runners | None) -> Trial:
         """INT8 throws a row far off now and then. A fault does so with other content too."""

@@ -6,12 +6,16 @@ from typing import Any
 
 from qualify.portable.judge.constants import FP32_STEP
 
+# PyTorch computes these in one way for whole vectors and in another for the rest, so equal inputs
+# can give unequal results. A peak finder's `max_pool(x) == x` then turns on the last digit.
+_APPROXIMATED = {"sigmoid", "tanh", "exp", "gelu", "silu", "softplus"}
 
-def jittered(model: Any, forward: Callable[[], Any], step: float) -> Any:
+
+def jittered(model: Any, forward: Callable[[], Any], step: float, seed: int = 0) -> Any:
     """The outputs when each module's result is moved by about this share of itself."""
     import torch
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def jitter(value: Any, steps: float = 1) -> Any:
         if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
@@ -23,8 +27,15 @@ def jittered(model: Any, forward: Callable[[], Any], step: float) -> Any:
         share = FP32_STEP / step / 2  # The sum is in float32 whatever the file's precision.
         return tuple(jitter(value, value[0, 0].numel() ** 0.5 * share) for value in inputs)
 
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), keys: Any = None) -> Any:
+            result, name = func(*args, **(keys or {})), getattr(func, "__name__", "")
+            if name.rstrip("_") in _APPROXIMATED:
+                return result.copy_(jitter(result, FP32_STEP / step))  # It may be in place.
+            return result
+
     leaves = [part for part in model.modules() if not any(part.children())]
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks, Functions():
         for leaf in leaves:
             hooks.enter_context(leaf.register_forward_hook(lambda _, __, y: jitter(y)))
             if type(leaf).__name__.startswith(("GroupNorm", "InstanceNorm")):

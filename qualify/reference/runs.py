@@ -73,10 +73,12 @@ class Runs:
 
         return self._memo.arrays([*key, digest(batch.inputs)], compute)[1]
 
-    def jittered(self, batch: Batch, step: float) -> Arrays:
+    def jittered(self, batch: Batch, step: float, seed: int) -> Arrays:
         """The outputs when every module rounds its result differently."""
         model = self._model
-        return self._special(batch, lambda _, run: jittered(model.module, run, step), "noise", step)
+        return self._special(
+            batch, lambda _, run: jittered(model.module, run, step, seed), "noise", step, seed
+        )
 
     def following(self, batch: Batch, picks: Arrays, width: float) -> Expectation:
         """What PyTorch gives when it breaks its ties as the file did."""

@@ -11,9 +11,11 @@ from in_process import judge
 from own_models import Base, entry, supplied
 
 from qualify.portable.judge.compare import compare
+from qualify.portable.judge.constants import FP32_STEP
 from qualify.portable.replay import main as replay
 from qualify.portable.replay.plan import ReplayPlan
 from qualify.portable.replay.saved_cases import unpack
+from qualify.reference.noise import jittered
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +54,14 @@ def test_branch_that_nothing_turns_needs_a_case_or_a_waiver(tmp_path):
 def test_number_that_no_input_takes_far_enough_is_in_doubt(tmp_path):
     found = judge(tmp_path, **supplied(tmp_path, "FarLimiter"))
     assert found.verdict == "incomplete" and "waived_branches" in found.told
+
+
+def test_noise_shows_a_plateau_that_a_function_rounds_unevenly():
+    def peaks():
+        heat = torch.full((1, 1, 8, 8), 0.1).sigmoid()
+        return torch.nn.functional.max_pool2d(heat, 3, 1, 1) == heat
+
+    assert not jittered(torch.nn.Identity(), peaks, FP32_STEP).all()
 
 
 @pytest.mark.parametrize("model", ["Best", "Peaks", "Unsorted", "Votes"])
