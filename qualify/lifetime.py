@@ -1,5 +1,6 @@
 """Keeps a child process from outliving the run, even a run that is killed."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -14,6 +15,7 @@ def exit_with_parent() -> None:
 
 def detach() -> None:
     """For a fork. It prints nothing into the run's output, and exits with its parent."""
+    gc.freeze()  # Collecting the parent's onnxruntime session would wait for its threads for ever.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     if parent := multiprocessing.parent_process():

@@ -78,6 +78,27 @@ def test_fork_ends_with_a_parent_that_is_killed():
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_fork_leaves_the_parents_garbage_alone():
+    program = """
+import gc, multiprocessing, os
+from qualify.lifetime import detach
+
+class Session:
+    def __del__(self, parent=os.getpid()):
+        os._exit(os.getpid() != parent)
+
+gc.disable()
+cycle = [Session()]
+cycle.append(cycle)
+del cycle
+child = multiprocessing.Process(target=lambda: (detach(), gc.collect()))
+child.start()
+child.join()
+os._exit(child.exitcode)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
 def test_files_that_the_report_reads_are_no_part_of_a_task(tmp_path):
     ours, theirs = tmp_path / "bundle.onnx", tmp_path / "weights.bin"
     ours.touch(), theirs.touch()
