@@ -199,6 +199,7 @@ def test_suite_and_built_in_tasks_use_only_public_names(file):
             assert not getattr(node, "attr", getattr(node, "arg", "")).startswith("_")
 
 
+@pytest.mark.slow
 def test_every_standard_test_runs_as_a_copy(copied):
     for file in SUITE:
         copied.write(f"tests/regressions/{file.name}", file.read_text())

@@ -100,6 +100,7 @@ SABOTAGE = {
     ("workers", "how"),
     also_with_workers(SABOTAGE, ["skip", "skipped-module", "exit", "dropped", "process-dies"]),
 )
+@pytest.mark.slow
 def test_a_test_that_does_not_really_pass(copied, workers, how):
     path = copied.write(*SABOTAGE[how])
     assert copied.pytest(workers).returncode != 0

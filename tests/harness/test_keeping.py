@@ -29,6 +29,7 @@ def begin(bundle, **keys):
     entry = Entry(name="tiny", file=bundle.parents[1] / "models.toml", **keys)
     ledger = Ledger(entry, bundle, "standard", 0)
     publishing.begin(ledger)
+    ledger.wait()
     return ledger
 
 

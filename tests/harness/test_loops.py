@@ -189,6 +189,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_fault_is_rejected_at_its_step_and_part(own, tmp_path, fault):
     name, part, change, phrases = FAULTS[fault]
     keys, healthy = own(name)

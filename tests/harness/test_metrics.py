@@ -282,6 +282,7 @@ def test_labels_from_file_to_the_engines_figure(
     assert f"{title} on the device" in (found.bundle / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_gate_and_baseline_reject_a_worse_model(tmp_path, checkpoints):
     with torch.no_grad():
         keys = tagger(tmp_path, good := checkpoints["tagger"])

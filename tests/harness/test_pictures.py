@@ -191,10 +191,9 @@ def yolo(tmp_path):
     return tomllib.loads(entries)["models"]
 
 
-@pytest.mark.parametrize(
-    "precision", ["fp32", *(pytest.param(low, marks=pytest.mark.slow) for low in ("fp16", "int8"))]
-)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("name", ["raw", "suppressed"])
+@pytest.mark.slow
 def test_detector_of_the_manual(yolo, tmp_path, name, precision):
     samples = {"samples": "s.jsonl"} if precision == "int8" else {}
     found = judge(tmp_path, **yolo[name], **samples, precision=precision)

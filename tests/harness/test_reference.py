@@ -48,6 +48,7 @@ def test_short_input_does_not_change_later_answers(tmp_path, attention, verdict)
     assert judge(tmp_path, checkpoint=folder, **keys).verdict == verdict
 
 
+@pytest.mark.slow
 def test_weights_that_go_unused_reject_unless_they_are_another_heads_or_named(
     tmp_path, checkpoints
 ):

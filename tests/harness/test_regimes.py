@@ -29,6 +29,7 @@ def assert_found_by_analysis(found):
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_wrong_arithmetic_in_the_graph(root, place):
     assert_found_by_analysis(judge(root, **entry(root, place, factor=at(place))))
 

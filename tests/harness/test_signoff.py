@@ -92,6 +92,7 @@ def test_bundle_can_be_qualified_in_place(copied):
     assert result.returncode == 4 and "which this run rewrites" in result.stdout
 
 
+@pytest.mark.slow
 def test_path_after_a_space_keeps_the_project_root(copied, tmp_path):
     copied.write("pytest.ini", "[pytest]\naddopts = --junitxml=from-ini.xml")
     elsewhere = shutil.copytree(copied.reports / "tiny/model", tmp_path / "other project")
