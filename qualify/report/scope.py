@@ -27,7 +27,7 @@ def caveats_of_the_run(entry: Entry, evidence: Evidence) -> Iterator[Caveat]:
             text = f"{count} were not run. The first starts at {describe_shape(left[0])}."
             yield Caveat("paths-unrun", text)
     if entry.provider == "tensorrt" and file and not file.policy.half:
-        text = 'An FP32 file is not judged for a build with --fp16. For that, set engine = "fp16".'
+        text = 'An engine built with --fp16 is not covered by an FP32 run. Set engine = "fp16".'
         yield Caveat("fp16-engine", text, standing=True)
     built, untried = evidence.last(records.EngineBuild), "Nothing has been run on hardware."
     if built and built.engine_bytes:
