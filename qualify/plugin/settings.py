@@ -151,9 +151,10 @@ def _overrides(
     if "onnx" in overrides and not absolute(option.onnx).exists():
         raise ConfigError(f"--onnx: {absolute(option.onnx)} is not a file. Give the .onnx file.")
     for key in overrides.keys() - {"target"}:
-        if key == "baseline" or absolute(overrides[key]).exists():  # Or else it is a hub id.
-            # As the file would write it, because the sign-off records the entry.
-            path, project = absolute(overrides[key]), file.path.parent
+        path, project = absolute(overrides[key]), file.path.parent
+        if key == "baseline" or path.exists():  # Or else it is a hub id.
+            # As the file would write it, because the sign-off records the entry. A relative path
+            # that starts with ~ would be read as a home folder.
             inside = path.is_relative_to(project) and os.sep + "~" not in str(path)
             overrides[key] = str(path.relative_to(project) if inside else path)
     return overrides

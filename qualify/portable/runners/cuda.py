@@ -35,12 +35,9 @@ class Gpu:
     def __init__(self) -> None:
         self._library = _load()
         self._buffers: dict[str, tuple[int, int]] = {}  # Name -> address and size.
+        advice = " Check that this user or container may use the GPU."
         stream = c_void_p()
-        try:
-            self._call("cudaStreamCreate", byref(stream))
-        except RuntimeFault as fault:
-            advice = "Check that this user or container may use the GPU."
-            raise MachineFault(f"{fault} {advice}") from None
+        self._call("cudaStreamCreate", byref(stream), advice=advice, kind=MachineFault)
         self.stream = stream.value or 0
 
     def reserve(self, name: str, size: int) -> int:
@@ -82,11 +79,17 @@ class Gpu:
     def _free(self, name: str) -> None:
         self._call("cudaFree", self._buffers.pop(name)[0])
 
-    def _call(self, function: str, *arguments: Any, advice: str = "") -> None:
+    def _call(
+        self,
+        function: str,
+        *arguments: Any,
+        advice: str = "",
+        kind: type[RuntimeFault] = RuntimeFault,
+    ) -> None:
         status = getattr(self._library, function)(*arguments)
         if status:
             cause = self._library.cudaGetErrorString(status).decode(errors="replace")
-            raise RuntimeFault(f"{function} failed with CUDA error {status}: {cause}.{advice}")
+            raise kind(f"{function} failed with CUDA error {status}: {cause}.{advice}")
 
 
 class OnGpu:
