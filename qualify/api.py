@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench import generation, inspections
+from qualify.bench import generation, inspections, loop_shapes
 from qualify.bench.recorder import Recorder
 from qualify.bench.sample_results import SampleResults, assert_case_agrees, assert_right_together
 from qualify.bench.trial import Trial
+from qualify.candidate.profiles import impossible_profile
+from qualify.cases import content_sweep
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.diagnosis.mismatch import Mismatch
@@ -21,6 +23,7 @@ from qualify.handoff.interface import interface
 from qualify.handoff.known_answer import known_answer, known_case
 from qualify.portable.files import INTERFACE
 from qualify.portable.judge.predictions import predictions
+from qualify.portable.judge.result import DRAWN, Result
 
 
 class Comparison:
@@ -175,6 +178,43 @@ class Export:
     def fails(self, case: Case) -> bool:
         """Whether the case crashes or lacks parity."""
         return bool(self._recorder.result(case).fault)
+
+    def sweep_content(self) -> Case | None:
+        """Run new rows until enough distinct inputs have been judged. Returns a case that fails."""
+        bench, recorder = self._bench, self._recorder
+        facts, run = bench.reference.facts, bench.reference.run
+        least = bench.entry.amend(bench.candidate.policy).min_inputs
+        wanted, beat = content_sweep.wanted_inputs(facts.space, run.depth, least), run.heartbeat()
+
+        def judge(case: Case) -> Result:
+            beat(f"judged {recorder.inputs.count} of {wanted} distinct inputs")
+            return recorder.result(*bench.plan.named(DRAWN, [case]))
+
+        def missing() -> int:
+            return wanted - recorder.inputs.count
+
+        return content_sweep.find_failure(
+            facts.space, facts.varied_contents, run.seed, judge, missing
+        )
+
+    def assert_state_shapes(self, cases: list[Case]) -> bool:
+        """On these cases, each carried value has PyTorch's shape. False if nothing is carried."""
+        if not self._bench.candidate.script.framed:
+            return False
+        for case in cases:
+            self.compare(case)
+            differences = loop_shapes.state_differences(self._bench, case)
+            assert_none("The file's state does not have PyTorch's shape", differences)
+        return True
+
+    def assert_profile_runs(self, case: Case) -> bool:
+        """The least and greatest shapes of a loop's profiles can run. False without a loop."""
+        if not self._bench.candidate.script.loops:
+            return False
+        self.compare(case)
+        if crashes := loop_shapes.corners_that_cannot_run(self._bench, case):
+            raise impossible_profile(self._bench.reference, crashes)
+        return True
 
     def leave_to_device(self, case: Case) -> None:
         """Put a case in the replay without running the file on it here."""

@@ -9,10 +9,15 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
+from qualify.portable.children import ChildFailure
+
 MISMATCH = "mismatch"  # The cause that all wrong values and decisions share.
+# What Python and the libraries say when an allocation fails. A user's own words do not count.
 _NO_MEMORY = re.compile(
-    r"MemoryError|ran out of memory|bad_alloc|failed to map segment|pthread_create failed"
-    r"|(n't|not|Failed to|Unable to) (allocate|mmap|start new thread)|[Mm]emory allocation"
+    r"^\w*MemoryError\b|\[Errno 12\]|std::bad_alloc|DefaultCPUAllocator: (can't|not enough)"
+    r"|Failed to allocate memory for requested buffer|memory allocation of \d+ bytes failed"
+    r"|failed to map segment|pthread_create failed|can't start new thread|[Uu]nable to mmap"
+    r"|Cannot allocate memory \((os error )?12\)|cannot allocate memory for thread-local"
 )
 
 
@@ -39,6 +44,17 @@ class Unjudged(Failure):
     """The entry or the machine is at fault, so nothing is known about the file."""
 
     rejects = False
+
+
+class MachineTrouble(Unjudged):
+    """The machine failed. Another run may not, so nothing may be concluded from it, or cached."""
+
+    def __init__(self, title: str, facts: Iterable[str] = ()) -> None:
+        super().__init__(title, facts, blocking=True)
+
+
+class OutOfMemory(MachineTrouble):
+    """An allocation failed in this process, or in a library that it called."""
 
 
 class NotApplicable(Exception):
@@ -75,20 +91,34 @@ def labelled(lines: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    return bool(_NO_MEMORY.search(brief(error)))
+    return isinstance(error, OutOfMemory) or isinstance(machines_fault(error), OutOfMemory)
 
 
-def machines_fault(error: BaseException | str) -> Unjudged | None:
+def machines_fault(error: BaseException | str) -> MachineTrouble | None:
+    """What to report if the machine caused this error, which may be given as its `brief`."""
+    if isinstance(error, ChildFailure):
+        return MachineTrouble(str(error), error.facts)
     text = error if isinstance(error, str) else brief(error)
-    if _NO_MEMORY.search(text):
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         advice = "Free some, run fewer workers, or use a larger machine."
-        return Unjudged("This machine ran out of memory", [text, advice], blocking=True)
+        return OutOfMemory("This machine ran out of memory", [text, advice])
     if text.startswith("SystemError"):
         advice = "It does so when memory runs out. Free some, and run again."
-        return Unjudged("Python itself failed", [text, advice], blocking=True)
+        return MachineTrouble("Python itself failed", [text, advice])
     if text.startswith(("ImportError", "ModuleNotFoundError")):
-        return Unjudged("A library is missing or does not load", [text], blocking=True)
+        return MachineTrouble("A library is missing or does not load", [text])
     return None
+
+
+@contextlib.contextmanager
+def ignoring_refusals() -> Iterator[None]:
+    """Go on if the model refuses what the block gives it. Trouble of the machine is no refusal."""
+    try:
+        yield
+    except MachineTrouble:
+        raise
+    except Unjudged:
+        return
 
 
 def raise_if_the_machines_fault(error: BaseException | str) -> None:

@@ -79,6 +79,7 @@ class Origin:
     calibration: str | None = None
     spared: list[Spared] = field(default_factory=list)
     layout: list[str] = field(default_factory=list)  # Of an export: the part for each call.
+    asked_fp32: float = 0.0  # The share of the multiply-adds that `keep_fp32` names.
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,13 @@ class Criteria:
     runner: str
     plan: ReplayPlan
     unrounded: dict[str, Rule] = field(default_factory=dict)  # Without the file's Q/DQ pairs.
+
+    @property
+    def judges_every_row(self) -> bool:
+        """Whether one wrong row fails the file. Rounding that cannot be taken out gets a rate."""
+        return not any(
+            rule.policy.quantised for rule in (self.unrounded or self.plan.rules).values()
+        )
 
     def shortfalls(self, results: Sequence[Result]) -> Iterator[Shortfall]:
         """Of these results together. For INT8, each blames the graph or its rounding."""
@@ -134,6 +142,14 @@ class OneWayBranch:
     """A branch on values in the user's own code, which no generated input turned."""
 
     place: str
+
+
+@dataclass(frozen=True)
+class RequiredPath:
+    """The smallest shape of a path through the model. A case of that shape must be judged."""
+
+    shape: Shape
+    too_large: bool  # qualify does not run it by itself.
 
 
 @dataclass(frozen=True)
@@ -312,6 +328,7 @@ class EngineBuild:
     left_out: list[str] = field(default_factory=list)
     refusal: Refusal | None = None
     in_fp16: "EngineBuild | None" = None  # Of an INT8 file: the same with FP16 for its pairs.
+    profile_warnings: list[str] = field(default_factory=list)  # A corner cannot be run.
 
 
 @dataclass(frozen=True)
@@ -335,6 +352,7 @@ Record = (
     | Headroom
     | OneWayBranch
     | Regimes
+    | RequiredPath
     | Result
     | SampleCount
     | SavedCase

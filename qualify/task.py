@@ -41,7 +41,8 @@ class Axis:
     @staticmethod
     def of(given: Axis | Sequence[int] | Mapping[str, int]) -> Axis:
         if isinstance(given, Mapping):
-            return Axis(given["min"], given["max"], given.get("step", 1), opt=given.get("opt"))
+            sizes = given["min"], given["max"], given.get("step", 1)
+            return Axis(*sizes, opt=given.get("opt"), pads=bool(given.get("pads", True)))
         return given if isinstance(given, Axis) else Axis(*given)  # type: ignore[arg-type]
 
     @property

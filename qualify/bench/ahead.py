@@ -1,16 +1,14 @@
 """Computes what the tests will ask of PyTorch on cores that would stand idle."""
 
 import contextlib
-import multiprocessing
 import os
 import sys
 from collections.abc import Generator
-from multiprocessing.process import BaseProcess
 
 from qualify.bench.plan import Plan
 from qualify.cases.case import Case
 from qualify.errors import Failure
-from qualify.lifetime import detach
+from qualify.portable.children import Bounds, Child
 from qualify.reference.reference import Reference
 
 
@@ -18,7 +16,7 @@ class Ahead:
     """The results reach the tests through the memo alone, so none of this has to finish."""
 
     def __init__(self, reference: Reference) -> None:
-        self._reference, self._helpers = reference, list[BaseProcess]()
+        self._reference, self._helpers = reference, list[Child]()
 
     def steps(self) -> Generator[object]:
         """For the worker to take while it waits for the exporter, which keeps one core."""
@@ -44,7 +42,6 @@ class Ahead:
         reference, space = self._reference, self._reference.space
 
         def work() -> None:
-            detach()
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
             reference.model.threads = 1  # OpenMP's threads do not survive a fork.
             for case in reversed(cases):  # The tests start from the other end.
@@ -54,11 +51,10 @@ class Ahead:
         # The user's own code may hold an open file, whose position a fork would share.
         safe = sys.platform == "linux" and not reference.entry.runs_own_code
         if safe and reference.model.is_loaded and reference.run.threads > 1:
-            helper = multiprocessing.get_context("fork").Process(target=work, daemon=True)
             with contextlib.suppress(OSError):
-                helper.start()
-                self._helpers.append(helper)
+                self._helpers.append(helper := Child("The helper", Bounds(seconds=3600)))
+                helper.fork(work)
 
     def close(self) -> None:
         for helper in self._helpers:
-            helper.kill()  # It is not waited for: on a busy machine it may get no core to die on.
+            helper.close()

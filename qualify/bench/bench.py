@@ -9,7 +9,7 @@ from qualify.bench.questions import questions
 from qualify.bench.trial import Trial, Trials
 from qualify.candidate.candidate import Candidate
 from qualify.cases.case import Case, case_id
-from qualify.portable.judge.result import Result
+from qualify.portable.judge.result import DRAWN, Result
 from qualify.portable.judge.rule import Rule
 from qualify.portable.judge.steps import located
 from qualify.reference.reference import Reference
@@ -39,7 +39,8 @@ class Bench:
         self.candidate.assert_loads()
         asked = questions(self.reference, self.candidate, self.plan.group("samples"))
         picks = self.candidate.graph.picks and not self.candidate.script.loops
-        return [Trials(question, self.reference, picks) for question in asked if question]
+        profiles = {name: part.profile for name, part in self.candidate.parts.items()}
+        return [Trials(question, self.reference, picks, profiles) for question in asked if question]
 
     @property
     def rules(self) -> dict[str, Rule]:
@@ -53,7 +54,8 @@ class Bench:
         name, sample = case_id(case), bool(self.plan.samples_of(case))
         if name in self._small:
             return self._small[name]
-        whole, *graph = (trials.run(case, sample) for trials in self.trials)
+        drawn = self.plan.group_of(case) == DRAWN
+        whole, *graph = (trials.run(case, sample, drawn=drawn) for trials in self.trials)
         batch = whole.batch
         nan = any(a.dtype.kind == "f" and np.isnan(a).any() for a in batch.inputs.values())
         result = replace(

@@ -1,11 +1,12 @@
 """Looks for inputs on which PyTorch's code does other things than on the usual ones."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from qualify.cases.case import Case
-from qualify.reference.branches import Exit, Pass
+from qualify.reference.branches import Exit, Forced, Pass
 from qualify.reference.facts import Facts
 from qualify.reference.reference import Reference
 from qualify.reference.runs import Runs
@@ -15,7 +16,9 @@ _CHANGES = (
     *("* 2", "* 0.5", "* -1", "+ 1", "+ -1", "* 4", "* 0.1", "* 10", "+ 10", "+ -10", "* 0"),
     *("* 100", "* 0.001", "+ 1000", "+ -1000", "* 10000", "* 1e-08", "* 1e+08"),
 )
-_FORCED = {"bool": (0, 1), "int": (0, 1, -1, 10_000), "float": (0, 1e30, -1e30)}
+_WHOLE = (0, 1, -1, 10_000)
+_REAL = (0, 1e30, -1e30, math.nan)
+_FORCED = {"bool": (0, 1), "int": _WHOLE, "size": _WHOLE, "float": _REAL, "array": (1, *_REAL)}
 
 
 @dataclass
@@ -61,9 +64,18 @@ def search(reference: Reference) -> Branches:
 
 def _matters(runs: Runs, case: Case, usual: Pass, place: str) -> bool:
     """Whether another answer there changes the pass. One that only raises or logs does not."""
-    answers = _FORCED.get(usual.exits[place].kind, ())
-    passes = (runs.watched(runs.batch(case), (place, answer)) for answer in answers)
-    return any(seen and not seen.traces_like(usual) for seen in passes)
+    kind, batch = usual.exits[place].kind, runs.batch(case)
+    passes = (runs.watched(batch, Forced(place, kind, answer)) for answer in _FORCED[kind])
+    changed = [seen for seen in passes if seen and not seen.traces_like(usual)]
+    if kind == "bool":
+        return bool(changed)
+    # Where the answer only turns a later test, that test is the branch, and it is judged itself.
+    return any(not _turns_a_test(seen, usual) for seen in changed)
+
+
+def _turns_a_test(seen: Pass, usual: Pass) -> bool:
+    shared = seen.exits.keys() & usual.exits.keys()
+    return any(seen.exits[p].own and seen.exits[p].taken != usual.exits[p].taken for p in shared)
 
 
 def _variants(start: Case, facts: Facts) -> Iterator[Case]:

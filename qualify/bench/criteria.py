@@ -13,7 +13,14 @@ from qualify.evidence import Caveat, Criteria
 from qualify.portable.replay.plan import ReplayPlan
 from qualify.portable.runners.build import Build
 
-_LOOSER = {"atol": gt, "rtol": gt, "cosine": lt, "agreement": lt, "min_samples": lt}
+_LOOSER = {
+    "atol": gt,
+    "rtol": gt,
+    "cosine": lt,
+    "agreement": lt,
+    "min_samples": lt,
+    "min_inputs": lt,
+}
 
 
 def criteria(bench: Bench) -> Criteria:
@@ -88,6 +95,8 @@ def _concessions(candidate: Candidate, entry: Entry) -> Iterator[tuple[str, str]
                 yield "looser-limit", text
     if spare := candidate.problems(lambda part: part.signature.unbound_outputs()):
         yield "unchecked-output", f"Nothing checks these outputs of the file: {', '.join(spare)}."
+    for axis in entry.unpadded_axes:
+        yield "never-padded", f"No row was padded along {axis}, so none may be on the device."
     if entry.waived_branches:
         places = ", ".join(entry.waived_branches)
         yield "waived-branch", f"No input was sought that takes the other way at {places}."

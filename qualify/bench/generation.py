@@ -42,7 +42,7 @@ def compare_texts(bench: Bench) -> tuple[Texts, list[str]]:
             total, same = total + 1, same + (ours == theirs)
             at = next((at for at, pair in enumerate(zip(ours, theirs)) if pair[0] != pair[1]), None)
             if at is not None and (margin := _margin(bench, case, (row, at), ours[at], theirs[at])):
-                told = f"PyTorch prefers its own by {margin:.3g}"
+                told = f"PyTorch's scores for the two are {margin:.3g} apart"
                 partings.append(f"{sample.place}: the token at step {at} differs, and {told}")
     # INT8 has a rate of agreement to meet at each step, and any flip changes all that follows.
     rated = bench.rules[LOGITS].limit.flips_allowed
@@ -54,5 +54,5 @@ def _margin(bench: Bench, case: Case, place: tuple[int, int], ours: int, theirs:
     expected, rule = bench.outcome(case).whole.expectation, bench.rules[LOGITS]
     logits = expected.outputs[LOGITS][place]
     scale = rule.sizes.scales(logits[None, None], (logits == logits)[None, None])[0, 0]
-    margin = float(logits[ours] - logits[theirs])
+    margin = abs(float(logits[ours] - logits[theirs]))
     return margin if margin > expected.limits[LOGITS].tolerance(scale)[ours] else 0.0

@@ -1,18 +1,27 @@
 """The cases that one model is tried on. `cases`, `token_cases` and `sweep` are public."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 
 from qualify.bench import analysis, branch_search
 from qualify.candidate.candidate import Candidate
 from qualify.cases import boundaries, sweep
 from qualify.cases.case import Case, case_id
+from qualify.cases.space import TOKEN_BUDGET
 from qualify.config.samples import Sample
 from qualify.errors import suggest
-from qualify.evidence import OneWayBranch
+from qualify.evidence import Caveat, OneWayBranch, RequiredPath
+from qualify.portable.arrays import Shape, describe_shape
+from qualify.portable.judge.result import DRAWN
 from qualify.reference.reference import Reference
-from qualify.regimes.choosing import regime_cases
+from qualify.regimes.choosing import every_size, regime_cases
 from qualify.regimes.partition import Regimes
 from qualify.run import step
+
+# A shape past the budget is still run if it has few enough tokens, or else takes little enough.
+_MOST_TOKENS = 4 * TOKEN_BUDGET
+_MOST_WORK = 2e12  # In multiply-adds.
+_MOST_BYTES = 2 << 30  # Of the graph's tensors at one time.
 
 
 class Plan:
@@ -30,13 +39,13 @@ class Plan:
         """Rows that hold these tokens. The first are also alone, where a change shows best."""
         space, parts = self._reference.space, [*([token] for token in tokens[:4]), tokens]
         cases = [case for part in parts for case in boundaries.token_cases(space, part)]
-        return self._named("tokens", cases)
+        return self.named("tokens", cases)
 
     def sweep(self, fails: Callable[[Case], bool]) -> Case | None:
         """The smallest case for which `fails` is true, among those that hypothesis draws."""
 
         def drawn(case: Case) -> bool:
-            return fails(*self._named("sweep", [case]))
+            return fails(*self.named("sweep", [case]))
 
         return sweep.find_failure(self._reference.space, self._run.depth, self._run.seed, drawn)
 
@@ -50,12 +59,12 @@ class Plan:
         if name == "small":
             return [self.group("ragged")[0], self.group("few-short")[0]]
         if name == "branches":
-            return self._named(name, self._branches.cases)
+            return self.named(name, self._branches.cases)
         groups = self._given if name in self._given else self._planned
         if name not in groups:
             known = [*self._given, *groups, "small", "branches"]
             raise ValueError(f"no group {name!r}. {suggest(name, known)}")
-        return self._named(name, groups[name])
+        return self.named(name, groups[name])
 
     def group_of(self, case: Case) -> str:
         return self._groups.get(case_id(case), "regressions")
@@ -65,8 +74,9 @@ class Plan:
         return self._samples_by_case.get(case_id(case), []) if len(case.inputs) else []
 
     def turned_by(self, case: Case) -> list[str]:
-        """The branches that a case of the user's turns, and no generated one did."""
-        if (case.shape and self.group_of(case) != "regressions") or not self._branches.one_way:
+        """The branches that a given or drawn case turns, and the search for such cases did not."""
+        searched = case.shape and self.group_of(case) not in ("regressions", DRAWN)
+        if searched or not self._branches.one_way:
             return []
         return branch_search.turned_by(self._reference.runs, case, self._branches.one_way)
 
@@ -83,7 +93,8 @@ class Plan:
             self._run.send(OneWayBranch(place))
         return found
 
-    def _named(self, group: str, cases: list[Case]) -> list[Case]:
+    def named(self, group: str, cases: list[Case]) -> list[Case]:
+        """The same cases, each now known by this group unless it has one."""
         for case in cases:
             self._groups.setdefault(case_id(case), group)
         return cases
@@ -98,7 +109,16 @@ class Plan:
         space, found = self._reference.space, self._regimes()
         lean = self._run.depth == "standard" and not found.gaps
         groups = boundaries.plan(space, self._run.depth, self._policy.exact, lean)
-        groups["regimes"] = list(regime_cases(space, found, self._reference.facts.has_mask))
+        masked = self._reference.facts.has_mask
+        groups["regimes"] = list(regime_cases(space, found, masked, self._affordable))
+        if found.gaps and not self._reference.facts.loop:
+            groups["regimes"] += every_size(space)
+        if space.over_budget(largest := space.nearest(space.largest)):
+            # Where every path is known and run, the largest shape can show nothing more.
+            if found.gaps and self._is_small(largest):
+                groups["regimes"].append(space.ragged(largest))
+            elif self._candidate:
+                self._run.caveat("corners", boundaries.about_largest_corner(space))
         groups["device-only"] = []
         if lean and self._reference.facts.rows_independent:
             # More rows in the same regime show nothing new here, but they can on a GPU.
@@ -120,7 +140,30 @@ class Plan:
         for gap in found.gaps[:3]:
             text = f"Not every path through the model is known, so more shapes were tried: {gap}."
             self._run.caveat("paths-unread", text)
+        for regime in found.regimes:
+            self._require_path(regime.cheapest)
         return found
+
+    def _require_path(self, shape: Shape) -> None:
+        start = describe_shape(shape)
+        if any(fnmatchcase(start, pattern) for pattern in self._reference.entry.waived_paths):
+            text = f"The path through the model that starts at {start} did not have to be run."
+            self._run.send(Caveat("waived-path", text, urgent=True))
+        else:
+            self._run.send(RequiredPath(shape, too_large=not self._affordable(shape)))
+
+    def _affordable(self, shape: Shape) -> bool:
+        space = self._reference.space
+        within_budget = not space.over_budget(shape) or space.tokens(shape) <= _MOST_TOKENS
+        return within_budget or self._is_small(shape)
+
+    def _is_small(self, shape: Shape) -> bool:
+        """Whether the model's own work and memory at this shape are modest, whatever its tokens."""
+        if self._candidate is None or self._reference.space.work(shape) > _MOST_WORK:
+            return False
+        parts = self._candidate.parts.values()
+        footprints = (part.findings.footprint(part.dims_at(shape)) for part in parts)
+        return all(footprint.activation_bytes <= _MOST_BYTES for footprint in footprints)
 
     @step
     def sample_batches(self) -> list[tuple[Case, list[Sample]]]:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from qualify.bench.answering import Said, contexts, said
 from qualify.bench.bench import Bench
-from qualify.bench.bundled_cases import BundledCases
+from qualify.bench.bundled_cases import BundledCases, kind_of_group
 from qualify.bench.criteria import caveats_on, criteria
+from qualify.bench.inputs import InputCounter
 from qualify.bench.shown_rows import ShownRows, shown_row
 from qualify.bench.trial import Trial
 from qualify.cases.batches import Batch
@@ -14,7 +15,7 @@ from qualify.cases.case import Case, case_id, sample_id
 from qualify.evidence import Caveat, Criteria, Record
 from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.constants import WIDEST_TIE
-from qualify.portable.judge.result import Result
+from qualify.portable.judge.result import DRAWN, Result
 from qualify.portable.judge.rule import Expectation
 from qualify.portable.replay.plan import SavedCase
 from qualify.run import Run, step
@@ -26,6 +27,7 @@ class Recorder:
         self.results: dict[str, Result] = {}
         self.answers: dict[str, list[list[Said]]] = {}  # By case: each side's, for each row.
         self._bundled, self._shown = BundledCases(), ShownRows()
+        self.inputs = InputCounter(bench.reference)
 
     def send(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -44,6 +46,8 @@ class Recorder:
         outcome, facts = bench.outcome(case), bench.reference.facts
         trial, plan = outcome.whole, bench.plan
         result = replace(outcome.result, group=plan.group_of(case), turns=plan.turned_by(case))
+        if result.inside and result.judged:
+            result = replace(result, new_inputs=self.inputs.add(case, trial.batch))
         self.results[result.id] = result
         self.send([result, *_caveats(case, result, trial)])
         both = [trial.expectation.outputs, trial.actual]
@@ -73,14 +77,21 @@ class Recorder:
             saved = SavedCase(
                 f"cases/{group}-{name}.npz", group, batch.shape, bool(samples), expected.limits
             )
+            if name in self.results:
+                saved = replace(saved, new_inputs=self.results[name].new_inputs)
             if plan.kind is not None:
                 ids = (sample_id(sample.value) for sample in samples)
                 saved = replace(
                     saved, rows=list(map(list, zip(ids, contexts(self.bench, samples))))
                 )
-            self._run.send(
-                *self._bundled.take(name, saved, batch.inputs | implied, expected, plan.rules)
-            )
+            if blob := self._bundled.take(
+                name, saved, batch.inputs | implied, expected, plan.rules
+            ):
+                self._run.send(saved, blob)
+            elif group != DRAWN:  # Only a share of those is meant to go.
+                kind = kind_of_group(group)
+                text = f"Some {kind} are left out of the replay, to keep the bundle small."
+                self._run.caveat("cases-left-out", text)
 
 
 def _caveats(case: Case, result: Result, trial: Trial) -> Iterator[Caveat]:
@@ -93,9 +104,8 @@ def _caveats(case: Case, result: Result, trial: Trial) -> Iterator[Caveat]:
         yield Caveat("noise", f"Unable to judge: {noise}.")
     elif not result.fault:
         if any(deviation.misses for deviation in result.deviations):
-            yield Caveat(
-                "int8-rows", "INT8 threw a few rows past their limit, which `agreement` allows."
-            )
+            text = "Rounding threw a few rows past their limit, which `agreement` allows."
+            yield Caveat("int8-rows", text)
         widened = any(limit.noise for limit in limits.values())
         if widened and trial.under({n: trial.question.limit(n) for n in limits}).result.fault:
             yield Caveat(

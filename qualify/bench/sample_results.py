@@ -84,6 +84,7 @@ class SampleResults:
 
     def _about_int8(self) -> Iterator[Caveat]:
         bench, agreement = self._bench, self._agreement
+        name = bench.candidate.precision.upper()
         least, (low, high) = (
             self._recorder.criteria.plan.least_agreement,
             agreement.interval(self._used),
@@ -91,11 +92,11 @@ class SampleResults:
         if agreement.total and low < least:
             yield Caveat(
                 "int8-samples",
-                f"{agreement.rate:.1%} of INT8's decisions agree, but {self._used} samples show "
+                f"{agreement.rate:.1%} of {name}'s decisions agree, but {self._used} samples show "
                 f"only that the true rate is {low:.1%} to {high:.1%}. More would narrow that.",
             )
         if self._used and not bench.entry.samples:
-            text = "INT8 was judged on the task's built-in samples only. Set `samples` to yours."
+            text = f"{name} was judged on the task's built-in samples only. Set `samples` to yours."
             yield Caveat("int8-samples", text)
         cases = [*bench.plan.group("samples")[1:3], *bench.plan.group("ragged")]
         trials = (bench.outcome(case).whole for case in cases)

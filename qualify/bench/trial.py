@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from qualify.bench.question import Question
+from qualify.candidate.profiles import WithinProfile
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.errors import raise_if_the_machines_fault
@@ -12,8 +13,12 @@ from qualify.portable.judge.constants import MARGIN, NOISE_MARGIN, REDRAWS, WIDE
 from qualify.portable.judge.limit import Limit, Noise
 from qualify.portable.judge.result import Deviation, Result
 from qualify.portable.judge.rule import Expectation
+from qualify.portable.runners.build import Profile
 from qualify.portable.runners.runner import Runners, RuntimeFault
 from qualify.reference.reference import Reference
+from qualify.reference.thresholds import nearest
+
+_NUDGES = 8  # Each way, and each half the size of the next.
 
 
 @dataclass
@@ -41,17 +46,25 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, question: Question, reference: Reference, picks: bool) -> None:
-        """`picks` says whether the graph has a TopK or an ArgMax."""
-        self.question, self._picks = question, picks
+    def __init__(
+        self, question: Question, reference: Reference, picks: bool, profiles: dict[str, Profile]
+    ) -> None:
+        """`picks` says whether the graph has a TopK or an ArgMax. `profiles` go by part."""
+        self.question, self._picks, self._profiles = question, picks, profiles
         self._runs, self._facts = reference.runs, reference.facts
         policies = [rule.policy for rule in question.rules.values()] + [question.form.policy]
         self._tie = min(WIDEST_TIE, max(WIDEST_TIE if p.quantised else p.rtol for p in policies))
 
-    def expect(self, case: Case, sample: bool = False) -> tuple[Batch, Expectation]:
+    def expect(
+        self, case: Case, sample: bool = False, drawn: bool = False
+    ) -> tuple[Batch, Expectation]:
         batch, question = self._runs.batch(case), self.question
-        # No calibration covers inputs beyond the processor's, so they show only the graph.
-        wild = case.content.partition(":")[0] not in (*self._facts.space.contents, "tokens")
+        # No calibration covers inputs beyond the processor's, or the rare ones among hundreds of
+        # draws, so they show only the graph.
+        wild = drawn or case.content.partition(":")[0] not in (
+            *self._facts.space.contents,
+            "tokens",
+        )
         limits = {
             name: question.limit(
                 name,
@@ -63,14 +76,23 @@ class Trials:
         }
         return batch, replace(self._runs.expect(batch), limits=limits)
 
-    def run(self, case: Case, sample: bool = False, runners: Runners | None = None) -> Trial:
-        trial = self._once(case, sample, runners)
+    def run(
+        self, case: Case, sample: bool = False, runners: Runners | None = None, drawn: bool = False
+    ) -> Trial:
+        trial = self._once(case, sample, runners, drawn)
         if not trial.result.worst.measured:
             return trial
-        return self._allowing_chance(case, self._allowing_noise(trial), runners)
+        trial = self._allowing_noise(self._allowing_thresholds(trial))
+        return self._allowing_chance(case, trial, runners)
 
-    def _once(self, case: Case, sample: bool, runners: Runners | None) -> Trial:
-        question, (batch, expectation) = self.question, self.expect(case, sample)
+    def _once(
+        self, case: Case, sample: bool, runners: Runners | None, drawn: bool = False
+    ) -> Trial:
+        question, (batch, expectation) = self.question, self.expect(case, sample, drawn)
+        runners = runners or question.form.runners
+        if question.script.loops and self._facts.space.holds(batch.shape):
+            # The file decides what its later calls are fed, so `axes` does not bound those.
+            runners = {n: WithinProfile(own, self._profiles[n]) for n, own in runners.items()}
         try:
             trial = Trial.of(question, batch, expectation, question.outputs(batch, runners))
         except RuntimeFault as fault:
@@ -87,7 +109,9 @@ class Trials:
 
     def without_ties(self, batch: Batch, expectation: Expectation) -> Expectation:
         """For another runtime, which may break ties in yet another way."""
-        undecided = self._runs.undecided(batch, self._tie) if self._picks else {}
+        undecided = self._at_thresholds(batch)
+        for name, mask in self._runs.undecided(batch, self._tie).items() if self._picks else ():
+            undecided[name] = mask | undecided.get(name, False)
         left = {
             name: expectation.valid[name] & ~mask
             for name, mask in undecided.items()
@@ -99,6 +123,32 @@ class Trials:
             if any(m.any() for m in valid.values())
             else expectation
         )
+
+    def _at_thresholds(self, batch: Batch) -> Arrays:
+        """Masks of the elements that depend on a comparison which rounding could turn."""
+        if not self._facts.has_thresholds:
+            return {}
+        lower, higher = (self._runs.nudged(batch, sign * self._tie) for sign in (-1, 1))
+        if lower is None or higher is None:
+            return {}
+        alike = (name for name in lower if lower[name].shape == higher[name].shape)
+        return {name: lower[name] != higher[name] for name in alike}
+
+    def _allowing_thresholds(self, trial: Trial) -> Trial:
+        """The file may give what PyTorch gives when a comparison that is a near tie turns."""
+        if not trial.result.fault:
+            return trial
+        if not any(mask.any() for mask in self._at_thresholds(trial.batch).values()):
+            return trial
+        outputs = trial.expectation.outputs
+        for halvings in reversed(range(_NUDGES)):
+            for sign in (-1, 1):
+                nudged = self._runs.nudged(trial.batch, sign * self._tie / 2**halvings)
+                outputs = nearest(trial.actual, outputs, nudged or outputs)
+            excused = trial.against(replace(trial.expectation, outputs=outputs))
+            if not excused.result.fault:
+                return excused
+        return trial
 
     def _allowing_noise(self, trial: Trial) -> Trial:
         """Some inputs make the model amplify rounding, as a constant does under a norm. No export
@@ -130,6 +180,8 @@ class Trials:
 
         def measure(seed: int) -> Noise | None:
             moved = self._runs.jittered(trial.batch, rule.policy.noise / NOISE_MARGIN, seed)
+            if moved is None:
+                return None
             found = compare(expected, moved, {name: rule}).worst
             noise = Noise(NOISE_MARGIN * found.error, NOISE_MARGIN * found.ratio)
             return noise if found.measured else None

@@ -15,7 +15,8 @@ import tensorrt_rtx as trt
 
 from qualify.builder.log import compiled_plan, plain
 from qualify.evidence import CompiledPlan, EngineBuild, Refusal
-from qualify.lifetime import exit_with_parent
+from qualify.portable.children import end_with_parent
+from qualify.portable.files import write_json
 from qualify.portable.runners.build import Profile
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.portable.runners.tensorrt_builder import add_profile
@@ -40,11 +41,14 @@ class _Logger(trt.ILogger):
     def __init__(self) -> None:
         super().__init__()
         self.errors: list[str] = []
+        self.profile_warnings: list[str] = []
         self.layers = ""
 
     def log(self, severity: Any, message: str) -> None:
         if int(severity) <= int(trt.ILogger.ERROR):
             self.errors.append(message)
+        elif "not self-consistent" in message:
+            self.profile_warnings.append(message)
         elif "LayerType: " in message:
             self.layers += f"{message}\n"
 
@@ -72,11 +76,13 @@ def _compile(path: str, job: BuildJob) -> EngineBuild:
     except RuntimeFault as fault:
         raise Refused(str(fault)) from None
     _LOGGER.errors.clear()
+    _LOGGER.profile_warnings.clear()
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise Refused(plain("\n".join(_LOGGER.errors[:2])))
     plan, _LOGGER.layers = compiled_plan(_LOGGER.layers), ""
-    return EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu, engine.nbytes, plan)
+    built = EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu, engine.nbytes, plan)
+    return replace(built, profile_warnings=list(map(plain, _LOGGER.profile_warnings)))
 
 
 def _in_fp16(job: BuildJob, scratch: Path) -> EngineBuild | None:
@@ -99,8 +105,7 @@ def _in_fp16(job: BuildJob, scratch: Path) -> EngineBuild | None:
 
 def build(job: BuildJob, scratch: Path) -> EngineBuild:
     try:
-        built = _compile(job.path, job)
-        return replace(built, in_fp16=_in_fp16(job, scratch)) if job.has_pairs else built
+        return _compile(job.path, job)
     except Refused as refused:
         first = refused
     # Only a refusal needs the graph, which is slow to load.
@@ -151,14 +156,23 @@ def _added(first: EngineBuild, second: EngineBuild) -> EngineBuild:
         plan=plan,
         left_out=first.left_out + second.left_out,
         refusal=refusal,
+        profile_warnings=first.profile_warnings + second.profile_warnings,
         in_fp16=_added(*halves) if first.in_fp16 or second.in_fp16 else None,
     )
 
 
-if __name__ == "__main__":
-    exit_with_parent()
-    folder = Path(sys.argv[1])
-    jobs = json.loads((folder / "job.json").read_bytes())
-    built = reduce(_added, (build(BuildJob(**job), folder) for job in jobs))
-    (folder / "result.json").write_text(json.dumps(asdict(built)))
+def _main(folder: Path) -> None:
+    end_with_parent()
+    jobs = [BuildJob(**job) for job in json.loads((folder / "job.json").read_bytes())]
+    builds = [build(job, folder) for job in jobs]
+    # What follows is only a comparison, so this stands if that crashes.
+    write_json(folder / "own.json", asdict(reduce(_added, builds)))
+    for at, (job, built) in enumerate(zip(jobs, builds)):
+        if job.has_pairs and built.engine_bytes and not built.left_out:
+            builds[at] = replace(built, in_fp16=_in_fp16(job, folder))
+    write_json(folder / "result.json", asdict(reduce(_added, builds)))
     os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

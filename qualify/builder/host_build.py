@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from qualify.cache.keys import about_file, own_code, version_of
 from qualify.candidate.candidate import Candidate
+from qualify.candidate.profiles import impossible_profile
 from qualify.errors import Failure, labelled
 from qualify.evidence import Caveat, EngineBuild
+from qualify.portable.children import ChildFailure
 from qualify.reference.reference import Reference
 from qualify.run import step
 
@@ -77,7 +79,13 @@ class HostBuild:
             self._process = self._process or self._started()
             return self._process.result()
 
-        built = self._reference.memo.value(self._key, EngineBuild, wait)
+        try:
+            built = self._reference.memo.value(self._key, EngineBuild, wait)
+        except ChildFailure:
+            own = self._process and self._process.result_without_comparison()
+            if not own:
+                raise
+            built = own  # It is not cached, so the next run tries the comparison again.
         # It has no --fp16, so its plan is not the one that the device will make.
         plan = None if self._entry.engine == "fp16" else built.plan
         attentions = sum(part.graph.attentions for part in self._candidate.parts.values())
@@ -98,6 +106,8 @@ class HostBuild:
                 "builder": f"{built.builder} for {built.gpu}, a relative of JetPack's TensorRT",
             }
             raise Failure("NVIDIA's builder refuses the file", labelled(lines.items()))
+        if built.profile_warnings:
+            raise impossible_profile(self._reference, built.profile_warnings[:1])
 
     def _caveats(self, built: EngineBuild) -> Iterator[Caveat]:
         if built.left_out:
@@ -107,7 +117,7 @@ class HostBuild:
                 f"The host built the graph only as far as {where}. Tables judged the rest.",
             )
         if built.plan and self._candidate.policy.quantised and not built.in_fp16:
-            text = "The file could not be built in FP16 too, so what INT8 gains is not known."
+            text = "The file could not be built in FP16 too, so what it gains is not known."
             yield Caveat("no-fp16-engine", text)
         if built.engine_bytes and not built.plan:
             why = "it has no --fp16" if self._entry.engine == "fp16" else "its log cannot be read"

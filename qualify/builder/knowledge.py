@@ -52,5 +52,7 @@ def cut(model: ir.Model, plugins: Collection[str]) -> list[str]:
         if value not in lost and computed and (kind.is_floating_point() or kind.name == "BOOL"):
             value.dtype = kind
             graph.outputs.append(value)
+    # A branch that reads a lost value would keep it alive.
+    graph.remove([node for node in graph if lost.intersection(node.outputs)])
     RemoveUnusedNodesPass()(model)
     return list(dict.fromkeys(reasons.values()))

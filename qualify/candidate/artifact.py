@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -23,10 +22,13 @@ from qualify.config.entry import Entry
 from qualify.config.targets import HALF_STEPS_OPSET
 from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.evidence import Origin
+from qualify.portable.children import Bounds, Child, ChildFailure
 from qualify.portable.files import hash_folder, write_json
 from qualify.reference.reference import Reference
 
 DYNAMO_IR = 10
+JOB_VARIABLE = "QUALIFY_EXPORT_JOB"  # Names the file that tells the exporter what to export.
+_EXPORTER_BOUNDS = Bounds(seconds=3600)
 _EXPORTER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # The other cores compute references meanwhile.
     "PYTHONHASHSEED": "0",  # Models loop over sets, which would reorder the nodes.
@@ -113,8 +115,8 @@ class ExportJob:
         self.cache.evict()
         self.progress(f"exporting at opset {settings.opset}")
         started = time.monotonic()
-        status = self._run_exporter(settings, partial, meanwhile)
-        origin = self._result(status, partial)
+        self._run_exporter(settings, partial, meanwhile)
+        origin = self._result(partial)
         self.checkpoint.require_unchanged()
         made = publish(slot, origin)
         self.progress(f"exported with {origin.exporter} in {time.monotonic() - started:.0f} s")
@@ -122,47 +124,38 @@ class ExportJob:
 
     def _run_exporter(
         self, settings: ExportSettings, partial: Path, meanwhile: Iterator[object]
-    ) -> int:
-        command = [sys.executable, "-P", "-m", "qualify.candidate.exporters"]
-        environment = os.environ | _EXPORTER_ENVIRONMENT
-        with (
-            open(partial / "log", "wb") as log,
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
-            ) as child,
-        ):
+    ) -> None:
+        with Child("The exporter", _EXPORTER_BOUNDS) as child:
+            job = child.folder / "job.pickle"
+            job.write_bytes(
+                pickle.dumps((sys.path, self.entry, self.checkpoint, settings, partial))
+            )
+            command = [sys.executable, "-P", "-m", "qualify.candidate.exporters"]
+            child.run(command, _EXPORTER_ENVIRONMENT | {JOB_VARIABLE: str(job)})
+            started, beat = time.monotonic(), self.reference.run.heartbeat()
+            while child.is_running(wait_seconds=0.05 if next(meanwhile, None) is None else 0):
+                beat(f"still exporting after {time.monotonic() - started:.0f} s")
             try:
-                assert child.stdin
-                pickle.dump((sys.path, self.entry, self.checkpoint, settings, partial), child.stdin)
-                child.stdin.flush()
-                started, beat = time.monotonic(), self.reference.run.heartbeat()
-                while child.poll() is None:
-                    if next(meanwhile, None) is None:
-                        time.sleep(0.05)
-                    beat(f"still exporting after {time.monotonic() - started:.0f} s")
-            finally:
-                child.kill()
-        return child.returncode
+                child.wait()
+            except ChildFailure as failure:
+                if not shutil.disk_usage(partial).free:
+                    raise self._no_room() from None
+                raise_if_the_machines_fault(failure.facts[0])
+                raise
 
-    def _result(self, status: int, partial: Path) -> Origin:
-        """What the exporter says of its file, or why there is none."""
+    def _no_room(self) -> Unjudged:
         advice = "Free some space, or point QUALIFY_CACHE at another disk."
-        no_room = Unjudged(f"The export does not fit in {self.cache.root}", [advice], blocking=True)
-        if status and not shutil.disk_usage(partial).free:
-            raise no_room
-        if status:
-            last = (partial / "log").read_text(errors="replace").strip().split("\n")[-1][-300:]
-            raise_if_the_machines_fault(last)
-            advice = "If the system killed it, free some memory or disk and run again."
-            title = f"The exporter died with status {status}"
-            raise Unjudged(title, filter(None, [last, advice]), blocking=True)
+        return Unjudged(f"The export does not fit in {self.cache.root}", [advice], blocking=True)
+
+    def _result(self, partial: Path) -> Origin:
+        """What the exporter says of its file, or why there is none."""
         result = json.loads((partial / "result.json").read_bytes())
         if "error" in result:
             # A checkpoint that does not load, or refuses the example, has a better message.
             facts, runs = self.reference.facts, self.reference.runs
             runs.expect(runs.batch(facts.space.traced), whole=True)
             if "No space left" in result["error"] or "File too large" in result["error"]:
-                raise no_room
+                raise self._no_room()
             raise_if_the_machines_fault(result["error"])
             advice = f"Try another `exporter` or `opset` in {self.entry.file.name}."
             advice = f"The likely cause: {facts.about_state}" if facts.state else advice

@@ -167,12 +167,13 @@ class Candidate:
         return target_fit.problems(check, list(self.parts.values()), self.about, self._reference)
 
     def record_gains(self) -> None:
-        """Note what share of the work is in low precision."""
+        """Note what share of the work is in low precision, and reject a file with too little."""
         if not (self.policy.exact or self.policy.any_layer_half):
             self.assert_names()
             files = filter(None, map(self.artifact.sources.get, self.weight_files))
             size = sum(file.stat().st_size for file in files)
-            record_work(list(self.parts.values()), size, self._reference)
+            asked_fp32 = self.artifact.origin.asked_fp32
+            record_work(list(self.parts.values()), size, asked_fp32, self._reference)
 
 
 def _obtain(reference: Reference, meanwhile: Iterator[object]) -> tuple[Artifact, dict[str, Part]]:

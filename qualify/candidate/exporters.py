@@ -12,7 +12,7 @@ from typing import Any
 
 from qualify.cache.usage import used_files, watching
 from qualify.calls import Axes, Call, in_order
-from qualify.candidate.artifact import ExportSettings
+from qualify.candidate.artifact import JOB_VARIABLE, ExportSettings
 from qualify.candidate.local_paths import strip_paths
 from qualify.candidate.output_sizes import settle
 from qualify.cases.batches import build_batch
@@ -21,9 +21,9 @@ from qualify.config.entry import Entry
 from qualify.errors import Failure, brief
 from qualify.evidence import Origin
 from qualify.graph import editing
-from qualify.lifetime import exit_with_parent
 from qualify.memory import long_lived
 from qualify.portable.arrays import Shape
+from qualify.portable.children import end_with_parent
 from qualify.reference.call_facts import Tensor
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.loading import load
@@ -156,8 +156,9 @@ def _tracer_warnings(caught: list[warnings.WarningMessage]) -> list[str]:
 
 
 def _main() -> None:
-    sys.path[:], entry, checkpoint, settings, folder = pickle.load(sys.stdin.buffer)
-    exit_with_parent()
+    end_with_parent()
+    job = Path(os.environ[JOB_VARIABLE]).read_bytes()
+    sys.path[:], entry, checkpoint, settings, folder = pickle.loads(job)
     try:
         with watching():
             result = asdict(export(entry, checkpoint, settings, folder / "model"))

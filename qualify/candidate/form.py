@@ -9,7 +9,7 @@ import numpy as np
 
 from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.graph.outline import Outline
-from qualify.portable.judge.policy import Arithmetic, Policy, policy_for
+from qualify.portable.judge.policy import Arithmetic, Policy, narrowest, policy_for
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
 from qualify.portable.runners.runner import Runner, RuntimeFault
 from qualify.portable.runners.script import Script
@@ -37,6 +37,7 @@ def arithmetic_of(
                 any(way.quantised for way in ways),
                 max(way.floats for way in ways),
                 ways[0].on_a_grid,
+                narrowest(way.quantised_to for way in ways),
             )
     return found or {name: way for ways in own.values() for name, way in ways.items()}
 

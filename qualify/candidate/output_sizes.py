@@ -1,6 +1,7 @@
 """Writes the fixed sizes of an export's outputs as numbers."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -20,10 +21,11 @@ def settle(path: Path, inputs: list[dict[str, list[int]]]) -> None:
         each = [dims[value.name] for dims in found]
         if value.shape is not None and all(own and len(own) == len(value.shape) for own in each):
             sizes = ({own[at] for own in each if own} for at in range(len(value.shape)))
-            value.shape = ir.Shape(
-                [
-                    min(own) if len(own) == 1 and _MADE_UP in str(dim) else dim
-                    for dim, own in zip(value.shape, sizes)
-                ]
-            )
+            value.shape = ir.Shape(list(map(_settled, value.shape, sizes)))
     path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _settled(declared: Any, sizes: set[int]) -> Any:
+    """The one size that the graph gives, in place of a made-up name or of a wrong number."""
+    is_guess = isinstance(declared, int) or _MADE_UP in str(declared)
+    return min(sizes) if is_guess and len(sizes) == 1 else declared

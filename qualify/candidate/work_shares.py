@@ -3,22 +3,53 @@
 from collections import Counter, defaultdict
 
 from qualify.candidate.part import Part
+from qualify.config.entry import Entry
+from qualify.errors import Failure
 from qualify.evidence import WorkShares
 from qualify.graph.layers import layer_names
 from qualify.graph.outline import Work
 from qualify.portable.arrays import Shape
 from qualify.reference.reference import Reference
 
+_MOST_FP32 = 0.5  # Of the multiply-adds.
 
-def record_work(parts: list[Part], file_bytes: int, reference: Reference) -> None:
+
+def record_work(
+    parts: list[Part], file_bytes: int, asked_fp32: float, reference: Reference
+) -> None:
+    """Reject a file that has not gained what its entry asks for.
+
+    `asked_fp32` is the share of the multiply-adds that `keep_fp32` names.
+    """
     shape, run = reference.space.usual, reference.run
     work = [item for part in parts for item in part.findings.multiply_adds(part.dims_at(shape))]
     run.send(found := _shares(work, shape, file_bytes))
     if unknown := [item.node for item in work if not item.count]:
         text = f"The shares of multiply-adds leave out {len(unknown)} nodes of unknown size"
         run.caveat("unknown-work", f"{text}, first '{unknown[0]}'.")
-    if (full := found.shares.get("fp32", 0)) > 0.5:
-        run.caveat("mostly-fp32", f"{full:.0%} of this file's multiply-adds are still in FP32.")
+    full, entry = found.shares.get("fp32", 0), reference.entry
+    if full <= _MOST_FP32:
+        return
+    text = f"{full:.0%} of this file's multiply-adds are still in FP32."
+    # A file that stores only its weights in INT8 computes in FP32 by design.
+    claims_low_precision = entry.converts or entry.precision == "fp16"
+    unasked = round(full - asked_fp32, 4)
+    if claims_low_precision and unasked > _MOST_FP32 * (1 - asked_fp32):
+        title = f"{entry.where('precision')} is {entry.precision}, but the file is mostly FP32"
+        raise Failure(title, [text, *_advice(work, entry)])
+    run.caveat("mostly-fp32", text)
+
+
+def _advice(work: list[Work], entry: Entry) -> list[str]:
+    in_fp32 = sorted((item for item in work if item.precision == "fp32"), key=lambda i: -i.count)
+    largest = f"The largest in FP32: {', '.join(item.node for item in in_fp32[:3])}."
+    if not entry.converts:
+        return [largest, "Convert more of it, or remove `precision` to judge it as it is."]
+    return [
+        largest,
+        "They overflow FP16 or lose too much in it. The page gives each layer's reason.",
+        "Remove `precision` and ship FP32, or accept this by naming them in `keep_fp32`.",
+    ]
 
 
 def _shares(work: list[Work], shape: Shape, file_bytes: int) -> WorkShares:

@@ -84,6 +84,23 @@ def _sizes(task: Task, row: Row) -> Shape:
     }
 
 
+def _sizes_of_row(case: Case, at: int) -> Shape:
+    return {
+        axis: case.rows[axis][at] if axis in case.rows else size
+        for axis, size in case.shape.items()
+        if axis != "batch"
+    }
+
+
+def row_alone(case: Case, at: int, space: Space) -> Case:
+    """The smallest batch whose first row is that row of a generated case."""
+    sizes = _sizes_of_row(case, at)
+    earlier = sum(_sizes_of_row(case, other) == sizes for other in range(at))
+    shape = space.shape(1, sizes)
+    rows = {axis: [size] * shape["batch"] for axis, size in sizes.items()}
+    return replace(case, shape=shape, rows=rows, first_row=case.first_row + earlier)
+
+
 def _generated(task: Task, case: Case) -> list[Row]:
     if set(case.shape) != set(task.axes):
         raise Unjudged(f"{case} must give these axes: {', '.join(task.axes)}")
@@ -95,16 +112,13 @@ def _generated(task: Task, case: Case) -> list[Row]:
     rows = []
     seen: Counter[str] = Counter()
     for at in range(case.shape["batch"]):
-        sizes = {
-            axis: case.rows[axis][at] if axis in case.rows else size
-            for axis, size in case.shape.items()
-            if axis != "batch"
-        }
+        sizes = _sizes_of_row(case, at)
         # A row depends on its sizes and not on its place, so other batches can reuse it.
         key = digest(sizes, case.seed)
         seen[key] += 1
         try:
-            row = task.generate(sizes, content, np.random.default_rng([int(key, 16), seen[key]]))
+            rng = np.random.default_rng([int(key, 16), case.first_row + seen[key]])
+            row = task.generate(sizes, content, rng)
             row = {name: np.asarray(row[name]) for name in task.inputs}
             if changed and content != case.content:
                 values, by = row[changed[1]], float(changed[3])

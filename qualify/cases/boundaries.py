@@ -62,12 +62,15 @@ def gaps(space: Space) -> list[str]:
     if unbuildable:
         corners = "; ".join(unbuildable)
         notes.append(f"These corners cannot be built, so the nearest shapes were run: {corners}.")
-    if space.over_budget(largest := space.largest):
-        notes.append(
-            f"The largest corner ({describe_shape(largest)}) is past the budget of "
-            f"{TOKEN_BUDGET:,} tokens, so each axis's maximum was tested separately."
-        )
     return notes
+
+
+def about_largest_corner(space: Space) -> str:
+    """The caveat for a largest corner that is not run."""
+    return (
+        f"The largest corner ({describe_shape(space.largest)}) is past the budget of "
+        f"{TOKEN_BUDGET:,} tokens, so each axis's maximum was tested separately."
+    )
 
 
 def _ragged(space: Space) -> Iterator[Case]:

@@ -23,7 +23,8 @@ class Case:
     """Either real `inputs`, or a recipe from which the task generates a batch.
 
     `shape` is the padded batch's. `rows` gives each row's live size along an axis, and a row is
-    full along an axis that it leaves out.
+    full along an axis that it leaves out. A seed gives a sequence of rows of each size, and the
+    batch takes them from `first_row` on.
     """
 
     shape: Mapping[str, int] = field(default_factory=dict)
@@ -31,12 +32,15 @@ class Case:
     content: str = "natural"
     seed: int = 0
     inputs: Sequence[Any] = ()
+    first_row: int = 0
 
     def __post_init__(self) -> None:
         if bool(self.shape) == bool(len(self.inputs)):
             raise ValueError("a Case takes either `shape` or a non-empty list of `inputs`")
         if not all(isinstance(size, int) and size > 0 for size in self.shape.values()):
             raise ValueError(f"sizes must be whole numbers above 0, not {dict(self.shape)}")
+        if not (isinstance(self.first_row, int) and self.first_row >= 0):
+            raise ValueError(f"first_row must be a whole number from 0, not {self.first_row!r}")
         for axis, sizes in self.rows.items():
             fits = all(0 < size <= self.shape.get(axis, 0) for size in sizes)
             if not fits or len(sizes) != self.shape.get("batch"):

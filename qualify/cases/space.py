@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice, product
 
 from qualify.cases.case import Case
@@ -10,6 +10,7 @@ from qualify.portable.arrays import Shape
 from qualify.task import Axis, Task
 
 TOKEN_BUDGET = 8192
+TRACING_SEED = -1  # Cases that judge a file have seeds from 0 on.
 _FEW_STEPS = 4
 _PATCH = 16  # A picture costs one token for each square of this side.
 _GOLDEN = 0.6180339887  # Its multiples spread evenly.
@@ -26,6 +27,7 @@ class Space:
     area: Sequence[str] = ()  # Axes of one input, such as height and width. Their sizes multiply.
     allowance: int = TOKEN_BUDGET  # How many tokens this model runs in about a second.
     pads: bool = True  # Not a lone picture: with no mask, padding would only be another picture.
+    token_work: float = 0.0  # PyTorch's multiply-adds for one token.
 
     @classmethod
     def of(cls, task: Task) -> "Space":
@@ -77,7 +79,7 @@ class Space:
     @property
     def traced(self) -> Case:
         """Sizes of 1 get frozen and equal sizes get tied, and a mask needs padding to stay."""
-        return self.ragged(self.example(3, 23))
+        return replace(self.ragged(self.example(3, 23)), seed=TRACING_SEED)
 
     def longest(self, batch: int) -> Shape:
         return self.nearest(self.largest | {"batch": batch})
@@ -106,6 +108,10 @@ class Space:
         along = {name: shape[name] // axis.stride for name, axis in self.row_axes.items()}
         patches = math.prod(along.pop(name) for name in self.area) // _PATCH ** len(self.area)
         return shape["batch"] * max([1, patches, *along.values()])
+
+    def work(self, shape: Shape) -> float:
+        """About how many multiply-adds a shape takes."""
+        return self.token_work * self.tokens(shape)
 
     def buildable(self, shape: Shape) -> bool:
         return all(shape[name] >= self.needed(name, shape) for name in self.axes)

@@ -1,18 +1,20 @@
-"""The random part of the plan: hypothesis draws cases and shrinks a failing one.
-
-hypothesis is imported late: under pytest that takes a second, which a narrowed run need not pay.
-"""
+"""The sweep over shapes: hypothesis draws cases and shrinks a failing one."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from bisect import bisect
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import TYPE_CHECKING
 
 from qualify.cases.case import Case, case_id
+from qualify.cases.drawing import (
+    CaseFails,
+    affordable_sizes,
+    draw_among,
+    draw_between,
+    run_examples,
+)
 from qualify.cases.space import Space
 from qualify.portable.arrays import Shape
 
@@ -24,18 +26,6 @@ MOST_SHRINK_RUNS = 30
 _TOKENS = {"smoke": 128, "standard": 1024, "deep": 4096}
 
 
-@cache
-def _fractions(bits: int) -> SearchStrategy[float]:
-    """Integer strategies mix in constants from whichever local modules are imported, which would
-    change the cases under a fixed seed. Booleans do not.
-    """
-    from hypothesis import strategies as st
-
-    return st.tuples(*[st.booleans()] * bits).map(
-        lambda drawn: sum(bit / 2**place for place, bit in enumerate(drawn, start=1))
-    )
-
-
 def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
     from hypothesis import strategies as st
 
@@ -43,12 +33,7 @@ def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
 
     @st.composite
     def one_case(draw: st.DrawFn) -> Case:
-        def between(low: int, high: int, skew: int = 1) -> int:
-            fraction = draw(_fractions((high - low).bit_length() + skew))
-            return low + int((high - low + 1) * fraction**skew)
-
-        def among(sizes: range, skew: int = 1) -> int:
-            return sizes[between(0, len(sizes) - 1, skew)]
+        between, among = partial(draw_between, draw), partial(draw_among, draw)
 
         def live_sizes(full: int, batch: int) -> list[int]:
             padding = [between(0, full - 1) for _ in range(min(batch, 16))]
@@ -63,7 +48,7 @@ def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
             shape = space.shape(among(space.batch.sizes[: max(1, tokens // 64)]), {})
             for name in sorted(space.row_axes, key=lambda _: between(0, 7)):
                 skew = 3 if name in space.loop_axes else 1  # Each step is a call.
-                shape[name] = among(_affordable(space, shape, name, tokens), skew)
+                shape[name] = among(affordable_sizes(space, shape, name, tokens), skew)
             return space.nearest(shape)
 
         def small() -> Shape:
@@ -77,59 +62,32 @@ def cases(space: Space, depth: str, seed: int) -> SearchStrategy[Case]:
     return one_case()
 
 
-def _affordable(space: Space, shape: Shape, name: str, tokens: int) -> range:
-    sizes = space.sizes(name)
-    return sizes[: bisect(sizes, tokens, key=lambda size: space.tokens(shape | {name: size})) or 1]
-
-
-class _Fails(Exception):
-    pass
-
-
 def find_failure(space: Space, depth: str, seed: int, fails: Callable[[Case], bool]) -> Case | None:
     """The smallest failing case that hypothesis finds, if any."""
     import hypothesis
-    from hypothesis import HealthCheck, Phase, Verbosity
 
     verdicts: dict[str, bool] = {}
     failing: list[Case] = []
-    begun: set[str] = set()
     shapes: set[tuple[int, ...]] = set()
     shrink_runs, most_shapes = 0, math.prod(len(space.sizes(name)) for name in space.axes) // 4
 
-    # Every setting is given, because a CI variable would otherwise swap the profile.
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=EXAMPLES[depth],
-        derandomize=False,
-        database=None,
-        deadline=None,
-        phases=(Phase.generate, Phase.shrink),
-        verbosity=Verbosity.quiet,
-        print_blob=False,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        backend="hypothesis",
-    )
-    @hypothesis.given(cases(space, depth, seed))
     def attempt(case: Case) -> None:
         nonlocal shrink_runs
         key, shape = case_id(case), tuple(case.shape.values())
         # hypothesis likes to vary an example a little, which would spend the runs on one shape.
-        troubled = failing or begun - verdicts.keys()  # Then it must be able to repeat itself.
-        hypothesis.assume(troubled or shape not in shapes or len(shapes) >= most_shapes)
+        # After a failure it must be able to repeat itself.
+        hypothesis.assume(failing or shape not in shapes or len(shapes) >= most_shapes)
         shapes.add(shape)
         # Verdicts are kept, or running out of runs would look to hypothesis like flakiness.
         if key not in verdicts:
             shrink_runs += bool(failing)
-            begun.add(key)
             verdicts[key] = shrink_runs <= MOST_SHRINK_RUNS and fails(case)
         if verdicts[key]:
             failing.append(case)
-            raise _Fails
+            raise CaseFails
 
-    with contextlib.suppress(_Fails):
-        attempt()
+    phases = hypothesis.Phase.generate, hypothesis.Phase.shrink
+    run_examples(attempt, cases(space, depth, seed), EXAMPLES[depth], seed, phases)
     return failing[-1] if failing else None
 
 

@@ -1,5 +1,6 @@
 """One entry of models.toml, with its defaults and overrides applied. `Entry` is public."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from qualify.config.keys import GATES, TASKS, EntryKeys
 from qualify.config.targets import Target
 from qualify.config.toml_lines import toml
 from qualify.portable.judge.policy import FP32, POLICIES, Policy
+from qualify.task import Axis
 
 
 class Entry(EntryKeys):
@@ -22,9 +24,9 @@ class Entry(EntryKeys):
         """How messages point at one of this entry's keys."""
         return f"{self.file.name}: models.{self.name}.{key}"
 
-    def line_with(self, key: str, changes: dict[str, object]) -> str:
+    def line_with(self, key: str, changes: Mapping[str, object]) -> str:
         """The line for one of its tables, with these values changed."""
-        return f"{key} = {toml(getattr(self, key) | changes)}"
+        return f"{key} = {toml(getattr(self, key) | dict(changes))}"
 
     def path(self, relative: str) -> Path:
         return self.file.parent / Path(relative).expanduser()
@@ -33,6 +35,11 @@ class Entry(EntryKeys):
     def runs_own_code(self) -> bool:
         """Whether a task of the user's, or the checkpoint's code, comes in."""
         return self.task not in TASKS or self.trust_remote_code
+
+    @property
+    def unpadded_axes(self) -> list[str]:
+        """The axes along which the entry says that no row is ever padded."""
+        return [name for name, written in self.axes.items() if not Axis.of(written).pads]
 
     @property
     def supplied(self) -> Path | None:

@@ -35,6 +35,7 @@ class Tolerance(Limits):
     __pydantic_extra__: dict[str, Limits] = Field(init=False)
     agreement: Share | None = _key("Least share of decisions that agree.")
     min_samples: int | None = _key("Least number of samples for INT8.", ge=1)
+    min_inputs: int | None = _key("Least number of distinct inputs.", ge=1, le=MOST_SAMPLES)
 
 
 class Steps(Keys):
@@ -42,6 +43,7 @@ class Steps(Keys):
     max: int = Field(ge=1, description="The greatest size.")
     step: int = _key("The distance between sizes.", 1, ge=1)
     opt: int | None = _key("The size that TensorRT tunes for. Absent: a typical sample's.", ge=1)
+    pads: bool = _key("False if no row of a batch is ever padded along this axis.", True)
 
 
 def _pair_or_steps(given: Any) -> Any:
@@ -135,7 +137,7 @@ class EntryKeys(Keys):
     engine: Literal["typed", "fp16"] = _key("Keep the file's types, or build with --fp16.", "typed")
     runtime: Literal["tensorrt", "onnxruntime"] | None = _key("What the replay runs TensorRT with.")
     axes: dict[str, Sizes] = _key(
-        "The sizes to serve, as [min, max] or { min, max, step, opt }.", {}
+        "The sizes to serve, as [min, max] or { min, max, step, opt, pads }.", {}
     )
     tolerance: Tolerance = _key("Limits. A table under an output's name sets its own.", Tolerance())
     samples: Annotated[SampleKeys, _path_or_table] | None = _key("Real inputs: a path or a table.")
@@ -159,6 +161,7 @@ class EntryKeys(Keys):
     untrained: list[str] = _key("Patterns of weights that the checkpoint may lack.", [])
     unused: list[str] = _key("Patterns of trained weights that the model may leave out.", [])
     waived_branches: list[str] = _key('Branches on values, as "file.py:12", that never turn.', [])
+    waived_paths: list[str] = _key('Paths that need not run, as "batch 40, time 1001".', [])
     target: Text | None = _key("A JetPack profile.")
     memory_gb: float | None = _key("The Jetson module's memory.", gt=0)
     budget: Budget = _key("Limits that the replay enforces on the device.", Budget())
@@ -183,6 +186,9 @@ class TargetKeys(Keys):
     provider: Literal["tensorrt", "cuda", "cpu"] = _key("The replay's default.", "tensorrt")
     l4t: list[str] = _key("Prefixes of the L4T versions that count as this JetPack.", [])
     plugins: list[str] = _key("Operators that your own TensorRT plugins provide.", [])
+    formats: list[Literal["int8", "fp8", "int4", "fp4"]] = _key(
+        "The quantised formats that its GPU and TensorRT run.", ["int8"]
+    )
     replay: bool = _key("Whether its Python can run the replay.", True)
     source: Text = _key("Where these facts come from.", "models.toml")
     unconfirmed: list[str] = _key("Facts that no source confirms. Each becomes a caveat.", [])

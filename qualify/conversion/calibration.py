@@ -10,6 +10,7 @@ from qualify.calls import STEPS
 from qualify.cases.batches import Batch
 from qualify.cases.boundaries import token_cases
 from qualify.cases.case import Case
+from qualify.cases.space import TRACING_SEED
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.limit import limit_for
@@ -21,7 +22,7 @@ from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
 from qualify.reference.rules import knowing_samples, rules_for
 
-_SEED = -1  # No sweep or boundary has it, so these rows are never judged.
+_LEAST_ROWS = 24  # Of natural content. Fewer do not show how large an error can get.
 _MOST_TOKENS = 2048
 _FP16_SAMPLES = 32  # Its errors vary far less from input to input than INT8's.
 _GENERATED = ((8, 5), (8, 14), (6, 60), (2, 150), (1, 400))  # Rows, and tokens in the longest.
@@ -30,9 +31,11 @@ _GENERATED = ((8, 5), (8, 14), (6, 60), (2, 150), (1, 400))  # Rows, and tokens 
 def calibration_cases(reference: Reference) -> list[Case]:
     """Real inputs first. Then generated ones, for the sizes and contents that those lack."""
     space, values = reference.space, [sample.value for sample in reference.calibration.used]
-    rows = space.rows_of_samples(_MOST_TOKENS)
+    rows = 1 if reference.entry.unpadded_axes else space.rows_of_samples(_MOST_TOKENS)
     real = [Case(inputs=values[at : at + rows]) for at in range(0, len(values), rows)]
     natural = [space.example(*size) for size in _GENERATED]
+    while not space.loop_axes and len(values) + sum(s["batch"] for s in natural) < _LEAST_ROWS:
+        natural.append(natural[1])
     unusual = (space.ragged(space.example(2, 47), content) for content in space.contents[1:])
     generated = [
         *map(space.ragged, natural),
@@ -40,7 +43,9 @@ def calibration_cases(reference: Reference) -> list[Case]:
         *unusual,
         *token_cases(space, space.rare_tokens[::-1]),
     ]
-    return [*real, *(replace(case, seed=_SEED) for case in generated)]
+    # Each has a seed of its own, or at one fixed shape they would all hold the same rows.
+    seeded = (replace(case, seed=TRACING_SEED - 1 - at) for at, case in enumerate(generated))
+    return [*real, *seeded]
 
 
 @dataclass

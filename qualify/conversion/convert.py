@@ -34,7 +34,12 @@ class Unconverted(NamedTuple):
     dims: dict[str, dict[str, list[int]]]  # Of each part's inputs, at the usual shape.
 
 
-def convert(export: Unconverted, folder: Path, reference: Reference, opset: int) -> list[Spared]:
+class Conversion(NamedTuple):
+    spared: list[Spared]
+    asked_fp32: float  # The share of the multiply-adds that `keep_fp32` names.
+
+
+def convert(export: Unconverted, folder: Path, reference: Reference, opset: int) -> Conversion:
     """Each part is searched while the others stay FP32. `opset` is the converted files'."""
     entry, threads = reference.entry, reference.run.threads
     named, work = _read(export, entry)
@@ -46,6 +51,7 @@ def convert(export: Unconverted, folder: Path, reference: Reference, opset: int)
         n: OnnxRuntimeRunner(path, session_options(threads)) for n, path in export.paths.items()
     }
     lessons = list(lessons_from(full, export.script, reference))
+    asked_work = 0
     for part, source in export.paths.items():
         others = {name: runner for name, runner in full.items() if name != part}
         full = full if others else {}  # Its memory is needed.
@@ -53,13 +59,15 @@ def convert(export: Unconverted, folder: Path, reference: Reference, opset: int)
             Calibration, reference, lessons, Surroundings(export.script, part, others)
         )
         kept = set[str]().union(*(found[part] for found in named.values()))
+        asked_work += sum(work[part].get(node, 0) for node in kept)
         model, own = _converted(source, kept, work[part], calibration, reference, opset)
         editing.save(model, folder / source.name, external=editing.has_external_data(source))
         spared += [
             replace(item, part=f"{source.name}: " * bool(others) + item.part) for item in own
         ]
         del model
-    return spared
+    all_work = sum(sum(own.values()) for own in work.values())
+    return Conversion(spared, asked_work / (all_work or 1))
 
 
 def _converted(

@@ -1,7 +1,6 @@
 """Finds the fewest blocks to spare: those that cost most accuracy for the work that they do."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from qualify.portable.judge.result import Result
 from qualify.portable.judge.sums import Sums
 from qualify.run import Run
 
-MOST_SECONDS = 600
+_MOST_ESTIMATES = 6  # Of how many blocks to spare. After these, the search halves what is left.
 _MOST_GROUPS = 128  # Neighbouring blocks are measured together beyond this.
 _PROBE_TOKENS = 100
 _AIM, _NEAR_ENOUGH = 0.92, 0.8  # Of the most strain.
@@ -29,9 +28,9 @@ class Block:
 
 class Search:
     def __init__(self, mixed: MixedGraph, calibration: Calibration, run: Run) -> None:
-        self._mixed, self._calibration, self._run = mixed, calibration, run
+        self._mixed, self._calibration = mixed, calibration
         self._runner = open_copy(mixed.model, run.threads)
-        self._started, self._beat = time.monotonic(), run.heartbeat()
+        self._beat = run.heartbeat()
 
     def spared(self, blocks: Sequence[Block]) -> dict[str, str]:
         """Each with the reason. One block always stays low."""
@@ -45,8 +44,10 @@ class Search:
         order = sorted(every, key=lambda at: -(harms[at] ** 2) / (blocks[at].cost + least))
         left = np.sqrt(np.cumsum(np.square(harms[order])[::-1])[::-1])  # When so many are spared.
         count, failing, passing = 0, 0, len(blocks) - 1
-        while passing - failing > 1 and not _NEAR_ENOUGH < now <= 1 and self._in_time():
-            if 0 < now < math.inf and left[count]:
+        estimates = 0
+        while passing - failing > 1 and not _NEAR_ENOUGH < now <= 1:
+            if estimates < _MOST_ESTIMATES and 0 < now < math.inf and left[count]:
+                estimates += 1
                 count = int((left > _AIM * left[count] / now).sum())
             else:
                 count = (failing + passing) // 2
@@ -54,9 +55,6 @@ class Search:
             self._beat(f"searching: sparing {count} of {len(blocks)} blocks")
             now = strain(self._calibration, self._attempts(lessons, set(order[count:])))
             failing, passing = (failing, count) if now <= 1 else (count, passing)
-        if not self._in_time():
-            text = f"The search stopped after {MOST_SECONDS} s, so it may have spared too much."
-            self._run.caveat("search-stopped", text)
         return {
             blocks[at].name: f"alone it moves the outputs by {harms[at]:.2%}"
             for at in sorted(order[:passing])
@@ -81,14 +79,11 @@ class Search:
 
     def _harms(self, probe: list[Lesson], blocks: int) -> np.ndarray:
         harms, size = np.zeros(blocks), (blocks - 1) // _MOST_GROUPS + 1
-        for first in (first for first in range(0, blocks, size) if self._in_time()):
+        for first in range(0, blocks, size):
             self._beat(f"searching: measured {first} of {blocks} blocks")
             attempts = self._attempts(probe, {*range(first, first + size)})
             harms[first : first + size] = np.mean([_error(attempt.result) for attempt in attempts])
         return harms
-
-    def _in_time(self) -> bool:
-        return time.monotonic() - self._started < MOST_SECONDS
 
 
 def _error(result: Result) -> float:

@@ -106,12 +106,14 @@ class Causes:
         yield from self._branches()
         yield from self._other_inputs()
         if smallest.needs_padding:
+            yield from self._missing_positions()
             yield from self._padding()
         if smallest.needs_rows and moves_with_batch_mates(self.bench, trial):
             yield "rows affect each other: something reduces or normalises across the batch."
         yield from self._added_step()
         if smallest.needs_content:
             yield from self._content()
+        yield from self._frozen_values()
         yield from self._sizes()
         yield from self._everywhere(where)
 
@@ -167,6 +169,19 @@ class Causes:
                 line = self.bench.entry.line_with("options", options | more)
                 yield f"the file takes its input in another form. If it is meant to, write {line}"
 
+    def _missing_positions(self) -> Iterator[str]:
+        """Whether a decoder that pads on the left has no way to learn where each row starts."""
+        facts, padded = self.facts, self.trial.batch.padded_left
+        takes = self.bench.candidate.signature.binding.inputs
+        if padded and "position_ids" in facts.calls[-1].inputs and "position_ids" not in takes:
+            axis = facts.space.axes[padded[0]]
+            never = {padded[0]: {"min": axis.low, "max": axis.high, "pads": False}}
+            yield (
+                "the file takes no position_ids, so padding on the left can shift a row's "
+                "positions. Export it with that input or, if you never pad, write "
+                + self.bench.entry.line_with("axes", never)
+            )
+
     def _padding(self) -> Iterator[str]:
         batch = self.trial.batch
         name, array = next(iter(batch.inputs.items()))
@@ -217,6 +232,19 @@ class Causes:
             yield (
                 f"{' or '.join(places[:3])} branches on values, and this input goes another way "
                 "than one that passes. Tracing froze the branch: write it with torch.where."
+            )
+
+    def _frozen_values(self) -> Iterator[str]:
+        """Whether the user's code takes values out of PyTorch, and only the traced input passes."""
+        seen = self.runs.watched(self.trial.batch) if self.bench.entry.runs_own_code else None
+        exits = seen.exits.items() if seen else ()
+        places = [place for place, line in exits if line.own and line.kind != "size"]
+        if not places or self.bench.entry.onnx:
+            return
+        if not self.bench.result(self.facts.space.traced).fault:
+            yield (
+                f"{places[0]} takes values out of PyTorch, and the input that was traced "
+                "passes. Tracing froze what was made of them: compute it with torch."
             )
 
     def _sizes(self) -> Iterator[str]:

@@ -51,7 +51,7 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
 
     name, (data, arrays) = f"{bench.entry.name}-{case_id(case)[:8]}", serialise(case)
     files = {f"{name}.json": json.dumps(data, indent=1).encode(), f"{name}.npz": arrays}
-    text = [title_of(result), *(f"  {line}" for line in labelled(lines))]
+    text = [title_of(result, bench.candidate.precision), *(f"  {line}" for line in labelled(lines))]
     text.append(f"  rerun    {rerun(name)}")
     text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
     text.append(_regression_test(bench.entry.name, name, case))

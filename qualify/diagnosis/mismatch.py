@@ -6,14 +6,15 @@ from qualify.errors import MISMATCH, Failure
 from qualify.portable.judge.result import Result
 
 
-def title_of(result: Result) -> str:
+def title_of(result: Result, precision: str) -> str:
     shape = result.where
     if result.fault == "crash":
         return f"The file crashes at {shape}"
     if result.graph_is_wrong:
         return f"The file differs from PyTorch at {shape}: its graph is wrong, rounding apart"
     if result.unrounded:
-        return f"The file differs from PyTorch at {shape}: its INT8 rounding is too coarse"
+        why = f"its {precision.upper()} rounding is too coarse"
+        return f"The file differs from PyTorch at {shape}: {why}"
     return f"The file differs from PyTorch at {shape}"
 
 
@@ -21,5 +22,6 @@ class Mismatch(Failure):
     def __init__(self, recorder: Recorder, case: Case) -> None:
         result = recorder.result(case)
         cause = "crash" if result.fault == "crash" else MISMATCH
-        super().__init__(title_of(result), [result.worst.summary], cause=cause)
+        title = title_of(result, recorder.bench.candidate.precision)
+        super().__init__(title, [result.worst.summary], cause=cause)
         self.recorder, self.case = recorder, case

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from qualify.bench.bench import Bench
+from qualify.cases.batches import row_alone
 from qualify.cases.case import Case, case_id, sample_id
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Shape
 
 MOST_RUNS = 64
 _JUMP = 5
+_REDRAWS = 8  # Of the smallest case, to tell whether its content or its shape makes it fail.
+_MOST_ROWS_ALONE = 16
 
 
 @dataclass
@@ -61,6 +64,8 @@ class Shrinker:
             case = self._shrink_axis(case, axis, found)
         if found.needs_content and case.content.startswith("tokens:"):
             case = self._one_token(case)
+        if by_content := self._by_content(case):
+            return by_content
         if found.needs_padding:
             found.boundary.append("the same shape passes without padding")
         if found.needs_content:
@@ -75,6 +80,24 @@ class Shrinker:
             found.needs_shape, found.passes = bool(changed), {a: nearest[a] for a in changed}
         found.case = case
         return found
+
+    def _by_content(self, case: Case) -> Smallest | None:
+        """One failing row, if other rows of the same shape pass.
+
+        Sizes change a row's content, so any boundary that was found is then only chance.
+        """
+        searched, self.runs = self.runs, 0  # The search for a shape may have spent them all.
+        missed = self.bench.result(case).worst.misses
+        rows = sorted(range(case.shape["batch"]), key=lambda at: at not in missed)
+        alone = (row_alone(case, at, self.space) for at in rows[:_MOST_ROWS_ALONE])
+        case = next((row for row in alone if self.verdict(row)), case)
+        others = (replace(case, seed=case.seed + 1 + draw) for draw in range(_REDRAWS))
+        passing = sum(self.verdict(other) is False for other in others)
+        self.runs = searched
+        if passing < 2:  # One may pass where a fault of the shape is near its limit.
+            return None
+        note = f"it takes this content; {passing} of {_REDRAWS} other draws of the same shape pass"
+        return Smallest(case, [note], needs_content=True)
 
     def _generated_twin(self, start: Case) -> Case | None:
         """A generated case of the same sizes that fails too, since that can be resized."""

@@ -8,7 +8,7 @@ from qualify.graph import editing
 from qualify.graph.qdq import int8_nodes
 from qualify.graph.simulation import EXACT, size_arithmetic
 from qualify.portable.judge.constants import LEAST_VALUES
-from qualify.portable.judge.policy import Arithmetic
+from qualify.portable.judge.policy import Arithmetic, narrowest
 
 _QUANTISING = re.compile(r"uantize|Integer|^Q(Linear|Attention|Gemm|Ordered|MoE)|NBits|Bnb4|Q4$")
 # How many FP16 roundings one of these is worth. bfloat16 has three bits fewer.
@@ -28,6 +28,26 @@ def is_quantising(node: ir.Node) -> bool:
     return widens and stored.dtype.itemsize <= 1 and len(stored.shape) > 1
 
 
+def format_of(kind: ir.DataType | None) -> str:
+    """The name of the quantised format that this type stands for. Any other type gives "int8"."""
+    name = kind.name if kind else ""
+    if name.startswith("FLOAT4"):
+        return "fp4"
+    if name.startswith("FLOAT8") and name != "FLOAT8E8M0":  # That one only holds scales.
+        return "fp8"
+    return "int4" if name.endswith("INT4") else "int8"
+
+
+def _formats(node: ir.Node, kinds: dict[str | None, ir.DataType]) -> set[str]:
+    """Those of a quantising node. onnxruntime's own operators pack their weights into bytes."""
+    if "Bnb4" in node.op_type:
+        return {"fp4"}
+    packs = "NBits" in node.op_type or "BlockQuantized" in node.op_type
+    if node.op_type.endswith("Q4") or (packs and node.attributes.get_int("bits", 4) <= 4):
+        return {"int4"}
+    return {format_of(kinds.get(value.name)) for value in node.inputs if value}
+
+
 def arithmetic(model: ir.Model, kinds: dict[str | None, ir.DataType]) -> dict[str, Arithmetic]:
     def roundings(value: ir.Value) -> int:
         node, stored = value.producer(), editing.constant(value)
@@ -44,10 +64,11 @@ def arithmetic(model: ir.Model, kinds: dict[str | None, ir.DataType]) -> dict[st
     found = {}
     for output in model.graph.outputs:
         live = editing.feeding([output])
-        quantised = any(is_quantising(node) for value in live if (node := value.producer()))
+        nodes = filter(None, (value.producer() for value in live))
+        formats = {name for node in filter(is_quantising, nodes) for name in _formats(node, kinds)}
         floats = sum(kinds.get(value.name) == editing.FULL for value in live)
         found[str(output.name)] = Arithmetic(
-            sum(map(roundings, live)), quantised, floats, _on_a_grid(output)
+            sum(map(roundings, live)), bool(formats), floats, _on_a_grid(output), narrowest(formats)
         )
     return found
 

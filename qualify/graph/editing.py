@@ -32,6 +32,11 @@ def mentions(path: Path, text: str) -> bool:
 
 def save(model: ir.Model, path: Path, external: bool) -> None:
     data = f"{path.name}.data" if external else None
+    # onnx-ir would read the small ones and close their file, which fails while an array views it.
+    for value in weights(model):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.nbytes <= SMALL_TENSOR:
+            value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype, tensor.name)
     ir.save(model, path, "protobuf", data, SMALL_TENSOR, convert_attributes=external)
 
 

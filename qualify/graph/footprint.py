@@ -14,8 +14,9 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from qualify.graph import editing
+from qualify.graph.arithmetic import format_of
 from qualify.graph.outline import Footprint, LargestTensor, Work
-from qualify.portable.judge.policy import FP16, FP32, INT8
+from qualify.portable.judge.policy import narrowest
 
 _SMALL = 64
 _PRODUCTS = (
@@ -37,6 +38,9 @@ class _Walk:
             return None
         known = all(dim.HasField("dim_value") for dim in tensor.shape.dim)
         return [dim.dim_value for dim in tensor.shape.dim] if known else None
+
+    def element_type(self, name: str) -> ir.DataType | None:
+        return ir.DataType(self.types[name].tensor_type.elem_type) if name in self.types else None
 
     def constant(self, value: ir.Value) -> None:
         if (tensor := editing.constant(value)) is not None:
@@ -107,13 +111,18 @@ def output_dims(
 def multiply_adds(model: ir.Model, inputs: dict[str, list[int]]) -> list[Work]:
     """Of each product and convolution. It is 0 where the sizes cannot be worked out."""
     walk, found = _walked(model, inputs), []
-    dequantised = {node.output[0] for node in walk.nodes if node.op_type == "DequantizeLinear"}
+    dequantised = {
+        node.output[0]: format_of(walk.element_type(node.input[0]))
+        for node in walk.nodes
+        if node.op_type == "DequantizeLinear"
+    }
     for node in (node for node in walk.nodes if node.op_type in _PRODUCTS):
-        kind = walk.types.get(node.input[0])
-        half = kind is not None and kind.tensor_type.elem_type == editing.HALF
-        quantised = "Integer" in node.op_type or dequantised.issuperset(node.input[:2])
-        policy = INT8 if quantised else FP16 if half else FP32
-        found.append(Work(node.name or node.output[0], _count(node, walk), policy.precision))
+        operands = node.input[:2]
+        if "Integer" in node.op_type or all(name in dequantised for name in operands):
+            precision = narrowest(dequantised.get(name, "int8") for name in operands)
+        else:
+            precision = "fp16" if walk.element_type(operands[0]) == editing.HALF else "fp32"
+        found.append(Work(node.name or node.output[0], _count(node, walk), precision))
     return found
 
 

@@ -178,7 +178,21 @@ class TargetChecks:
                         f"{self._tensorrt} cannot hold UINT8 in '{value.name}'. {fix}", True
                     )
 
+    def _formats(self) -> Iterator[Finding]:
+        ways = self.file.outline.arithmetic.values()
+        used = {way.quantised_to for way in ways if way.quantised} if self._nodes else set()
+        for name in sorted(used - {*self.target.formats}):
+            runs = ", ".join(["FP16", *map(str.upper, self.target.formats)])
+            yield Finding(
+                f"the file is {name.upper()}, which {self.target.name} cannot run. It runs {runs}: "
+                "convert to one of those, or choose a newer target.",
+                True,
+            )
+        for name in sorted(used & {*self.target.formats} & {"fp8", "fp4"}):
+            yield Finding(f"{name.upper()} runs on Thor, and not on Orin.", False)
+
     def quantisation(self) -> Iterator[Finding]:
+        yield from self._formats()
         nodes = [node for (_, op), some in self._nodes.items() if op in QDQ for node in some]
         refused: dict[tuple[str, str], list[ir.Node]] = {}
         for node in nodes:

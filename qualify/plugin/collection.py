@@ -26,6 +26,7 @@ _MODULES = (
     "quality",
     "boundaries",
     "regimes",
+    "loop",
     "sweep",
     "modes",
     "whole",

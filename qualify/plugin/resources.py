@@ -6,23 +6,16 @@ from pathlib import Path
 
 import psutil
 
+from qualify.portable.resources import CGROUP, memory_limit, numbers_in
+
 BYTES_PER_WORKER = 3e9
-_CGROUP = Path("/sys/fs/cgroup")
 
 
-def _numbers(root: Path, *names: str) -> list[int]:
-    """The files' numbers, or none if a file is absent or says "max"."""
-    try:
-        return [int(word) for name in names for word in (root / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
-def usable_cores(root: Path = _CGROUP) -> int:
+def usable_cores(root: Path = CGROUP) -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    quota = _numbers(root, "cpu.max") or _numbers(
+    quota = numbers_in(root, "cpu.max") or numbers_in(
         root, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
     )
     if len(quota) == 2 and quota[0] > 0:
@@ -30,8 +23,7 @@ def usable_cores(root: Path = _CGROUP) -> int:
     return cores
 
 
-def affordable_workers(root: Path = _CGROUP) -> int:
+def affordable_workers(root: Path = CGROUP) -> int:
     # The cgroup's own usage counts page cache, so only its limit is read.
-    limit = _numbers(root, "memory.max") or _numbers(root, "memory/memory.limit_in_bytes")
-    memory = min([psutil.virtual_memory().available, *limit])
+    memory = min(psutil.virtual_memory().available, memory_limit(root))
     return max(1, min(usable_cores(root), int(memory // BYTES_PER_WORKER)))

@@ -16,6 +16,7 @@ from qualify.config.entry import Entry
 from qualify.config.models_file import ModelsFile
 from qualify.errors import ConfigError
 from qualify.plugin.project_root import find_models_file
+from qualify.portable.children import watchdog_seconds
 from qualify.report.earlier import shelf_of
 from qualify.report.ownership import is_foreign
 
@@ -75,6 +76,10 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     option, cwd = config.option, config.invocation_params.dir
     typed = parser.parse_known_args(config.invocation_params.args)
     _require_typed(option, typed)
+    try:
+        watchdog_seconds()
+    except OSError as mistake:
+        raise ConfigError(str(mistake)) from None
 
     def absolute(path: str) -> Path:
         return Path(os.path.abspath(cwd / Path(path).expanduser()))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 import re
-import subprocess
 from pathlib import Path
 from typing import TypedDict
+
+from .children import output_of
 
 # The first L4T of each JetPack.
 _JETPACKS = {
@@ -81,10 +81,8 @@ def _l4t(root: Path) -> str:
     match = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", _read(root / "etc/nv_tegra_release"))
     if match:
         return ".".join(match.groups())
-    with contextlib.suppress(OSError):
-        query = ["dpkg-query", "--show", "--showformat=${Version}", "nvidia-l4t-core"]
-        return subprocess.run(query, capture_output=True, text=True).stdout.split("-")[0]
-    return ""
+    query = ["dpkg-query", "--show", "--showformat=${Version}", "nvidia-l4t-core"]
+    return (output_of(query) or "").split("-")[0]
 
 
 def _read(path: Path) -> str:

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qualify.cache.usage import is_installed
 
@@ -19,6 +21,7 @@ _READS_VALUES = (
 )
 _READS_SIZE = ("__len__", "__get__", "numel", "size", "unbind")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive")
+_PASSING_ON = ("handle_torch_function", "__len__", "__array__", "__iter__")
 _MOST_CALLS = 200_000  # A forced answer may never end a loop.
 
 
@@ -27,7 +30,7 @@ class Exit:
     """A line at which values leave."""
 
     own: bool  # In the user's code, and not a library's.
-    kind: str  # That of what leaves: "bool", "int", "float", or "" for a size or an array.
+    kind: str  # That of what leaves: "bool", "int", "float", "array" or "size".
     taken: str = ""  # For a bool: "y" or "n", or how it changed if the line ran more than once.
 
 
@@ -43,9 +46,29 @@ class Pass:
         return (self.steps, self.arguments) == (other.steps, other.arguments)
 
 
+class Forced(NamedTuple):
+    """An answer that is given in place of the true one, the first time that a line asks."""
+
+    place: str
+    kind: str
+    answer: float
+
+
+class _WatchedArray(np.ndarray):
+    """Values from the input, in numpy. A test of anything that is made of them is an exit too."""
+
+    watch: "Watch | None" = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.watch = getattr(source, "watch", None)
+
+    def __bool__(self) -> bool:
+        truth = bool(np.asarray(self))
+        return self.watch.exit(sys._getframe(1), truth, "bool") if self.watch else truth
+
+
 class Watch:
-    def __init__(self, task_module: str, forced: tuple[str, float] | None = None) -> None:
-        """`forced` is a place, and the answer that is given there the first time."""
+    def __init__(self, task_module: str, forced: Forced | None = None) -> None:
         self._package, self._forced = task_module.partition(".")[0], forced
         self._exits: dict[str, Exit] = {}
         self._steps, self._arguments, self._calls = hashlib.sha256(), hashlib.sha256(), 0
@@ -82,8 +105,11 @@ class Watch:
         from_input, by_values = (
             any(hasattr(t, mark) for t in read) for mark in (_FROM_INPUT, _SIZED_BY_VALUES)
         )
-        if (from_input and name in _READS_VALUES) or (by_values and name in _READS_SIZE):
-            result = self._exit(frame, result, name in _READS_VALUES)
+        if from_input and name in _READS_VALUES:
+            kind = type(result).__name__ if isinstance(result, int | float) else "array"
+            result = self.exit(frame, result, kind)
+        elif by_values and name in _READS_SIZE:
+            result = self.exit(frame, result, "size")
         elif self._exits:
             self._note(name, given, frame)
         masks = name == "__getitem__" and any("bool" in str(t.dtype) for t in read[1:])
@@ -102,24 +128,39 @@ class Watch:
         if self._calls > _MOST_CALLS:
             raise RuntimeError("the pass does not end")
 
-    def _exit(self, frame: Any, result: Any, is_value: bool) -> Any:
-        while frame.f_code.co_name in ("handle_torch_function", "__len__", "__array__", "__iter__"):
+    def exit(self, frame: Any, result: Any, kind: str) -> Any:
+        """Note the line at which `result` leaves, and return what that line is to get."""
+        while frame.f_code.co_name in _PASSING_ON or _package_of(frame) == "numpy":
             frame = frame.f_back
-        file, package = (
-            frame.f_code.co_filename,
-            frame.f_globals.get("__name__", "").partition(".")[0],
-        )
+        file, package = frame.f_code.co_filename, _package_of(frame)
         if package in ("torch", "qualify", *sys.stdlib_module_names):
             return result
         place = f"{Path(file).name}:{frame.f_lineno}"
-        kind = type(result).__name__ if is_value and isinstance(result, int | float) else ""
-        found = Exit(package == self._package or not is_installed(file), kind)
-        found = self._exits.setdefault(place, found)
+        own = package == self._package or not is_installed(file)
+        found = self._exits.setdefault(place, Exit(own, kind))
         if kind == "bool":
+            found.kind = kind  # The line may have taken an array out first.
             found.taken = found.taken.removesuffix("ny"[result]) + "ny"[result]
-        if kind and self._forced and self._forced[0] == place:
-            result, self._forced = type(result)(self._forced[1]), None
+        if self._forced and (self._forced.place, self._forced.kind) == (place, kind):
+            result, self._forced = _filled(result, self._forced.answer), None
+        if own and isinstance(result, np.ndarray):
+            result = result.view(_WatchedArray)
+            result.watch = self
         return result
+
+
+def _package_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__", "").partition(".")[0])
+
+
+def _filled(result: Any, answer: float) -> Any:
+    """A value of the same form as `result`, with the answer for each of its numbers."""
+    if isinstance(result, np.ndarray):
+        with np.errstate(all="ignore"):
+            return np.full(result.shape, answer).astype(result.dtype)
+    if isinstance(result, list | tuple):
+        return type(result)([_filled(item, answer) for item in result])
+    return type(result)(answer) if isinstance(result, int | float) else result
 
 
 def _tensors(value: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """What is learnt from the PyTorch model once, and cached."""
 
-import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,8 +9,9 @@ import numpy as np
 
 from qualify.calls import STEPS
 from qualify.cases.batches import Batch, build_batch
+from qualify.cases.case import Case
 from qualify.cases.space import TOKEN_BUDGET, Space
-from qualify.errors import Unjudged
+from qualify.errors import Unjudged, ignoring_refusals
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.constants import FP32_RTOL, STANDARD_ERRORS
@@ -25,9 +25,13 @@ from qualify.portable.runners.decoding import Decoding
 from qualify.reference.call_facts import CallFacts, Tensor, learn_calls
 from qualify.reference.decisions import store
 from qualify.reference.state import changed_by
+from qualify.reference.thresholds import Nudge
+from qualify.reference.work import WorkCounter
 from qualify.task import Output, Task
 
 Forward = Callable[..., Arrays]
+
+_LEAST_PROBE_ROWS = 8  # From which the outputs' usual sizes are learnt.
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Facts:
     rows_independent: bool = False
     loop: list[CallFacts] = field(default_factory=list)
     decoding: Decoding | None = None
+    varied_contents: list[str] = field(default_factory=list)  # Those that change with the seed.
+    has_thresholds: bool = False  # It compares values that rounding can move.
 
     @property
     def calls(self) -> list[CallFacts]:
@@ -74,29 +80,31 @@ def probe_batch(task: Task, tokens: int = 14) -> Batch:
 
 
 def same(first: Arrays, second: Arrays) -> bool:
-    return all(np.array_equal(first[name], second[name]) for name in first)
+    return all(np.array_equal(first[name], second[name], equal_nan=True) for name in first)
 
 
 def learn(task: Task, model: Any, forward: Forward) -> Facts:
     batch = probe_batch(task)
-    results, again = forward(batch.inputs), forward(batch.inputs)
+    results = forward(batch.inputs)
+    _require_no_nan_weights(model, results)
+    again = forward(batch.inputs)
 
     inputs = {}
     for name, array in batch.inputs.items():
         # An exporter drops an input that has no effect, such as the mask at layer 0.
         other = np.zeros_like(array) if (array == 1).all() else np.ones_like(array)
-        try:
+        inert = False  # If the model refuses other values, it certainly has an effect.
+        with ignoring_refusals():
             inert = len(batch.inputs) > 1 and same(results, forward(batch.inputs | {name: other}))
-        except Exception:  # Then it certainly has an effect.
-            inert = False
         inputs[name] = Tensor.of(array, task.inputs[name], inert=inert)
     for name, array in batch.implied.items():
         first = next(iter(task.inputs.values()))
         inputs[name] = Tensor.of(array, first, inert=True, implied=task.implied_inputs[name])
     loops = bool(Space.of(task).loop_axes)
     probes, outputs, caveats = [(batch, results)], {}, list(task.signoff_caveats)
-    for more in (probe_batch(task, tokens) for tokens in (9, 11, 17)):
-        with contextlib.suppress(Unjudged):  # The case that needs such a shape reports it.
+    more_probes = max(3, 0 if loops else _LEAST_PROBE_ROWS // len(batch.rows) - 1)
+    for more in (probe_batch(task, tokens) for tokens in (9, 11, 17, 15, 16, 18, 19)[:more_probes]):
+        with ignoring_refusals():  # The case that needs such a shape reports it.
             probes.append((more, forward(more.inputs)))
     for name, output in task.outputs.items():
         learnt = _output(output, [(batch, results[name]) for batch, results in probes])
@@ -107,8 +115,12 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
             name, output, {run[name].shape[-1:] for _, run in probes}, outputs[name]
         )
     _check_decisions(task, outputs, results)
+    space, work, nudge = Space.of(task), WorkCounter(), Nudge(0)
+    with ignoring_refusals():
+        forward(batch.inputs, lambda given, run: nudge(given, lambda: work(given, run)))
+    token_work = work.multiply_adds / space.tokens(batch.shape)
     facts = Facts(
-        replace(Space.of(task), allowance=_allowance(model)),
+        replace(space, allowance=_allowance(model), token_work=token_work),
         inputs,
         outputs,
         labels=list(map(str, task.labels)),
@@ -122,9 +134,31 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
         rounds=any(re.search("FakeQuant|Quantizer$", type(m).__name__) for m in model.modules()),
         loop=learn_calls(task, model, {n for n in task.inputs if inputs[n].inert}) if loops else [],
         decoding=task.decoding(),
+        varied_contents=[content for content in space.contents if _varies(task, content)],
+        has_thresholds=nudge.moved,
     )
     independent = task.rows_ignore_padding and _rows_agree(facts, batch, results, forward)
     return replace(facts, rows_independent=independent)
+
+
+def _require_no_nan_weights(model: Any, results: Arrays) -> None:
+    """Weights that training ruined make PyTorch's outputs NaN, so nothing can be compared."""
+    if not any(np.isnan(values).any() for values in results.values()):
+        return
+    ruined = [name for name, tensor in model.state_dict().items() if tensor.isnan().any()]
+    if ruined:
+        title = f"The checkpoint holds NaN in {', '.join(ruined[:3])}, so PyTorch's outputs are NaN"
+        raise Unjudged(title, ["Give a checkpoint from before training diverged."], blocking=True)
+
+
+def _varies(task: Task, content: str) -> bool:
+    """Whether the task makes other rows of this content from other seeds."""
+    shape = Space.of(task).example(1, 14)
+    rows = (build_batch(task, Case(shape, content=content, seed=seed)).inputs for seed in range(8))
+    with ignoring_refusals():  # The case that needs such a row reports it.
+        first = next(rows)
+        return any(not same(first, other) for other in rows)
+    return False
 
 
 def _state(model: Any, batch: Batch, first: Arrays, forward: Forward) -> str:
@@ -134,7 +168,7 @@ def _state(model: Any, batch: Batch, first: Arrays, forward: Forward) -> str:
         changed.extend(changed_by(model, once))
         return once()
 
-    with contextlib.suppress(Unjudged):
+    with ignoring_refusals():
         if same(first, forward(batch.inputs, twice)):
             return ""
     return ", ".join(changed[:3]) or "an attribute"

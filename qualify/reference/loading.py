@@ -14,7 +14,6 @@ from qualify.config.entry_rules import check_options
 from qualify.config.keys import TASKS
 from qualify.errors import (
     ConfigError,
-    Failure,
     Unjudged,
     brief,
     raise_if_the_machines_fault,
@@ -86,16 +85,14 @@ def _noting_unused() -> Iterator[list[str]]:
         yield unused
 
 
-def _not_loaded(entry: Entry, error: Exception) -> Failure:
-    """Only a checkpoint that is there and broken counts against the model."""
+def _not_loaded(entry: Entry, error: Exception) -> Unjudged:
+    """Without PyTorch's side nothing is known about the file, whatever kept it from loading."""
     raise_if_the_machines_fault(error)
     title = f"{entry.where('checkpoint')}: cannot load {entry.checkpoint} as {entry.task}"
     if "trust_remote_code" in str(error):
         advice = "It ships its own code. Read that code, then set trust_remote_code = true."
         return Unjudged(title, [advice], blocking=True)
-    absent = (FileNotFoundError, PermissionError, ConnectionError, NotImplementedError)
-    set_up = isinstance(error, absent) or "couldn't connect" in str(error)
-    return (Unjudged if set_up else Failure)(title, [brief(error)], blocking=True)
+    return Unjudged(title, [brief(error)], blocking=True)
 
 
 def _keep_declarations(task: Task) -> None:
@@ -186,4 +183,5 @@ def _ranged(own: Any, written: Any) -> Axis:
     """The task's axis with the written range, and step if there is one."""
     base, given = Axis.of(own or written), Axis.of(written or own)
     step = given.step if given.step > 1 else base.step
-    return replace(base, low=given.low, high=given.high, step=step, opt=given.opt)
+    pads = base.pads and given.pads
+    return replace(base, low=given.low, high=given.high, step=step, opt=given.opt, pads=pads)

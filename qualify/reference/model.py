@@ -13,7 +13,7 @@ from qualify.calls import in_order
 from qualify.cases.batches import Batch, build_batch
 from qualify.cases.case import Case
 from qualify.config.entry import Entry
-from qualify.errors import Failure, Unjudged, brief, raise_if_the_machines_fault
+from qualify.errors import Failure, Unjudged, brief, ignoring_refusals, raise_if_the_machines_fault
 from qualify.memory import long_lived
 from qualify.portable.arrays import Arrays, Shape, describe_shape
 from qualify.reference.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ class Model:
         self._task_module = entry.task.partition(":")[0] if open_ended else None
         key = reference_key(entry, found.digest, fingerprint(self.module) if open_ended else "")
         if open_ended:
-            with contextlib.suppress(Unjudged), quiet():  # For the files that a pass reads.
+            with ignoring_refusals(), quiet():  # For the files that a pass reads.
                 self.forward(probe_batch(self.task).inputs)
         self.usage = Usage(run.cache, key, self._used() if open_ended else set())
         self.key = digest(key, self.usage.generation)
@@ -105,7 +105,7 @@ class Model:
         return {name: tensor.detach().numpy().copy() for name, tensor in results}
 
     def runs(self, shape: Shape) -> bool:
-        with contextlib.suppress(Unjudged, ValueError):
+        with ignoring_refusals(), contextlib.suppress(ValueError):
             return bool(self.forward(build_batch(self.task, Case(shape)).inputs))
         return False
 

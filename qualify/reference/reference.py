@@ -64,10 +64,12 @@ class Reference:
 
     def unused_weights(self) -> list[str]:
         """Those that the model's own layers leave out, apart from the `unused` ones."""
-        model = self.model
-        unused = self.memo.value(
-            "unused weights", list[str], lambda: weights.unused_weights(model.task, model.module)
-        )
+
+        def compute() -> list[str]:
+            with quiet():
+                return weights.unused_weights(self.model.task, self.model.module)
+
+        unused = self.memo.value("unused weights", list[str], compute)
         named = _matching(unused, self.entry.unused)
         return [name for name in unused if name not in named]
 
@@ -121,6 +123,7 @@ class Reference:
         facts, first = self.facts, next(iter(self.facts.outputs.values()))
         is_padded = facts.space.row_axes and not (facts.rows_independent or facts.loop)
         alone = self.samples.has_labels and is_padded and first.decision.name != "ranking"
+        alone = alone or any(name in facts.space.axes for name in self.entry.unpadded_axes)
         return 1 if alone else facts.space.rows_of_samples(TOKEN_BUDGET)
 
     @property

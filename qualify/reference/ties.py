@@ -92,6 +92,17 @@ def follow(picks: list[np.ndarray], width: float, pick: Pick) -> tuple[Any, Any]
     return best, best
 
 
+def _ties_shuffled(pick: Pick, near: Any, draw: int, generator: Any) -> Any:
+    """A whole sort with each run of ties in another order. It must stay a permutation."""
+    import torch
+
+    ordered = pick.at(pick.indices)
+    starts_a_run = ordered.diff(prepend=ordered[..., :1]).abs() > near
+    places = torch.arange(ordered.shape[-1]) / ordered.shape[-1]
+    within = -places if draw == 1 else torch.rand(ordered.shape, generator=generator)
+    return pick.indices.gather(-1, (2 * starts_a_run.cumsum(-1) + within.double()).argsort())
+
+
 def undecided(forward: Callable[[Any], Arrays], width: float) -> Arrays:
     """The elements of the outputs that change when every tied pick becomes some other index."""
     import torch
@@ -105,6 +116,8 @@ def undecided(forward: Callable[[Any], Arrays], width: float) -> Arrays:
         tied = torch.searchsorted(every, wanted + near, right=True) - below > int(pick.ordered)
         seen.append(bool(tied.any()))
         generator = torch.Generator().manual_seed(draw)
+        if pick.ordered and ours.shape == every.shape:
+            return _ties_shuffled(pick, near, draw, generator), ours
         anywhere = torch.randint(last + 1, ours.shape, generator=generator)
         others = ours.where(~tied, (0, last)[draw] if draw < 2 else anywhere)
         return others, ours if pick.ordered else others

@@ -136,7 +136,7 @@ class Unrolled(Task):
         return [Call(inputs, outputs, given, one.forward_for_export, wiring)]
 
     def _shapes_of_state(self, model: Any, sizes: Shape) -> dict[str, np.ndarray]:
-        """Each carried input's, a line a step, until they stop changing."""
+        """Each carried input's, a line a step. One that has stood still may grow again."""
         import torch
 
         own = {axis: size for axis, size in sizes.items() if axis != "batch"}
@@ -149,6 +149,4 @@ class Unrolled(Task):
             if list(map(len, seen[-1])) != list(map(len, seen[0])):
                 title = f"{type(self).__name__}.start() gives shapes {seen[0]}"
                 raise Unjudged(title, [f"forward() returns {seen[-1]} for them."], blocking=True)
-            if seen[-1] == seen[-2]:
-                break
         return {name: np.array(shapes) for name, shapes in zip(self._one.carried, zip(*seen))}

@@ -12,6 +12,7 @@ import numpy as np
 
 MOST_SHAPES = 4_000_000
 _MOST_KEPT = 30_000_000  # Values in memory, over all expressions.
+_MOST_COMPUTED = 2_000_000_000  # Values that are worked out, whether or not they are kept.
 _LONGEST_TEXT = 70
 _FUNCTIONS = "Abs Sign Floor Ceil Round Trunc Sqrt Exp Log Log2 Sin Cos Tanh"
 
@@ -62,7 +63,7 @@ class Unknown(Exception):
 
 
 class TooMuch(Exception):
-    """The analysis is past its bound of time or memory."""
+    """The analysis is past its bound of work or memory."""
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -98,12 +99,15 @@ class Grid:
             sizes[longest] = sizes[longest][: len(sizes[longest]) * 7 // 8]
         self.dims = tuple(map(len, sizes.values()))
         self._expressions: dict[object, Expression] = {}
-        self._kept = 0
+        self._kept = self._computed = 0
         self.results: dict[object, Number] = {}
         self.arrays = dict(zip(sizes, np.ix_(*map(np.array, sizes.values()))))
         self.axes = {name: self.expression(values, name) for name, values in self.arrays.items()}
 
     def expression(self, values: np.ndarray, text: str) -> Number:
+        self._computed += values.size
+        if self._computed > _MOST_COMPUTED:
+            raise TooMuch
         values = np.nan_to_num(values) if values.dtype.kind == "f" else values
         for axis in range(values.ndim):
             if (values == (first := values.take([0], axis))).all():

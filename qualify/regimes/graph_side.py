@@ -1,7 +1,6 @@
 """Evaluates a graph's shape arithmetic over the whole range, without running the model."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,6 @@ from qualify.regimes.expressions import Expression, Number, TooMuch, Unknown, op
 from qualify.regimes.reading import Reading
 from qualify.regimes.step import MOST_ITEMS, Abstract, Dims, Step, objects
 
-MOST_SECONDS = 30
 _SIZE_OPERANDS = FIRST_SIZE_OPERAND | {"Pad": 1, "Gather": 1, "Shape": 0, "Size": 0}
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _SIZED_BY_DATA = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
@@ -36,7 +34,7 @@ def read_graph(
     try:
         walk.graph(model.graph)
     except TooMuch:
-        walk.reading.give_up("takes too long to evaluate over so many shapes")
+        walk.reading.give_up("has too much arithmetic to evaluate over so many shapes")
     return walk.reading
 
 
@@ -45,7 +43,6 @@ class _Walk:
         self.reading, self.reached = Reading("the graph"), True
         self.known: dict[ir.Value, Abstract] = {}
         self._opsets, self._kinds = dict(model.opset_imports), kinds
-        self._deadline = time.monotonic() + MOST_SECONDS
         self._met: set[tuple[Expression, bool]] = set()
         self._made_of: dict[ir.Value, set[str]] = {}  # Among "data", "mask", "sizes" and "lost".
 
@@ -64,8 +61,6 @@ class _Walk:
 
     def graph(self, graph: ir.Graph) -> list[Abstract]:
         for node in (node for node in graph if node.op_type != "Constant" and node.outputs):
-            if time.monotonic() > self._deadline:
-                raise TooMuch
             inputs = [None if value is None else self.tensor(value) for value in node.inputs]
             kind = self._kinds.get(node.outputs[0].name)
             step = Step(node, inputs, kind.numpy() if kind else None, self.reading, self.reached)

@@ -15,10 +15,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from qualify.cache.usage import is_installed
-from qualify.errors import brief
+from qualify.errors import brief, out_of_memory
 from qualify.portable.arrays import Arrays, Shape
 from qualify.task import Task
 
+MOST_OPERATORS = 20_000  # Over all passes. ModernBERT-base has about 2,000 in one.
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _TO_NUMBER = ("__int__", "__index__", "__float__")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -53,6 +54,24 @@ def _is_the_users(file: str) -> bool:
     return os.path.isabs(file) and not (is_installed(file) or file.startswith(_NOT_THE_USERS))
 
 
+class _CountingMode(FakeTensorMode):
+    """Counts the operators that a pass runs, and ends a pass that has too many by itself."""
+
+    operators = 0
+    _depth = 0
+
+    def dispatch(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self._depth:  # What an operator calls in turn depends on PyTorch's caches.
+            self.operators += 1
+            if self.operators > MOST_OPERATORS:
+                raise RuntimeError(f"one pass has over {MOST_OPERATORS:,} operators")
+        self._depth += 1
+        try:
+            return super().dispatch(*arguments, **keywords)
+        finally:
+            self._depth -= 1
+
+
 class SymbolicModel:
     def __init__(self, task: Task, model: Any, example: Arrays) -> None:
         torch.set_num_threads(1)
@@ -64,6 +83,7 @@ class SymbolicModel:
         }
         self.usual_cost = math.prod(size for axis, size in sizes.items() if axis)
         self._answers: dict[str, Any] = {}
+        self._operators = 0
         for name in ("__bool__", "item", "tolist", *_TO_NUMBER):
             setattr(torch.Tensor, name, self._remembering(getattr(torch.Tensor, name)))
         task.forward(model, self._example)
@@ -82,6 +102,11 @@ class SymbolicModel:
             if owner.partition(".")[0] not in ("torch", "builtins", *sys.stdlib_module_names):
                 namespace = vars(sys.modules[owner])
                 namespace |= _KEEPING_SYMBOLS | namespace
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the passes so far have used up the work that the analysis may do."""
+        return self._operators > MOST_OPERATORS
 
     def _remembering(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """A test of values gets the answer that the same line got in a real run."""
@@ -129,12 +154,10 @@ class SymbolicModel:
             source = ConstantSource(f"size{len(sizes)}")
             symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
             sizes[axis], path.symbols[symbol] = env.create_symintnode(symbol, hint=size), axis
+        mode = _CountingMode(shape_env=env, allow_non_fake_inputs=True)
         try:
             # Without Python's dispatcher, interpolation takes only plain sizes.
-            with (
-                FakeTensorMode(shape_env=env, allow_non_fake_inputs=True),
-                enable_python_dispatcher(),
-            ):
+            with mode, enable_python_dispatcher():
                 inputs = {}
                 for name, real in self._example.items():
                     axes = (*self._task.inputs[name], *[None] * real.ndim)
@@ -142,7 +165,10 @@ class SymbolicModel:
                     inputs[name] = torch.empty(dims, dtype=real.dtype)
                 self._task.forward(self._model, inputs)
         except Exception as error:
+            if out_of_memory(error):
+                raise
             path.error = brief(error)
+        self._operators += mode.operators
         for symbol, value in env.replacements.items():  # An operator needed a plain number.
             if symbol in path.symbols:
                 path.tests.append(

@@ -4,25 +4,21 @@ One pass follows one path. The shapes that would take it are struck out, and the
 from a shape that is left.
 """
 
-import contextlib
-import multiprocessing
-import os
+import pickle
 import re
-import time
-from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from qualify.errors import brief
-from qualify.lifetime import detach
+from qualify.errors import brief, raise_if_the_machines_fault
 from qualify.portable.arrays import Arrays, describe_shape
+from qualify.portable.children import Bounds, Child
 from qualify.regimes.expressions import OPERATIONS, Grid, Number, Unknown, op, values_of
 from qualify.regimes.reading import Reading
 from qualify.task import Task
 
-MOST_SECONDS = 60
+BOUNDS = Bounds(seconds=1800)
 _MOST_PASSES = 40
 # sympy's and torch's names for the operations.
 _NAMES = {
@@ -45,41 +41,32 @@ _NAMES = {
 
 
 def read_model(task: Task, model: Any, example: Arrays, grid: Grid, allowed: np.ndarray) -> Reading:
-    """In a child process, which patches PyTorch freely and can be stopped at any time."""
+    """Read the model in a child process, which may patch PyTorch freely.
+
+    Raises `ChildFailure` if that dies or hangs. Part of a reading would be taken for all of it.
+    """
     from qualify.regimes import symbolic
 
     def work() -> None:
-        detach()
         found = Reading("PyTorch")
         try:
-            for _ in _explore(symbolic.SymbolicModel(task, model, example), grid, allowed, found):
-                sender.send((found.conditions, found.gaps, False))
+            _explore(symbolic.SymbolicModel(task, model, example), grid, allowed, found)
         except Exception as error:
+            raise_if_the_machines_fault(error)
             found.give_up(f"cannot be run on symbolic sizes ({_plain(brief(error))})")
-        sender.send((found.conditions, found.gaps, True))
-        os._exit(0)
+        result.write_bytes(pickle.dumps((found.conditions, found.gaps)))
 
-    reading, done, deadline = Reading("PyTorch"), False, time.monotonic() + MOST_SECONDS
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    with contextlib.suppress(EOFError, OSError, ValueError), receiver:
-        child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-        with sender:
-            child.start()
-        try:
-            while not done and receiver.poll(max(0, deadline - time.monotonic())):
-                reading.conditions, reading.gaps, done = receiver.recv()
-        finally:
-            child.kill()
-            child.join()
-    if not done:
-        reading.give_up(f"could not be followed to the end within {MOST_SECONDS} s")
-    return reading
+    with Child("The search for paths through the model", BOUNDS) as child:
+        result = child.folder / "reading.pickle"
+        child.fork(work)
+        child.wait()
+        return Reading("PyTorch", *pickle.loads(result.read_bytes()))
 
 
-def _explore(model: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> Iterator[None]:
+def _explore(model: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> None:
     # PyTorch takes short cuts at a size of 1, so a pass starts there only if nothing else is left.
     cost = reduce(np.multiply, (np.where(n == 1, 1e9, n) for n in grid.arrays.values()))
-    left, started = allowed.copy(), time.monotonic()
+    left = allowed.copy()
     place = np.abs(np.log(cost / model.usual_cost))
     for _ in range(_MOST_PASSES):
         at = int(np.where(left, place, np.inf).argmin())
@@ -104,12 +91,11 @@ def _explore(model: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> I
             reading.note(same_path, f"stops at {describe_shape(shape)}")
             reading.give_up(f"cannot be run on symbolic sizes ({_plain(path.error)})")
         left &= ~np.broadcast_to(values_of(same_path), grid.dims)
-        yield
         if not left.any():
             return
         struck = np.broadcast_to(values_of(same_path), grid.dims).mean()
         hopeless = frozen and struck * _MOST_PASSES < left.mean()
-        if hopeless or time.monotonic() - started > MOST_SECONDS / 2:
+        if hopeless or model.is_spent:
             break
     if frozen:
         reading.give_up("turns a size into a plain number", frozen)

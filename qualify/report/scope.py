@@ -7,7 +7,6 @@ from qualify.config.entry import Entry
 from qualify.evidence import Caveat, Criteria, Evidence, FileUnderTest, TargetCheck
 from qualify.portable.arrays import describe_shape
 from qualify.portable.replay.plan import SavedCase
-from qualify.regimes.partition import Regimes
 
 
 def caveats_of_the_run(entry: Entry, evidence: Evidence) -> Iterator[Caveat]:
@@ -20,12 +19,6 @@ def caveats_of_the_run(entry: Entry, evidence: Evidence) -> Iterator[Caveat]:
     if target and not target.replay:
         text = f"{target.name} gets static checks only: its Python cannot replay."
         yield Caveat("no-replay", text)
-    if (regimes := evidence.last(Regimes)) and evidence.results:
-        judged = [result.shape for result in evidence.results if result.judged]
-        if left := [regime.cheapest for regime in regimes.regimes if regime.cheapest not in judged]:
-            count = f"{len(left)} of the {len(regimes.regimes)} paths through the model"
-            text = f"{count} were not run. The first starts at {describe_shape(left[0])}."
-            yield Caveat("paths-unrun", text)
     if entry.provider == "tensorrt" and file and not file.policy.half:
         text = 'An engine built with --fp16 is not covered by an FP32 run. Set engine = "fp16".'
         yield Caveat("fp16-engine", text, standing=True)

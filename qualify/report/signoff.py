@@ -29,6 +29,7 @@ from qualify.portable.replay.plan import SavedCase
 from qualify.portable.runners.onnxruntime import CPU
 from qualify.regimes.partition import Regimes
 from qualify.report.git import commit_of
+from qualify.report.inputs import about_inputs
 from qualify.report.ledger import Ledger
 from qualify.report.precisions import against_int8
 from qualify.report.scope import basis, caveats_of_the_run
@@ -90,6 +91,8 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
         "tests": [_test(test) for test in evidence.tests if test.started],
     }
     signoff |= _details(evidence)  # type: ignore[typeddict-item]
+    if results:
+        signoff["inputs"] = about_inputs(evidence)
     if entry.family:
         signoff["family"] = entry.family
     if advice := against_int8(signoff):

@@ -20,6 +20,14 @@ class StoredTest(TypedDict):
     not_applicable: NotRequired[str]
 
 
+class StoredInputs(TypedDict):
+    distinct: int
+    from_samples: int
+    for_device: int
+    rarest_fault: float
+    summary: str
+
+
 class Signoff(TypedDict, total=False):
     format: int
     model: str
@@ -58,5 +66,6 @@ class Signoff(TypedDict, total=False):
     basis: dict[str, list[str]]
     shapes: list[dict[str, int]]
     unjudged: list[dict[str, int]]
+    inputs: StoredInputs
     runs: list[StoredRun]
     tests: list[StoredTest]

@@ -12,13 +12,14 @@ from qualify.report import precisions, scores
 from qualify.report.gate import own_device
 from qualify.report.stored import Signoff
 
-HEADINGS = ("model", "verdict", "worst error", "limit", "agreement", "shapes", "accuracy")
+HEADINGS = ("model", "verdict", "worst error", "limit", "agreement", "inputs", "shapes", "accuracy")
 _CAVEATS = "Each [id] has an entry in the manual's caveats.md."
 
 
 def cells(signoff: Signoff) -> tuple[str, ...]:
     agreement, shapes = signoff["agreement"]["summary"], str(len(signoff["shapes"]))
-    results = (*_nearest_to_its_limit(signoff), agreement, shapes, scores.headline(signoff))
+    inputs = str(signoff["inputs"]["distinct"]) if "inputs" in signoff else "-"
+    results = (*_nearest_to_its_limit(signoff), agreement, inputs, shapes, scores.headline(signoff))
     return signoff["model"], signoff["verdict"], *results
 
 
@@ -78,7 +79,8 @@ def _remarks(signoff: Signoff) -> list[str]:
     if signoff["verdict"] == "qualified":
         plan = compiled(signoff)
         about = [f"Compiled plan: {plan}.", precisions.KERNELS] if plan else []
-        return [*about, *caveats(signoff, standing=False)]
+        inputs = [signoff["inputs"]["summary"]] if "inputs" in signoff else []
+        return [*inputs, *about, *caveats(signoff, standing=False)]
     urgent = (text for text in caveats(signoff, False) if text.startswith(tuple(signoff["urgent"])))
     return [*signoff["reasons"][:3], *urgent]
 

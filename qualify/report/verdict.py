@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from qualify.evidence import Criteria, Evidence, FileUnderTest, Gap, OneWayBranch
+from qualify.evidence import Criteria, Evidence, FileUnderTest, Gap, OneWayBranch, RequiredPath
+from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.verdict import Requirement, Shortfall, Verdict, decide, of_test
 from qualify.portable.replay.plan import SavedCase
+from qualify.report.inputs import count_inputs
 
 _LISTED = 3
 
@@ -69,3 +71,30 @@ def _unproven(evidence: Evidence) -> Iterator[str]:
                 "case went the other way. Add an input that does to `samples` or a regression "
                 f'test, or, if there can be none, write waived_branches = ["{branch.place}"]'
             )
+    yield from islice(_paths_not_run(evidence), _LISTED)
+    yield from _too_few_inputs(evidence)
+
+
+def _paths_not_run(evidence: Evidence) -> Iterator[str]:
+    judged = [result.shape for result in evidence.results if result.judged]
+    for path in evidence.all(RequiredPath):
+        if path.shape not in judged:
+            start = describe_shape(path.shape)
+            why = "is too large to run unasked" if path.too_large else "could not be judged"
+            yield (
+                f"the model takes a path of its own at {start}, which {why}. Compare "
+                f"Case({path.shape}) in a regression test, narrow `axes`, or write "
+                f'waived_paths = ["{start}"]'
+            )
+
+
+def _too_few_inputs(evidence: Evidence) -> Iterator[str]:
+    file, count = evidence.last(FileUnderTest), count_inputs(evidence)
+    if file and count < file.policy.min_inputs:
+        fix = "Give more in `samples`, or have the task's generate() draw each row from its `rng`"
+        if count:
+            fix += f". If the model has no more, write tolerance = {{ min_inputs = {count} }}"
+        yield (
+            f"the file was judged on {count} distinct inputs that it was not made from, and it "
+            f"takes {file.policy.min_inputs}. {fix}"
+        )

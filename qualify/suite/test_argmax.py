@@ -14,7 +14,7 @@ def test_argmax_on_ragged_batches(
 ) -> None:
     """Padding changes no row's decision."""
     if qualify_file.policy.quantised:
-        not_applicable("INT8 may change a few decisions, so they are counted on the samples")
+        not_applicable("rounding may change a few decisions, so they are counted on the samples")
     for case in qualify_plan.cases("ragged"):
         export.compare(case).assert_agreement()
 

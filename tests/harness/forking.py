@@ -54,7 +54,7 @@ class Forked:
         with reader, writer:
             self._process.start()
             self.stdin = os.fdopen(os.dup(writer.fileno()), "wb")
-        self.kill, self.wait = self._process.kill, self._process.join
+        self.pid, self.kill, self.wait = self._process.pid, self._process.kill, self._process.join
 
     def poll(self):
         return self._process.exitcode

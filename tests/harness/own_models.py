@@ -73,6 +73,76 @@ class FarLimiter(Base):
         return super().forward(x.tanh() if float(x.max()) > 1e20 else x)
 
 
+class MissingValues(Base):
+    def forward(self, x):
+        if np.isnan(x.detach().numpy()).any():
+            x = x.nan_to_num()
+        return super().forward(x)
+
+
+class SentinelInAnArray(Base):
+    def forward(self, x):
+        values = x.detach().numpy()
+        if (values == 1234).any():
+            x = x.clamp(max=1)
+        return super().forward(x)
+
+
+class FarLimiterOnACopy(Base):
+    def forward(self, x):
+        return super().forward(x.tanh() if np.array(x.tolist()).max() > 1e20 else x)
+
+
+class FarLimiterOnACount(Base):
+    def forward(self, x):
+        return super().forward(x.tanh() if len(x[x > 1e20]) else x)
+
+
+class GuardedByAnArray(Base):
+    def forward(self, x):
+        values = x.detach().numpy()
+        if np.isnan(values).any():
+            raise ValueError("a value is missing")
+        logging.debug("peak %s", values.max())
+        return super().forward(x)
+
+
+class Crowded(Base):
+    def forward(self, x):
+        return super().forward(x) * (2 if x.shape[0] * x.shape[1] > 40_000 else 1)
+
+
+class AtOneLength(Base):
+    def forward(self, x):
+        return super().forward(x) * (2 if x.shape[1] == 301 else 1)
+
+
+class AtOneUnreadLength(Base):
+    def forward(self, x):
+        return super().forward(x) * (2 if str(int(x.shape[1])) == "301" else 1)
+
+
+class Packed(Base):
+    """It sorts its rows by their lengths, which are often equal."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(8, 8, batch_first=True)
+
+    def forward(self, x):
+        rnn, lengths = torch.nn.utils.rnn, (x != 0).any(-1).sum(1).clamp(min=1)
+        packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return self.steps(rnn.pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0].sum(1))
+
+
+class Scattering(Base):
+    def forward(self, x):
+        steps = self.steps(x)
+        cells = (x[..., :6] > 0).long()
+        pooled = torch.zeros(x.shape[0], 2, 6).scatter_reduce(1, cells, steps, "amax")
+        return pooled.flatten(1)
+
+
 class Stateful(Base):
     def __init__(self):
         super().__init__()

@@ -1,7 +1,6 @@
 """NVIDIA's real builder, as the standard test uses it."""
 
 import json
-from dataclasses import replace
 
 import onnx
 import pytest
@@ -11,8 +10,10 @@ from in_process import judge
 from own_models import Base, entry
 
 from qualify.builder import host_build, process
+from qualify.builder.knowledge import advice
 from qualify.builder.log import compiled_plan, plain
 from qualify.evidence import EngineBuild
+from qualify.portable.children import Child
 
 pytest.importorskip("tensorrt_rtx")
 TARGET = {"target": "jetpack-6.2", "runtime": "tensorrt"}
@@ -44,19 +45,6 @@ def test_plan_is_shown_and_cached_and_tuned_for_the_typical_sample(tmp_path, mon
     assert 10 <= signoff["replay"]["profile"]["x"]["opt"][1] <= 14  # Samples have 4 to 20 steps.
     monkeypatch.setattr(process, "BuilderProcess", None)
     assert judge(tmp_path, **keys).evidence.last(EngineBuild) == found.evidence.last(EngineBuild)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("builds_in_fp16", [True, False])
-def test_int8_that_has_no_fp16_engine_to_beat_says_so(tmp_path, monkeypatch, builds_in_fp16):
-    result = process.BuilderProcess.result
-    if not builds_in_fp16:
-        monkeypatch.setattr(
-            process.BuilderProcess, "result", lambda self: replace(result(self), in_fp16=None)
-        )
-    found = judge(tmp_path, **entry(tmp_path, "Base", **TARGET, precision="int8"))
-    assert found.evidence.last(EngineBuild).plan, found.told
-    assert ("could not be built in FP16" in found.caveats) != builds_in_fp16
 
 
 def test_without_the_builder_the_test_says_how_to_get_it(tmp_path, monkeypatch):
@@ -124,12 +112,34 @@ def test_known_difference_is_no_alarm_and_hides_nothing_before_it(tmp_path, oper
         )
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_SECONDS", 0), ("MEMORY_SHARE", 1e-6)])
-def test_builder_that_is_stopped_says_nothing_of_the_file(tmp_path, monkeypatch, bound, value):
-    monkeypatch.setattr(process, bound, value)
-    with pytest.raises(AssertionError, match="did not finish: it took over") as raised:
-        built(saved(tmp_path / "m.onnx", "g (float[2] x) => (float[2] y) { y = Relu(x) }"))
-    assert not raised.value.rejects
+@pytest.mark.parametrize("bound", [{"seconds": 0}, {"memory_share": 1e-6}], ids=str)
+def test_builder_that_is_stopped_says_nothing_of_the_file(tmp_path, monkeypatch, bound):
+    monkeypatch.setattr(process, "BOUNDS", process.BOUNDS._replace(**bound))
+    found = judge(tmp_path, **entry(tmp_path, "Base", **TARGET))
+    assert found.verdict == "incomplete" and "did not finish: it took over" in found.told
+
+
+@pytest.mark.slow
+def test_crash_of_the_fp16_comparison_says_nothing_of_an_int8_file(tmp_path, monkeypatch):
+    run, crashing = Child.run, "import os, qualify.builder.child as c, pathlib, sys;"
+    crashing += "c._in_fp16 = lambda *_: os.abort(); c._main(pathlib.Path(sys.argv[1]))"
+
+    def run_crashing(child, command, *more):
+        builds = "qualify.builder.child" in command
+        run(child, [command[0], "-c", crashing, command[-1]] if builds else command, *more)
+
+    keys = entry(tmp_path, "Base", **TARGET, precision="int8")
+    with monkeypatch.context() as patch:
+        patch.setattr(Child, "run", run_crashing)
+        found = judge(tmp_path, **keys)
+    assert found.verdict == "qualified" and "could not be built in FP16" in found.caveats
+    assert judge(tmp_path, **keys).evidence.last(EngineBuild).in_fp16
+
+
+def test_scatter_that_reduces_is_left_out_even_behind_a_branch(tmp_path):
+    found = judge(tmp_path, **entry(tmp_path, "Scattering", **TARGET))
+    assert found.verdict == "qualified" and "only as far as ScatterElements" in found.caveats
+    assert "Cast" not in advice("ScatterElements", "Unsupported reduction type")
 
 
 def test_log_of_another_form_gives_no_plan_and_noise_is_dropped():

@@ -1,13 +1,9 @@
 """What is done beside the tests changes no result, and ends with the run."""
 
-import multiprocessing
 import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
-import psutil
 import pytest
 
 from qualify.bench.ahead import Ahead
@@ -32,10 +28,10 @@ def started(tmp_path, monkeypatch, checkpoints):
         keys |= {"checkpoint": str(checkpoints["bert"]), "task": "text-classification"}
         entry = Entry(name="m", file=tmp_path / "models.toml", axes=axes, **keys)
         run = Run(Cache(), lambda *_: None, "smoke", 0, fresh, threads, None, str)
-        reference, before = Reference(entry, run), multiprocessing.active_children()
-        steps = Ahead(reference).steps()
+        ahead = Ahead(reference := Reference(entry, run))
+        steps = ahead.steps()
         next(steps), next(steps), steps.close()
-        return reference, [p for p in multiprocessing.active_children() if p not in before]
+        return reference, ahead._helpers
 
     return start
 
@@ -44,7 +40,7 @@ def test_helper_hands_over_what_the_worker_would_compute_even_in_a_fresh_run(sta
     monkeypatch.setattr(os, "sched_setscheduler", lambda *_: None)  # The other core is busy here.
     reference, helpers = started()
     for helper in helpers:
-        helper.join()
+        helper.wait()
     runs, cases = reference.runs, [case for case in Plan(reference).standard_cases() if case.shape]
     with monkeypatch.context() as patch:
         patch.setattr(reference.model, "forward", pytest.fail)
@@ -56,47 +52,13 @@ def test_helper_hands_over_what_the_worker_would_compute_even_in_a_fresh_run(sta
 
 def test_no_helper_loads_a_model_of_its_own(started):
     for helper in started()[1]:
-        helper.kill()
+        helper.close()
     assert started(fresh=False)[1] == []
 
 
 @pytest.mark.parametrize("keys", [{"threads": 1}, {"trust_remote_code": True}])
 def test_no_helper_takes_the_only_core_or_runs_the_users_code(started, keys):
     assert started(**keys)[1] == []
-
-
-def test_fork_ends_with_a_parent_that_is_killed():
-    program = (
-        "import multiprocessing, time; from qualify.lifetime import detach;"
-        "child = multiprocessing.Process(target=lambda: (detach(), time.sleep(600)));"
-        "child.start(); print(child.pid, flush=True); child.join()"
-    )
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
-        child = psutil.Process(int(parent.stdout.readline()))
-        parent.kill()
-    alive = psutil.wait_procs([child], timeout=10)[1]
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def test_fork_leaves_the_parents_garbage_alone():
-    program = """
-import gc, multiprocessing, os
-from qualify.lifetime import detach
-
-class Session:
-    def __del__(self, parent=os.getpid()):
-        os._exit(os.getpid() != parent)
-
-gc.disable()
-cycle = [Session()]
-cycle.append(cycle)
-del cycle
-child = multiprocessing.Process(target=lambda: (detach(), gc.collect()))
-child.start()
-child.join()
-os._exit(child.exitcode)
-"""
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_files_that_the_report_reads_are_no_part_of_a_task(tmp_path):

@@ -20,6 +20,7 @@ from qualify.report.verdict import verdict_on
 RULES = {"y": rule_of("argmax")}
 PLAN = ReplayPlan(Script([Binding({}, {})]), RULES, 1.0, "fp32", {}, "cpu", "", {})
 GOOD = Result([Deviation("y", "", "", agreement=Agreement(total=2))], {"batch": 2}, "a", "samples")
+GOOD = replace(GOOD, new_inputs=60)
 BAD = Result([Deviation("y", "value", "y is wrong")], {"batch": 3}, "b", "regressions")
 PASSED = evidence.TestOutcome("test_a", "passed", torn_down=True)
 FILE = evidence.FileUnderTest({"model.onnx": "0"}, {}, "", evidence.Origin(), 18, 8, FP32, {}, {})
@@ -86,6 +87,7 @@ def test_host_and_device_give_one_verdict(rows, flips, each, least):
     rules = {"y": rule_of("argmax", INT8, min_samples=least)}
     tally = Agreement(rows * each, flips=min(flips, rows))
     result = Result([Deviation("y", "", "", agreement=tally)], {"batch": rows}, "a", sample=True)
+    result = replace(result, new_inputs=60)
     criteria = evidence.Criteria({}, "a runner", replace(PLAN, rules=rules, samples=rows))
     on_host = verdict(PASSED, FILE, criteria, result, SavedCase("a", "samples", {}))
     assert on_host == decide(shortfalls([result], rules, rows)).name

@@ -36,6 +36,10 @@ WINDOW_STEP = 20  # Rounding error grows slowly with size, but a wrong mask make
 NOISE_MARGIN = 10  # One jittered run is a rough measure, and kernels round more than once.
 WIDEST_TIE = 0.05  # No noise excuses more, and two values further apart are never tied.
 
+# Distinct inputs. A fault on a share p of them escapes n draws with a chance of (1 - p) ** n.
+WANTED_INPUTS = 300  # A fault on 1% is seen 19 times in 20.
+LEAST_INPUTS = 60  # And here one on 5%.
+
 # Statistics.
 CHANCE = 0.05  # Of a false alarm, in an interval or in the test against a baseline.
 STANDARD_ERRORS = 3  # For a test that is made of each of many channels.

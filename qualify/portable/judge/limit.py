@@ -63,7 +63,7 @@ def limit_for(
     if policy.written:
         return replace(limit, why=f"{formula}, as `tolerance` says")
     if policy.quantised and on_samples is None:
-        why = f"{CAP:.0%} of a row's size, the cap on INT8's rounding"
+        why = f"{CAP:.0%} of a row's size, the cap on {policy.precision.upper()}'s rounding"
         # Generated inputs often sit on a boundary between classes, where any rounding decides.
         tie = limit.rtol if sample or not policy.rtol else WIDEST_TIE
         return replace(limit, rtol=tie, row=CAP, by_rate=by_rate, why=why)

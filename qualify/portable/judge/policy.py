@@ -16,6 +16,7 @@ class Arithmetic:
     quantised: bool = False
     floats: int = 0  # Tensors that a build with --fp16 may round as well.
     on_a_grid: bool = False  # The output itself is quantised.
+    quantised_to: str = "int8"  # If it is quantised: the narrowest format on the way.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Policy:
     quantised: bool = False
     any_layer_half: bool = False  # The engine is built with --fp16, whatever the file's types.
     written: bool = False  # The entry gives atol or rtol, which then hold to the letter.
+    min_inputs: int = c.LEAST_INPUTS
 
     @property
     def exact(self) -> bool:
@@ -58,7 +60,13 @@ INT8 = Policy(
     gain=c.INT8_GAIN,
     quantised=True,
 )
+QUANTISED_FORMATS = ("int8", "fp8", "int4", "fp4")  # The widest first. One policy judges them all.
 POLICIES = {policy.precision: policy for policy in (FP32, FP16, INT8)}
+
+
+def narrowest(formats: Iterable[str]) -> str:
+    """The name of a file that is quantised to these formats."""
+    return max(formats, key=QUANTISED_FORMATS.index, default="int8")
 
 
 def policy_for(outputs: Iterable[Arithmetic], engine: str = "typed") -> Policy:
@@ -71,7 +79,8 @@ def policy_for(outputs: Iterable[Arithmetic], engine: str = "typed") -> Policy:
     if any(output.quantised for output in found):
         step = c.INT8_STEP if any(output.on_a_grid for output in found) else 0
         resolution = max(step, (FP16 if roundings else FP32).resolution)
-        return replace(INT8, half=bool(roundings), resolution=resolution)
+        name = narrowest(output.quantised_to for output in found)
+        return replace(INT8, precision=name, half=bool(roundings), resolution=resolution)
     share = min(1.0, c.FP16_RTOL_OF_ONE_ROUNDING * roundings**0.5 / FP16.rtol)
     half = replace(FP16, atol=share * FP16.atol, rtol=share * FP16.rtol, noise=share * FP16.noise)
     return half if roundings else FP32

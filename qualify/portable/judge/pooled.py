@@ -9,7 +9,7 @@ from .constants import CLEAR_VARIATION, INT8_AGREEMENT, LEAST_VALUES, MARGIN, MO
 from .constants import STANDARD_ERRORS as ERRORS
 from .decision import labelled
 from .policy import FP32
-from .result import Deviation, Result
+from .result import DRAWN, Deviation, Result
 from .rule import Rule
 from .sums import Sums
 from .verdict import Requirement, Shortfall
@@ -24,7 +24,9 @@ def shortfalls(
     """`samples` is how many the entry has. The results may hold only some of them."""
     counted = [result for result in results if result.inside]
     real = [result for result in counted if result.sample]
-    others = [result for result in counted if not result.sample]
+    # Drawn rows are there to find faults of the graph. No calibration covers them, and so many
+    # would hold its rounding to a rate that was set for a few.
+    others = [result for result in counted if not result.sample and result.group != DRAWN]
     for name, rule in rules.items():
         if rule.limit.flips_allowed:
             yield from _rate_on_samples(name, rule, real, samples)
@@ -190,7 +192,9 @@ def _too_little(
         yield thin(title, "The model's margins are within rounding. Use a higher precision.")
     if policy.quantised and samples < policy.min_samples:
         needed = f"at least {policy.min_samples} distinct real samples, and there are {samples}"
-        yield thin(f"INT8 needs decisions on {needed}", "Give more in `samples`.")
+        yield thin(
+            f"{policy.precision.upper()} needs decisions on {needed}", "Give more in `samples`."
+        )
     elif policy.quantised and rule.decider.decides and all_ran and not decided(real):
         advice = ["A ranking needs batches of two rows or more."] * (rule.decision == "ranking")
         yield thin(f"The samples gave no decision on {name}", *advice)

@@ -8,6 +8,7 @@ from ..arrays import Shape, describe_shape
 from .agreement import Agreement
 
 MEASURED = ("", "value", "decision")  # Any other fault leaves no error to measure.
+DRAWN = "drawn"  # The group of the cases that the sweep over content adds.
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,13 @@ class Result:
     deviations: list[Deviation]  # Of the file as it is.
     shape: Shape = field(default_factory=dict)
     id: str = ""
-    group: str = ""  # Only a label for reports.
+    group: str = ""
     sample: bool = False  # Its rows are the entry's real inputs.
     inside: bool = True  # Whether the file must serve it: `axes` holds it, and it has no NaN.
     unrounded: list[Deviation] = field(default_factory=list)  # With its Q/DQ pairs taken out.
     turns: list[str] = field(default_factory=list)  # Branches on values that only it turns.
     place: str = ""  # In a loop: the step and the part at which a fault first shows.
+    new_inputs: int = 0  # Its distinct inputs that no earlier case, trace or calibration had.
 
     @classmethod
     def of_crash(cls, message: str) -> Result:

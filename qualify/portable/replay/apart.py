@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import os
-import signal
+import json
 from typing import Callable
 
+from ..children import Bounds, Child
 from ..runners.runner import MachineFault, RuntimeFault
+
+BOUNDS = Bounds(seconds=6 * 3600)  # A large build on a small module takes hours.
 
 
 def run_apart(name: str, step: Callable[[], object]) -> None:
-    """Raises RuntimeFault unless the step ends well. CUDA must not have started in the caller."""
-    reading, writing = os.pipe()
-    child = os.fork()  # multiprocessing lets a daemon have no children.
-    if not child:
-        status = 1
-        try:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's would wait for a whole build.
-            step()
-            status = 0
-        except RuntimeFault as fault:
-            status = os.EX_UNAVAILABLE if isinstance(fault, MachineFault) else 1
-            os.write(writing, str(fault).encode(errors="replace"))
-        except Exception as error:
-            os.write(writing, f"{type(error).__name__}: {error}".encode(errors="replace"))
-        finally:
-            os._exit(status)
-    os.close(writing)
-    with open(reading, errors="replace", encoding="utf-8") as pipe:
-        message = pipe.read().strip()
-    ended = os.waitpid(child, 0)[1]
-    if os.WIFSIGNALED(ended):
-        cause = signal.Signals(os.WTERMSIG(ended)).name
-        hint = "Memory may have run out." if cause == "SIGKILL" else "See runtime_log."
-        raise RuntimeFault(f"{name} died of {cause}. {hint}")
-    if ended:
-        status = os.WEXITSTATUS(ended)
-        kind = MachineFault if status == os.EX_UNAVAILABLE else RuntimeFault
-        raise kind(message or f"{name} exited with status {status}.")
+    """Raises the step's own `RuntimeFault`, or `ChildFailure` if it dies or is stopped.
+
+    CUDA must not have started in the caller.
+    """
+    with Child(name, BOUNDS) as child:
+        note = child.folder / "fault.json"
+
+        def work() -> None:
+            try:
+                step()
+            except RuntimeFault as fault:
+                note.write_text(json.dumps([isinstance(fault, MachineFault), str(fault)]))
+            except Exception as error:  # Such as a full disk. The runtime's own are faults.
+                note.write_text(json.dumps([True, f"{type(error).__name__}: {error}"]))
+
+        child.fork(work, keep_streams=True)
+        child.wait()
+        if note.exists():
+            of_the_machine, message = json.loads(note.read_text())
+            raise (MachineFault if of_the_machine else RuntimeFault)(message)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Iterator
 
+from ..children import ChildFailure
 from ..files import write_atomic
 from ..jetson import identify
 from ..junit import Check
@@ -195,7 +196,7 @@ def open_backend(job: Job) -> Native | OnnxRuntime:
         # The trial leaves its engine in the cache, so that the load which is measured builds none.
         try:
             run_apart("onnxruntime", lambda: _try_tensorrt_provider(job))
-        except RuntimeFault as fault:
+        except (RuntimeFault, ChildFailure) as fault:
             if not is_only_way:
                 job.progress(f"Using TensorRT itself: {fault}")
                 return Native(job)

@@ -69,7 +69,8 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
             result = located(result, plan.script.place) if plan.script.loops else result
         except RuntimeFault as fault:
             result = Result.of_crash(str(fault))
-        results.append(result := replace(result, shape=case.shape, sample=case.sample))
+        result = replace(result, shape=case.shape, sample=case.sample, group=case.group)
+        results.append(result)
         job.report["worst_error"] = max(job.report.get("worst_error", 0.0), result.error)
         flips = result.agreement.flipped[:1] if result.fault == "value" else []
         problem = "; ".join([f"{result.where}: {result.worst.summary}", *map(str, flips)])

@@ -23,6 +23,7 @@ class SavedCase:
     sample: bool = False
     limits: dict[str, Limit] = field(default_factory=dict)  # Those that it was held to on the host.
     rows: list[Any] = field(default_factory=list)  # Each labelled sample's id and context.
+    new_inputs: int = 0  # As in its `Result` on the host.
 
 
 @dataclass(frozen=True)

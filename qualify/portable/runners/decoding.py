@@ -10,6 +10,7 @@ from ..arrays import Arrays
 
 NEXT = "next_ids"  # The input that holds the token for each step after the prompt.
 LOGITS = "logits"
+ENCODED = "encoder_hidden_states"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Decoding:
     stop: list[int] = field(default_factory=list)
     suppressed: list[int] = field(default_factory=list)
     suppressed_first: list[int] = field(default_factory=list)
+    banned: list[list[int]] = field(default_factory=list)  # Sequences that are never completed.
 
     def given(self, inputs: Arrays, step: int) -> Arrays:
         """All that a file may ask for. The first step takes the whole prompt."""
@@ -35,9 +37,27 @@ class Decoding:
             "use_cache_branch": np.array([step > 0]),
         }
 
-    def choose(self, logits: np.ndarray, step: int) -> np.ndarray:
+    def unfilled_caches(self, values: Arrays) -> Arrays:
+        """The encoder's part of the cache, as zeros, for a merged decoder's first step.
+
+        That step reads none of it, but the file declares it as long as the encoder's output.
+        """
+        return {
+            name: np.broadcast_to(
+                np.float32(0), (*empty.shape[:2], np.shape(values[ENCODED])[1], empty.shape[3])
+            )
+            for name, empty in values.items()
+            if ".encoder." in name
+        }
+
+    def choose(self, logits: np.ndarray, step: int, so_far: np.ndarray) -> np.ndarray:
+        """Each row's next token. `so_far` has the prompt and the tokens that were chosen."""
         scores = shifted(logits)
         scores[:, self.suppressed + self.suppressed_first * (not step)] = -np.inf
+        for *start, last in self.banned:
+            if len(start) < so_far.shape[1]:
+                begun = (so_far[:, so_far.shape[1] - len(start) :] == start).all(axis=1)
+                scores[begun, last] = -np.inf
         return scores.argmax(axis=-1)
 
     def until_stop(self, tokens: list[int]) -> list[int]:

@@ -66,6 +66,8 @@ class Script:
         values = dict(inputs)
         for binding in self.opening:
             yield self._call(binding, -1, runners, values)
+        if self.decoding:
+            values.update(self.decoding.unfilled_caches(values))
         for step in range(self._count(inputs)):
             values.update({name: inputs[name][:, step] for name in self.framed})
             values.update(self.decoding.given(inputs, step) if self.decoding else {})
@@ -95,7 +97,10 @@ class Script:
         tokens = np.zeros((len(inputs[NEXT]), decoding.most), np.int64)
         for called in self.calls(runners, {**inputs, NEXT: tokens}):
             if called.step >= 0:
-                tokens[:, called.step] = decoding.choose(called.outputs[LOGITS], called.step)
+                before = np.hstack([inputs[decoding.prompt], tokens[:, : called.step]])
+                tokens[:, called.step] = decoding.choose(
+                    called.outputs[LOGITS], called.step, before
+                )
                 so_far = tokens[:, : called.step + 1]
                 if so_far.shape == tokens.shape or np.isin(so_far, decoding.stop).any(axis=1).all():
                     break

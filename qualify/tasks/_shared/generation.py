@@ -10,19 +10,30 @@ import numpy as np
 
 from qualify.calls import STEPS, Call
 from qualify.errors import Unjudged
-from qualify.portable.runners.decoding import LOGITS, NEXT, Decoding
+from qualify.portable.runners.decoding import ENCODED, LOGITS, NEXT, Decoding
 from qualify.task import Axis, Output, Row
 from qualify.tasks._shared import kv_cache
 from qualify.tasks._shared.pretrained import PretrainedTask
 
 DECODER_PROMPT = "decoder_input_ids"
-ENCODED = "encoder_hidden_states"
-# What would make `generate` anything but greedy.
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_length": 0} | {
+# The settings of `generate()` that the file's loop follows too.
+_FOLLOWED = (
+    *("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+)
+# Those that change a text and are not followed, each with the value at which it does nothing.
+_NOT_FOLLOWED = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "use_cache": True,
+    "encoder_no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "sequence_bias": None,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1.0,
 }
 
 
@@ -41,7 +52,31 @@ class GenerationTask(PretrainedTask):
         self.axes = self.axes | {STEPS: replace(Axis.of(self.axes[STEPS]), counts_calls=True)}
         self.rows_ignore_padding = False
         self._cache = kv_cache.Layout(model)
-        self.implied_inputs = dict.fromkeys(self._cache.empty(1), "empty at the first step")
+        self.implied_inputs = {
+            name: f"{'zeros' if '.encoder.' in name else 'empty'} at the first step"
+            for name in self._cache.empty(1)
+        }
+        self._keep_followed_settings(model)
+
+    def _keep_followed_settings(self, model: Any) -> None:
+        """`generate()` must choose its tokens as the file's loop does, or texts would differ."""
+        from transformers import GenerationConfig
+
+        settings = model.generation_config
+        model.generation_config = GenerationConfig(
+            **{key: getattr(settings, key, None) for key in _FOLLOWED}
+        )
+        dropped = [
+            key
+            for key, idle in _NOT_FOLLOWED.items()
+            if getattr(settings, key, None) not in (None, idle)
+        ]
+        if dropped:
+            text = (
+                f"generation_config.json sets {', '.join(dropped)}. Both sides wrote greedy texts "
+                "without that, so the checkpoint's own generate() may write others."
+            )
+            self.signoff_caveats = [*self.signoff_caveats, text]
 
     def implied_input(self, name: str, inputs: Row) -> np.ndarray:
         return self._cache.empty(len(inputs[NEXT]))[name]
@@ -54,16 +89,22 @@ class GenerationTask(PretrainedTask):
             found = np.ravel(getattr(self._model.generation_config, key, None) or [])
             return [int(token) for token in found if token < self._cache.vocabulary]
 
-        stop = self._model.generation_config.eos_token_id
+        settings = self._model.generation_config
+        stop = [] if settings.eos_token_id is None else np.ravel(settings.eos_token_id).tolist()
+        # transformers never bans a token that ends the text.
+        banned = [
+            list(ids) for ids in settings.bad_words_ids or () if ids[1:] or ids[0] not in stop
+        ]
         prompt = (
             (DECODER_PROMPT, "") if ENCODED in self.outputs else ("input_ids", "attention_mask")
         )
         return Decoding(
             *prompt,
             most=Axis.of(self.axes[STEPS]).high,
-            stop=[] if stop is None else np.ravel(stop).tolist(),
+            stop=stop,
             suppressed=ids("suppress_tokens"),
             suppressed_first=ids("begin_suppress_tokens"),
+            banned=banned,
         )
 
     def text_of(self, tokens: list[int]) -> str:
@@ -77,7 +118,7 @@ class GenerationTask(PretrainedTask):
         key, decoding = b"|".join(array.tobytes() for array in row.values()), self.decoding()
         if hash(key) not in self._continued:
             given = {name: torch.from_numpy(array)[None] for name, array in row.items()}
-            keys = _GREEDY | {"max_new_tokens": decoding.most, "return_dict_in_generate": False}
+            keys = {"max_new_tokens": decoding.most, "use_cache": True}
             # Whisper's own `generate` cuts the prompt and the stop from its result.
             tokens = GenerationMixin.generate(self._model, **given, **keys)[0].numpy()
             self._continued[hash(key)] = tokens[len(row[decoding.prompt]) :]

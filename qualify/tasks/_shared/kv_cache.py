@@ -155,7 +155,7 @@ class Layout:
         )
         inputs: dict[str, Axes] = {"input_ids": _NEW, _ENCODED: ("batch", "source")}
         inputs |= {_ENCODER_MASK: ("batch", "source")} if masked else {}
-        inputs |= self._axes("past", "cached_source")
+        inputs |= self._axes("past", "source")
         ids, length = example["decoder_input_ids"], "sequence" if masked else frames
         given = {
             "input_ids": ids,
@@ -167,12 +167,12 @@ class Layout:
         first = wiring(
             "decoder_model",
             optional=[*self._dims],
-            sums={"new": [prompt], "past": [0], "source": [length], "cached_source": [0]},
+            sums={"new": [prompt], "past": [0], "source": [length]},
         )
         later = wiring(
             "decoder_with_past_model",
             optional=[_ENCODED],
-            sums=first.sums | {"new": [1], "past": [prompt, STEPS, -1], "cached_source": [length]},
+            sums=first.sums | {"new": [1], "past": [prompt, STEPS, -1]},
         )
         own = [name for name in self._dims if ".decoder." in name]
         calls = [

@@ -70,7 +70,32 @@ def tokenizer_differences(
         raw.no_truncation()
         compare("tokenizer.json", lambda *probe: ((e := raw.encode(*probe)).ids, e.type_ids))
         problems += _vocabulary_differences(vocabulary, raw.get_vocab())
+    problems += _padding_problems(_read(file), original, longest, side)
     return list(dict.fromkeys(problems))
+
+
+def _fixed_padding(raw: Any) -> int:
+    """The length to which a tokenizer.json pads every text, or 0."""
+    strategy = (raw.get("padding") or {}).get("strategy")
+    return int(strategy["Fixed"]) if isinstance(strategy, dict) else 0
+
+
+def _padding_problems(raw: Any, original: Any, longest: int, side: str) -> Iterator[str]:
+    """How the padding in a tokenizer.json would give a program that reads it a wrong batch."""
+    padding, fixed = raw.get("padding"), _fixed_padding(raw)
+    if not padding:
+        return
+    fix = "Call no_padding() on it before you save it."
+    cut = (raw.get("truncation") or {}).get("max_length") or longest
+    if 0 < fixed < min(cut, longest):
+        yield (
+            f"tokenizer.json pads to a fixed {fixed} tokens, and lets a text reach "
+            f"{min(cut, longest)}, so the rows of a batch differ in length. {fix}"
+        )
+    if padding["direction"].lower() != side:
+        yield f"tokenizer.json pads on the {padding['direction'].lower()}, not the {side}. {fix}"
+    if original.pad_token_id not in (None, padding["pad_id"]):
+        yield f"tokenizer.json pads with id {padding['pad_id']}, not {original.pad_token_id}. {fix}"
 
 
 def tokenizer_caveats(
@@ -84,10 +109,9 @@ def tokenizer_caveats(
             f"tokenizer.json {cuts}, and `axes` ends at {longest}. "
             f"A program that reads it directly must call enable_truncation({longest})."
         )
-    strategy = (raw.get("padding") or {}).get("strategy")
-    if isinstance(strategy, dict) and strategy["Fixed"] > longest:
+    if (fixed := _fixed_padding(raw)) not in (0, longest):
         yield (
-            f"tokenizer.json pads every text to {strategy['Fixed']} tokens, and `axes` ends at "
+            f"tokenizer.json pads every text to {fixed} tokens, and `axes` ends at "
             f"{longest}. A program that reads it directly must call enable_padding() again."
         )
     if settings and settings.get("model_max_length") != longest:

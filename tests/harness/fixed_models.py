@@ -1,0 +1,113 @@
+"""Models of one fixed shape, as most Jetsons run, and files of them that are seldom wrong."""
+
+import numpy as np
+import torch
+from exporting import export
+
+from qualify import Output, Task
+
+
+class Policy(torch.nn.Module):
+    """Seven joint angles from a robot's state."""
+
+    shape, decision = (32,), "none"
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inner, self.outer = torch.nn.Linear(32, 64), torch.nn.Linear(64, 7)
+
+    def forward(self, x):
+        return 4 * self.outer(self.inner(x).tanh())
+
+
+class Gated(Policy):
+    """It switches between two answers, so rounding can move an output by a lot."""
+
+    def forward(self, x):
+        joints = super().forward(x)
+        return torch.where(joints.flip(1) > 0.3, joints, 2 - joints)
+
+
+class Cloud(Policy):
+    """It picks its points in numpy, which tracing freezes."""
+
+    shape, decision = (40, 32), "argmax"
+
+    def forward(self, x):
+        farthest = np.argsort(np.square(x.detach().numpy()).sum((0, 2)))[-8:]
+        return super().forward(x[:, farthest.tolist()]).amax(1)
+
+
+class Pose(torch.nn.Module):
+    """Joints from heatmaps. FP16 cannot hold a flat index above 2,048."""
+
+    shape, decision = (4, 64, 64), "none"
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.heat = torch.nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        index = self.heat(x).flatten(2).argmax(2).float()
+        row = (index / 64).floor()
+        return torch.stack([index - 64 * row, row], -1)
+
+
+class WholePose(Pose):
+    def forward(self, x):
+        index = self.heat(x).flatten(2).argmax(2)
+        return torch.stack([index % 64, index // 64], -1).float()
+
+
+class Convolutional(torch.nn.Sequential):
+    shape, decision = (3, 16, 16), "argmax"
+
+    def __init__(self):
+        torch.manual_seed(0)
+        widths = (3, 16, 16, 16, 16, 16)
+        layers = [torch.nn.Conv2d(*pair, 3, padding=1) for pair in zip(widths, widths[1:])]
+        for layer in layers:
+            torch.nn.init.kaiming_normal_(layer.weight)
+        steps = [step for layer in layers for step in (layer, torch.nn.ReLU())]
+        super().__init__(*steps, torch.nn.Flatten(), torch.nn.Linear(16**3, 5))
+
+
+class Fixed(Task):
+    inputs = {"x": ("batch",)}
+    axes = {"batch": (1, 1)}
+
+    def load(self):
+        model = globals()[self.options["model"]]()
+        self.outputs, self.shape = {"y": Output(decision=model.decision)}, model.shape
+        return model
+
+    def generate(self, sizes, content, rng):
+        if choices := self.options.get("choices"):  # So many different rows can be made.
+            rng = np.random.default_rng(rng.integers(choices))
+        return {"x": rng.standard_normal(self.shape, np.float32)}
+
+    def samples(self):
+        shape = self.options.get("samples", 0), *self.shape
+        return list(np.random.default_rng(1).standard_normal(shape, np.float32))
+
+
+def entry(root, model, options=None, **keys):
+    (root / "weights").touch()
+    options = {"model": model} | (options or {})
+    return {"checkpoint": "weights", "task": "fixed_models:Fixed", "options": options} | keys
+
+
+def supplied(root, model, change=lambda y, x: y, options=None, **keys):
+    """The keys for a file of that model, whose output passes through `change`."""
+    module = globals()[model]().eval()
+    path = export(
+        root / "file/m.onnx",
+        module,
+        {"x": torch.randn(2, *module.shape)},
+        lambda module, x: change(module(x), x),
+        {"y": {0: "batch"}},
+        {0: "batch"},
+    )
+    return entry(root, model, options, onnx=path, **keys)
