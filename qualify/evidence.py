@@ -79,7 +79,6 @@ class Origin:
     calibration: str | None = None
     spared: list[Spared] = field(default_factory=list)
     layout: list[str] = field(default_factory=list)  # Of an export: the part for each call.
-    asked_fp32: float = 0.0  # The share of the multiply-adds that `keep_fp32` names.
 
 
 @dataclass(frozen=True)

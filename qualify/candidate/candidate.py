@@ -172,8 +172,7 @@ class Candidate:
             self.assert_names()
             files = filter(None, map(self.artifact.sources.get, self.weight_files))
             size = sum(file.stat().st_size for file in files)
-            asked_fp32 = self.artifact.origin.asked_fp32
-            record_work(list(self.parts.values()), size, asked_fp32, self._reference)
+            record_work(list(self.parts.values()), size, self._reference)
 
 
 def _obtain(reference: Reference, meanwhile: Iterator[object]) -> tuple[Artifact, dict[str, Part]]:

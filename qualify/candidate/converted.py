@@ -53,13 +53,12 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
             dims = {name: part.dims_at(reference.space.usual) for name, part in parts.items()}
             export = Unconverted(full.paths, script_of(parts, reference), dims)
             del parts
-            spared, asked_fp32 = convert(export, folder, reference, final_opset(entry))
+            spared = convert(export, folder, reference, final_opset(entry))
             real = f"{len(given.used)} samples ({given.source}) and " if given.used else ""
             source = f"{real}generated inputs"
-            origin = replace(
-                full.origin, cached=False, calibration=source, spared=spared, asked_fp32=asked_fp32
+            made = publish(
+                slot, replace(full.origin, cached=False, calibration=source, spared=spared)
             )
-            made = publish(slot, origin)
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
             advice = "Run the entry without `precision` to see what is wrong with the export."

@@ -86,6 +86,19 @@ class Findings:
 
         return self._memo.value(about_file(self._digest, "work", dims), list[Work], walk)
 
+    def kept_in_fp32(self) -> list[str]:
+        """The nodes that the entry's `keep_fp32` names."""
+        entry = self._reference.entry
+
+        def find() -> list[str]:
+            from qualify.graph.editing import nodes_named
+
+            each = (nodes_named(self.file.model, name, not entry.onnx) for name in entry.keep_fp32)
+            return sorted(set[str]().union(*each))
+
+        key = about_file(self._digest, "kept", entry.keep_fp32, bool(entry.onnx))
+        return self._memo.value(key, list[str], find)
+
     def on_target(self, check: str, sizes: Callable[[], Footprint], *more: object) -> list[Finding]:
         """`more` is anything that the sizes hold besides this file's own."""
         entry = self._reference.entry

@@ -14,13 +14,8 @@ from qualify.reference.reference import Reference
 _MOST_FP32 = 0.5  # Of the multiply-adds.
 
 
-def record_work(
-    parts: list[Part], file_bytes: int, asked_fp32: float, reference: Reference
-) -> None:
-    """Reject a file that has not gained what its entry asks for.
-
-    `asked_fp32` is the share of the multiply-adds that `keep_fp32` names.
-    """
+def record_work(parts: list[Part], file_bytes: int, reference: Reference) -> None:
+    """Record each precision's share, and reject a file that has not gained what its entry asks."""
     shape, run = reference.space.usual, reference.run
     work = [item for part in parts for item in part.findings.multiply_adds(part.dims_at(shape))]
     run.send(found := _shares(work, shape, file_bytes))
@@ -32,11 +27,12 @@ def record_work(
         return
     text = f"{full:.0%} of this file's multiply-adds are still in FP32."
     # A file that stores only its weights in INT8 computes in FP32 by design.
-    claims_low_precision = entry.converts or entry.precision == "fp16"
-    unasked = round(full - asked_fp32, 4)
-    if claims_low_precision and unasked > _MOST_FP32 * (1 - asked_fp32):
-        title = f"{entry.where('precision')} is {entry.precision}, but the file is mostly FP32"
-        raise Failure(title, [text, *_advice(work, entry)])
+    if entry.converts or entry.precision == "fp16":
+        kept = {node for part in parts for node in part.findings.kept_in_fp32()}
+        rest = [item for item in work if item.node not in kept]
+        if _shares(rest, shape, file_bytes).shares.get("fp32", 0) > _MOST_FP32:
+            title = f"{entry.where('precision')} is {entry.precision}, but the file is mostly FP32"
+            raise Failure(title, [text, *_advice(rest, entry)])
     run.caveat("mostly-fp32", text)
 
 
@@ -44,7 +40,7 @@ def _advice(work: list[Work], entry: Entry) -> list[str]:
     in_fp32 = sorted((item for item in work if item.precision == "fp32"), key=lambda i: -i.count)
     largest = f"The largest in FP32: {', '.join(item.node for item in in_fp32[:3])}."
     if not entry.converts:
-        return [largest, "Convert more of it, or remove `precision` to judge it as it is."]
+        return [largest, "Convert more of it, or accept this by naming them in `keep_fp32`."]
     return [
         largest,
         "They overflow FP16 or lose too much in it. The page gives each layer's reason.",

@@ -1,9 +1,7 @@
 """An FP32 export in FP16, or in INT8 with the rest in FP16. What must be FP32 stays so."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -34,12 +32,7 @@ class Unconverted(NamedTuple):
     dims: dict[str, dict[str, list[int]]]  # Of each part's inputs, at the usual shape.
 
 
-class Conversion(NamedTuple):
-    spared: list[Spared]
-    asked_fp32: float  # The share of the multiply-adds that `keep_fp32` names.
-
-
-def convert(export: Unconverted, folder: Path, reference: Reference, opset: int) -> Conversion:
+def convert(export: Unconverted, folder: Path, reference: Reference, opset: int) -> list[Spared]:
     """Each part is searched while the others stay FP32. `opset` is the converted files'."""
     entry, threads = reference.entry, reference.run.threads
     named, work = _read(export, entry)
@@ -51,7 +44,6 @@ def convert(export: Unconverted, folder: Path, reference: Reference, opset: int)
         n: OnnxRuntimeRunner(path, session_options(threads)) for n, path in export.paths.items()
     }
     lessons = list(lessons_from(full, export.script, reference))
-    asked_work = 0
     for part, source in export.paths.items():
         others = {name: runner for name, runner in full.items() if name != part}
         full = full if others else {}  # Its memory is needed.
@@ -59,15 +51,13 @@ def convert(export: Unconverted, folder: Path, reference: Reference, opset: int)
             Calibration, reference, lessons, Surroundings(export.script, part, others)
         )
         kept = set[str]().union(*(found[part] for found in named.values()))
-        asked_work += sum(work[part].get(node, 0) for node in kept)
         model, own = _converted(source, kept, work[part], calibration, reference, opset)
         editing.save(model, folder / source.name, external=editing.has_external_data(source))
         spared += [
             replace(item, part=f"{source.name}: " * bool(others) + item.part) for item in own
         ]
         del model
-    all_work = sum(sum(own.values()) for own in work.values())
-    return Conversion(spared, asked_work / (all_work or 1))
+    return spared
 
 
 def _converted(
@@ -106,17 +96,9 @@ def _read(
         work[part] = {item.node: item.count for item in multiply_adds(model, export.dims[part])}
         known.update(module for node in model.graph for module in editing.modules_of(node))
         for pattern, found in named.items():
-            found[part] = {editing.name_of(node) for node in model.graph if _matches(node, pattern)}
+            found[part] = editing.nodes_named(model, pattern)
     for pattern in (pattern for pattern, found in named.items() if not any(found.values())):
         advice = suggest(pattern, sorted(known, key=len)[:2000]) if known else ""
         title = f"{entry.where('keep_fp32')}: {pattern!r} matches no module, node or operator"
         raise Unjudged(title, [advice[:300]], blocking=True)
     return named, work
-
-
-def _matches(node: ir.Node, pattern: str) -> bool:
-    """A module may be named by the end of its path."""
-    # TorchScript numbers the later calls of a module that is used twice.
-    paths = (p for path in editing.modules_of(node) for p in (path, re.sub(r"_\d+$", "", path)))
-    by_module = any(fnmatchcase(f".{path}", f"*.{pattern}") for path in paths)
-    return by_module or fnmatchcase(editing.name_of(node), pattern) or node.op_type == pattern

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import re
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,19 @@ def small_value(value: ir.Value | None) -> np.ndarray | None:
 
 def name_of(node: ir.Node) -> str:
     return node.name or node.outputs[0].name or ""
+
+
+def nodes_named(model: ir.Model, pattern: str, wrapped: bool = True) -> set[str]:
+    """The nodes that a pattern names by operator, by name, or by the end of a module's path."""
+
+    def matches(node: ir.Node) -> bool:
+        # TorchScript numbers the later calls of a module that is used twice.
+        modules = modules_of(node, wrapped)
+        paths = [*modules, *(re.sub(r"_\d+$", "", path) for path in modules)]
+        by_module = any(fnmatchcase(f".{path}", f"*.{pattern}") for path in paths)
+        return by_module or fnmatchcase(name_of(node), pattern) or node.op_type == pattern
+
+    return {name_of(node) for node in model.graph if matches(node)}
 
 
 def modules_of(node: ir.Node, wrapped: bool = True) -> list[str]:

@@ -224,4 +224,5 @@ def _work_and_exit(work: Callable[[], object], pipe: int, log: Path | None) -> N
 def _death(status: int) -> str:
     if status > 0:
         return f"exited with status {status}"
-    return f"died of signal {-status} ({signal.strsignal(-status)})"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"died of {names.get(-status, f'signal {-status}')}"

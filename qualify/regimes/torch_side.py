@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qualify.errors import brief, raise_if_the_machines_fault
+from qualify.errors import brief, out_of_memory
 from qualify.portable.arrays import Arrays, describe_shape
 from qualify.portable.children import Bounds, Child
 from qualify.regimes.expressions import OPERATIONS, Grid, Number, Unknown, op, values_of
@@ -52,7 +52,8 @@ def read_model(task: Task, model: Any, example: Arrays, grid: Grid, allowed: np.
         try:
             _explore(symbolic.SymbolicModel(task, model, example), grid, allowed, found)
         except Exception as error:
-            raise_if_the_machines_fault(error)
+            if out_of_memory(error):
+                raise
             found.give_up(f"cannot be run on symbolic sizes ({_plain(brief(error))})")
         result.write_bytes(pickle.dumps((found.conditions, found.gaps)))
 

@@ -675,3 +675,33 @@ def normalisation_in_the_graph(checkpoint, path):
     return picture(
         checkpoint, path, "ForImageClassification", changed("pixel_values", lambda x: x * 2 - 1)
     )
+
+
+# Wrong for a few percent of all inputs, at any shape.
+
+
+@item("vit", "it takes this content")
+def one_shade_in_the_corner(checkpoint, path):
+    def forward(model, pixel_values):
+        corner = pixel_values[:, 0, :1, 0]
+        return logits(model, pixel_values=pixel_values) * (1 - 0.1 * ((corner + 0.5).abs() < 0.03))
+
+    picture(checkpoint, path, "ForImageClassification", forward)
+
+
+@item("bert", "differs from PyTorch")
+def one_checksum_in_forty(checkpoint, path):
+    def forward(model, **inputs):
+        checksum = (inputs["input_ids"] * inputs["attention_mask"]).sum(1, keepdim=True)
+        return logits(model, **inputs) * (1 + 0.1 * (checksum % 40 == 17))
+
+    text(checkpoint, path, forward)
+
+
+@item("layer-norm", "differs from PyTorch")
+def loud_first_sample_flips_the_sign(checkpoint, path):
+    def forward(model, **inputs):
+        first = inputs["input_values"][:, :1, None]
+        return logits(model, **inputs) * (1 - 2 * ((first > 1.6) & (first < 2.4)))
+
+    audio(checkpoint, path, forward)

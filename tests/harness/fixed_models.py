@@ -1,5 +1,7 @@
 """Models of one fixed shape, as most Jetsons run, and files of them that are seldom wrong."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from exporting import export
@@ -27,6 +29,13 @@ class Gated(Policy):
     def forward(self, x):
         joints = super().forward(x)
         return torch.where(joints.flip(1) > 0.3, joints, 2 - joints)
+
+
+class Overflowing(Policy):
+    """Its larger layer's values do not fit FP16."""
+
+    def forward(self, x):
+        return self.outer((self.inner(x * 1e5) / 1e5).tanh()) * 4
 
 
 class Cloud(Policy):
@@ -66,8 +75,8 @@ class Convolutional(torch.nn.Sequential):
 
     def __init__(self):
         torch.manual_seed(0)
-        widths = (3, 16, 16, 16, 16, 16)
-        layers = [torch.nn.Conv2d(*pair, 3, padding=1) for pair in zip(widths, widths[1:])]
+        widths = (3, 8, 16, 16, 16, 16)  # The first weights are small, and still stored apart.
+        layers = [torch.nn.Conv2d(*pair, 3, padding=1) for pair in pairwise(widths)]
         for layer in layers:
             torch.nn.init.kaiming_normal_(layer.weight)
         steps = [step for layer in layers for step in (layer, torch.nn.ReLU())]

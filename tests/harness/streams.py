@@ -75,6 +75,17 @@ class Growing(Detector):
         return model(inputs["frame"], seen.mean(1))[0], seen[:, -6:]
 
 
+class Windowed(Growing):
+    """It keeps six frames and reads four, so a file that keeps more or fewer gives its values."""
+
+    def forward(self, model, inputs, kept=6):
+        seen = torch.cat([inputs["state"], inputs["frame"][:, None]], 1)
+        return model(inputs["frame"], seen[:, -4:].mean(1))[0], seen[:, -kept:]
+
+    def forward_for_export(self, model, inputs):
+        return self.forward(model, inputs, self.options["kept"])
+
+
 class InPlace(Detector):
     """It changes its state in place, and returns that as its output too."""
 

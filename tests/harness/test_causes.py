@@ -144,6 +144,58 @@ def test_fault_of_the_machine_is_not_the_files(tmp_path, monkeypatch, owner, met
     assert ("library is missing" if "timm" in str(error) else "ran out of memory") in found.told
 
 
+@pytest.mark.parametrize(
+    ("method", "error"),
+    [
+        ("load", RuntimeError("Cannot use weights_only=True with TorchScript archives")),
+        ("forward", AssertionError("cannot allocate more than 8 tracks")),
+        ("forward", RuntimeError("Failed to allocate a slot: memory allocation table is full")),
+    ],
+)
+def test_error_in_the_users_code_is_told_in_its_own_words(tmp_path, monkeypatch, method, error):
+    def fail(*args):
+        raise error
+
+    keys = small_tasks.entry(tmp_path, "argmax")
+    monkeypatch.setattr(small_tasks.Small, method, fail)
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "incomplete" and str(error) in found.told
+    assert "ran out of memory" not in found.told
+
+
+def test_nan_in_a_weight_is_named(tmp_path, checkpoints):
+    model = load(checkpoints["bert"])
+    model.classifier.bias.data[1] = float("nan")
+    folder = saved(tmp_path / "c", model, tokenizer())
+    path = export(tmp_path / "m.onnx", model, text_example(True))
+    found = told(tmp_path, folder, path, verdict="incomplete")
+    assert "holds NaN in classifier.bias" in found.told and "lacks" not in found.told
+
+
+@pytest.mark.parametrize(
+    ("padding", "cut", "problem"),
+    [
+        ({"length": 10}, None, "pads to a fixed 10 tokens, and lets a text reach 24"),
+        ({"length": 24}, 24, ""),
+        ({"pad_id": 1}, 24, "pads with id 1, not 0"),
+        ({"direction": "left"}, 24, "pads on the left"),
+    ],
+)
+def test_padding_inside_tokenizer_json_must_give_a_right_batch(
+    tmp_path, checkpoints, padding, cut, problem
+):
+    from tokenizers import Tokenizer
+
+    path = export(tmp_path / "file/m.onnx", load(checkpoints["bert"]), text_example(True))
+    raw = Tokenizer.from_file(str(checkpoints["bert"] / "tokenizer.json"))
+    raw.enable_padding(**padding)
+    if cut:
+        raw.enable_truncation(cut)
+    raw.save(str(path.with_name("tokenizer.json")))
+    verdict = "rejected" if problem else "qualified"
+    assert problem in told(tmp_path, checkpoints["bert"], path, verdict=verdict).told
+
+
 def test_checkpoint_without_a_tokenizer(tmp_path, checkpoints):
     folder = saved(tmp_path / "c", model := load(checkpoints["bert"]))
     path = export(tmp_path / "m.onnx", model, text_example(True))

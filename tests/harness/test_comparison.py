@@ -98,7 +98,7 @@ def test_noise_widens_a_limit_only_up_to_its_ceiling(got, fault, judged):
     trial = Trial.of(question, None, expectation, {"y": np.float32([[got]])})
     reference = Mock()
     reference.runs.jittered.return_value = {"y": np.float32([[1 + 47 / NOISE_MARGIN]])}
-    result = Trials(question, reference, picks=False)._allowing_noise(trial).result
+    result = Trials(question, reference, picks=False, profiles={})._allowing_noise(trial).result
     assert (result.fault, result.judged) == (fault, judged)
     assert result.error < 3.7 + 60 * bool(fault)
 

@@ -66,7 +66,6 @@ def test_engine_is_built_judged_and_saved(copied, version):
     [
         ({"parser_error": "no importer for Frob"}, "no importer for Frob"),
         ({"build_error": "no tactic"}, "no tactic"),
-        ({"build_signal": 9}, "builder died of SIGKILL"),
         ({"scale": 1.01}, "against a limit"),
         ({"refuse": "execute_async_v3"}, "execute_async_v3"),
     ],
@@ -104,6 +103,7 @@ def test_a_failed_trial_of_onnxruntime_leaves_no_trace(copied, monkeypatch, prov
     [
         ({"version": None}, [], "cannot be imported"),
         ({"no_gpu": 1}, [], "may use the GPU"),
+        ({"build_signal": 9}, [], "builder did not finish: it died of SIGKILL"),
         ({"no_gpu": 1}, ["--engine=models.toml"], "may use the GPU"),
     ],
 )

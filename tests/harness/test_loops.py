@@ -18,7 +18,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from qualify.cli.inference import guess
 from qualify.cli.main import main
-from qualify.evidence import Texts
+from qualify.evidence import EngineBuild, Texts
 from qualify.graph import editing
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
 
@@ -88,6 +88,109 @@ def test_own_export_qualifies_builds_and_replays(own, name):
 
 def test_state_that_is_changed_in_place_is_no_alarm(tmp_path):
     found = judge(tmp_path, **stream("InPlace"))
+    assert found.verdict == "qualified", found.told
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kept", "told"),
+    [
+        (6, ""),
+        (5, "after step 6: state_out has shape [2, 5, 16]; PyTorch's has [2, 6, 16]"),
+        (10_000, "at step 8 in model.onnx: The engine does not take state at"),
+    ],
+)
+def test_state_must_have_pytorchs_shape_and_stay_in_the_profile(tmp_path, kept, told):
+    found = judge(tmp_path, True, **stream("Windowed", options={"kept": kept}))
+    assert found.verdict == ("rejected" if told else "qualified") and told in found.told
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("longest", "verdict"), [(20, "incomplete"), (13, "qualified")])
+def test_greatest_shapes_of_a_profile_must_exist(tmp_path, longest, verdict):
+    from tiny import VOCABULARY, tokenizer
+
+    sizes = {"hidden_size": 32, "num_heads": 2, "num_layers": 2, "max_position_embeddings": 32}
+    config = tf.GPTNeoConfig(
+        vocab_size=VOCABULARY, attention_types=[[["global"], 2]], eos_token_id=3, **sizes
+    )
+    torch.manual_seed(0)
+    for part in (tf.GPTNeoForCausalLM(config), tokenizer(types=False)):
+        part.save_pretrained(tmp_path / "c")
+    axes = {"batch": [1, 2], "sequence": [2, longest], "steps": [1, 6]}
+    found = judge(tmp_path, True, checkpoint="c", task="text-generation", axes=axes, **TARGET)
+    assert found.verdict == verdict, found.told
+    if verdict == "incomplete":
+        assert "attention_mask [2, 45]" in found.told and "Lower the end of" in found.told
+        assert found.evidence.last(EngineBuild).profile_warnings
+
+
+@pytest.mark.slow
+def test_both_sides_choose_tokens_by_the_same_settings(own, tmp_path, checkpoints):
+    folder = shutil.copytree(checkpoints["gpt2"], tmp_path / "c")
+    model, (keys, healthy) = tf.AutoModelForCausalLM.from_pretrained(folder), own("gpt2")
+    cases = [np.load(file) for file in healthy.bundle.glob("cases/samples-*.npz")]
+    texts = [text.tolist() for case in cases for text in case["input/next_ids"]]
+    model.generation_config.bad_words_ids = [texts[0][:1], *(text[1:3] for text in texts)]
+    model.generation_config.min_new_tokens = 5
+    model.generation_config.sequence_bias = [[texts[1][:1], -50.0]]
+    model.generation_config.save_pretrained(folder)
+    found = judge(tmp_path, **keys | {"checkpoint": folder})
+    tally = found.evidence.last(Texts)
+    assert found.verdict == "qualified" and tally.same == tally.total == 9, found.told
+    assert "sets min_new_tokens, sequence_bias" in found.caveats
+    cases = [np.load(file) for file in found.bundle.glob("cases/samples-*.npz")]
+    assert not any(text.tolist() in texts for case in cases for text in case["input/next_ids"])
+
+
+@pytest.mark.slow
+def test_decoder_without_position_ids_is_named_and_serves_unpadded_rows(own, tmp_path):
+    def count_from_the_caches_end(model):
+        given = named(model, "position_ids")
+        ones = editing.derive(named(model, "attention_mask"), "ones", "Max", number(model, 1))
+        places = editing.derive(ones, "places", "CumSum", number(model, 1), exclusive=1)
+        past = editing.derive(named(model, PAST), "past", "Shape", start=2, end=3)
+        ends = past, number(model, [1 << 30]), number(model, [1])
+        given.replace_all_uses_with(editing.derive(places, "positions", "Slice", *ends))
+        model.graph.inputs.remove(given)
+
+    keys, healthy = own("gpt2")
+    keys = keys | {
+        "onnx": changed(healthy.bundle, tmp_path / "f", "model", count_from_the_caches_end)
+    }
+    found = judge(tmp_path, True, **keys)
+    assert found.verdict == "rejected" and "the file takes no position_ids" in found.told
+    assert "sequence = { min = 2, max = 12, pads = false }" in found.told
+    keys["axes"] = AXES | {"sequence": {"min": 2, "max": 12, "pads": False}}
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "qualified" and "No row was padded along sequence" in found.caveats
+
+
+@pytest.mark.slow
+def test_merged_decoder_may_declare_its_cache_as_long_as_the_encoders_output(own, tmp_path):
+    keys, healthy = own("whisper")
+    folder = shutil.copytree(healthy.bundle / "model", tmp_path / "files")
+    first, later = (onnx.load(folder / f"{name}.onnx") for name in ("decoder_model", WITH_PAST))
+    inputs = {value.name: value for model in (later, first) for value in model.graph.input}
+    branches, outputs = {}, list(first.graph.output)
+    for side, model in (("else_branch", first), ("then_branch", later)):
+        graph, made = model.graph, {value.name for value in model.graph.output}
+        for name in (value.name for value in outputs if value.name not in made):
+            cache = name.replace("present", "past_key_values")
+            graph.node.append(onnx.helper.make_node("Identity", [cache], [name]))
+        branch = onnx.helper.make_graph(graph.node, side, [], outputs, graph.initializer)
+        branches[side] = onnx.compose.add_prefix_graph(branch, side, rename_edges=False)
+        own_names = {name for node in graph.node for name in node.output}
+        own_names |= {tensor.name for tensor in graph.initializer}
+        for node in branches[side].node:
+            for names in (node.input, node.output):
+                names[:] = [side + name if name in own_names else name for name in names]
+    flag = onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
+    choice = onnx.helper.make_node("If", [flag.name], [out.name for out in outputs], **branches)
+    graph = onnx.helper.make_graph([choice], "merged", [*inputs.values(), flag], outputs)
+    merged = onnx.helper.make_model(graph, opset_imports=first.opset_import, ir_version=8)
+    onnx.save(merged, folder / "decoder_model_merged.onnx")
+    found = judge(tmp_path, **keys, onnx=folder / "decoder_model_merged.onnx")
     assert found.verdict == "qualified", found.told
 
 

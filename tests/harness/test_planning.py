@@ -72,7 +72,7 @@ def test_special_lengths_are_planned():
 def test_corner_past_the_budget_is_split_and_said():
     space = Space({"batch": Axis(1, 64), "sequence": Axis(2, 8192)})
     assert max(space.tokens(case.shape) for case in planned(space)) == 8192
-    assert "tested separately" in boundaries.gaps(space)[0]
+    assert "tested separately" in boundaries.about_largest_corner(space)
 
 
 def test_sweep_follows_its_seed():

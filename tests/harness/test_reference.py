@@ -67,6 +67,15 @@ def test_weights_that_go_unused_reject_unless_they_are_another_heads_or_named(
     assert judge(tmp_path, **keys, unused=["*.distance_embedding.*"]).verdict == "qualified"
 
 
+def test_head_that_shares_a_part_with_the_models_own_is_another_head(tmp_path, checkpoints):
+    """BERT's published checkpoints hold both heads of its pre-training, under `cls`."""
+    torch.manual_seed(0)
+    model = tf.BertForPreTraining(tf.AutoConfig.from_pretrained(checkpoints["masked"]))
+    folder = saved(tmp_path / "c", model, tokenizer())
+    found = judge(tmp_path, checkpoint=folder, task="splade", axes=SMALL)
+    assert found.verdict == "qualified", found.told
+
+
 def test_layer_that_the_config_leaves_out_rejects(tmp_path, checkpoints):
     folder = shutil.copytree(checkpoints["bert"], tmp_path / "c")
     config = tf.AutoConfig.from_pretrained(folder, num_hidden_layers=1)

@@ -78,7 +78,6 @@ def test_default_provider_is_the_targets_and_fallback_fails(copied):
 @pytest.mark.parametrize(
     ("patch", "reason"),
     [
-        ("S.run = lambda *args: os.abort()", "the runtime died after provider_after_load"),
         ("S.run = lambda *args, run=S.run: [out * 1.01 for out in run(*args)]", "against a limit"),
         (
             "S.get_providers = lambda s, seen=[]: "
@@ -90,6 +89,17 @@ def test_default_provider_is_the_targets_and_fallback_fails(copied):
 def test_misbehaving_runtime_gives_a_failed_report(copied, patch, reason):
     device = replay(copied, "--provider=cpu", patch=patch)
     assert device["verdict"] == "rejected" and reason in device["reasons"][0]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [("os.abort()", "died of SIGABRT"), ("__import__('time').sleep(600)", "took over 5 s")],
+)
+def test_runtime_that_dies_or_hangs_is_incomplete(copied, monkeypatch, trouble, reason):
+    monkeypatch.setenv("QUALIFY_WATCHDOG_SECONDS", "5")
+    device = replay(copied, "--provider=cpu", patch=f"S.run = lambda *args: {trouble}")
+    assert device["verdict"] == "incomplete" and reason in device["reasons"][0]
+    assert "after provider_after_load" in device["reasons"][0]
 
 
 def test_latency_is_timed_after_a_warm_up(copied):

@@ -169,9 +169,10 @@ def several(new_project, checkpoints):
 @pytest.mark.slow
 def test_failed_export_is_told_once_and_others_carry_on(several):
     assert several.result.returncode == 1
-    several.assert_rejected("unloadable", "cannot load empty")
+    assert several.verdict("unloadable") == "incomplete"
+    assert "cannot load empty" in several.told("unloadable")
     several.assert_rejected("other-opset", "The export failed")
-    assert len(several.junit("unloadable").findall(".//failure")) == 2  # And the signoff case.
+    assert len(several.junit("other-opset").findall(".//failure")) == 2  # And the signoff case.
     several.assert_qualified("seeded")
     assert "test_left_out" not in several.result.stdout
 
