@@ -52,6 +52,14 @@ def test_every_key_option_and_task_is_documented():
         assert [name for name in names if f"`{name}" not in (DOCS / f"{page}.md").read_text()] == []
 
 
+def test_make_models_runs_every_checkpoint_that_the_manual_says_has_been_run():
+    section = (DOCS / "tasks.md").read_text().partition("## Checkpoints that have been run")[2]
+    files = ("models.toml", "tests/checkpoints.toml", "Makefile")
+    run = "".join((REPOSITORY / name).read_text() for name in files)
+    named = set(re.findall(r"`([\w-]+/[\w.-]+)`", section)) - {"onnx/model.onnx"}
+    assert len(named) > 20 and [name for name in named if name not in run] == []
+
+
 def test_every_caveat_has_an_entry_and_no_entry_is_left_over():
     source = "".join(file.read_text() for file in REPOSITORY.glob("qualify/**/*.py"))
     used = re.findall(r'(?:[Cc]aveat\(\s*(?:report,\s*)?|yield )"([a-z0-9-]+)",', source)
