@@ -109,14 +109,12 @@ class Trials:
 
     def without_ties(self, batch: Batch, expectation: Expectation) -> Expectation:
         """For another runtime, which may break ties in yet another way."""
-        undecided = self._at_thresholds(batch)
-        for name, mask in self._runs.undecided(batch, self._tie).items() if self._picks else ():
-            undecided[name] = mask | undecided.get(name, False)
-        left = {
-            name: expectation.valid[name] & ~mask
-            for name, mask in undecided.items()
-            if mask.shape == expectation.outputs[name].shape
-        }
+        at_picks = self._runs.undecided(batch, self._tie) if self._picks else {}
+        left: Arrays = {}
+        for name, mask in (*self._at_thresholds(batch).items(), *at_picks.items()):
+            # After suppression, a tie that goes the other way may change an output's length.
+            if mask.shape == expectation.outputs[name].shape:
+                left[name] = left.get(name, expectation.valid[name]) & ~mask
         valid = expectation.valid | left
         return (
             replace(expectation, valid=valid)

@@ -173,7 +173,8 @@ class Causes:
         """Whether a decoder that pads on the left has no way to learn where each row starts."""
         facts, padded = self.facts, self.trial.batch.padded_left
         takes = self.bench.candidate.signature.binding.inputs
-        if padded and "position_ids" in facts.calls[-1].inputs and "position_ids" not in takes:
+        lacks = "position_ids" in facts.calls[-1].inputs and "position_ids" not in takes
+        if facts.decoding and padded and lacks:
             axis = facts.space.axes[padded[0]]
             never = {padded[0]: {"min": axis.low, "max": axis.high, "pads": False}}
             yield (

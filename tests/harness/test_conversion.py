@@ -51,8 +51,10 @@ def test_layer_that_would_overflow_is_kept_in_fp32(root):
 @pytest.mark.parametrize(("precision", "size"), [("fp16", 1000), ("int8", 200)])
 def test_layer_that_loses_most_is_spared(root, precision, size):
     found = judge(root, **flawed({"cancelling": size}), precision=precision)
-    assert "moves the outputs" in outcome(found)[1]["/model/outer/MatMul"]
-    assert outcome(found)[0][precision] == 0.2
+    (spared,) = found.evidence.last(FileUnderTest).origin.spared
+    assert spared.part == "/model/outer/MatMul" and "moves the outputs" in spared.why
+    assert found.evidence.last(WorkShares).shares[precision] == 0.2
+    assert found.verdict == "rejected" and "mostly FP32" in found.told  # It holds most of the work.
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Nothing short of a whole, real pass leaves `qualified`, and the next run recovers."""
 
+import contextlib
 import os
 import resource
 import shlex
@@ -173,12 +174,15 @@ def test_signal_during_a_test(copied, workers, number):
 def test_killed_during_export(copied, own_cache, workers):
     with copied.start("pytest", workers) as process:
         family = psutil.Process(process.pid)
-        wait_for(lambda: any(own_cache.glob("export-*/partial/log")) and family.children())
+
+        def exporters():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                children = family.children(recursive=True)
+                return [own for own in children if "qualify.candidate.exporters" in own.cmdline()]
+
+        wait_for(exporters)
         time.sleep(1)
-        children = family.children(recursive=True)
-        exporter = next(
-            child for child in children if "qualify.candidate.exporters" in child.cmdline()
-        )
+        (exporter,), children = exporters(), family.children(recursive=True)
         for victim in {family, *children} - {exporter}:
             victim.kill()
     wait_for(lambda: not exporter.is_running() or exporter.status() == psutil.STATUS_ZOMBIE)
