@@ -21,6 +21,7 @@ from qualify.errors import MISMATCH, Unjudged, assert_none
 from qualify.evidence import BundleFile, Caveat
 from qualify.handoff.interface import interface
 from qualify.handoff.known_answer import known_answer, known_case
+from qualify.handoff.recipe import recipe_of
 from qualify.portable.files import INTERFACE
 from qualify.portable.judge.predictions import predictions
 from qualify.portable.judge.result import DRAWN, Result
@@ -164,14 +165,14 @@ class Export:
         reference, candidate = self._bench.reference, self._bench.candidate
         case, files = known_case(reference)
         (result := self.compare(case)).assert_parity()
-        first = next(iter(candidate.parts.values())).graph.inputs
-        answer, tensors = known_answer(
-            reference, result._trial, {n: v.dtype for n, v in first.items()}
-        )
-        described = interface(reference, candidate) | {
+        recipe = recipe_of(reference, candidate.artifact)
+        if recipe.problem:
+            reference.run.caveat("no-recipe", recipe.note)
+        answer, tensors = known_answer(self._bench, result._trial)
+        described = interface(reference, candidate, recipe) | {
             "known_answer": {"input": next(iter(files), None)} | answer
         }
-        files |= tensors | {INTERFACE: json.dumps(described, indent=1).encode()}
+        files |= tensors | recipe.files | {INTERFACE: json.dumps(described, indent=1).encode()}
         for name, blob in files.items():
             reference.run.send(BundleFile(name), blob)
 

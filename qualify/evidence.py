@@ -229,6 +229,7 @@ class Answers:
     rows: list[Answer]
     marks: dict[str, dict[str, list[Any]]]  # Metric -> sample -> its label's hash, the file's mark.
     labels: dict[str, Any]  # Of the samples that the bundle may hold.
+    normaliser: dict[str, Any] | None = None  # The settings of Whisper's, if texts went through it.
 
 
 @dataclass(frozen=True)
@@ -276,7 +277,7 @@ class WorkShares:
 class Box:
     corners: list[float]  # As shares of the picture's sides.
     label: str
-    score: float
+    score: float | None  # A label has none.
 
 
 @dataclass(frozen=True)
@@ -297,6 +298,23 @@ class ShownRow:
     picture: str = ""  # A data URI.
     size: tuple[int, int] = (0, 0)
     sides: list[Overlay] = field(default_factory=list)  # PyTorch's and the file's, if they differ.
+
+
+@dataclass(frozen=True)
+class ShownLabel:
+    """One sample with its label, in words or drawn on its picture."""
+
+    text: str
+    label: str = ""
+    picture: str = ""  # A data URI.
+    size: tuple[int, int] = (0, 0)
+    overlay: Overlay | None = None
+
+
+@dataclass(frozen=True)
+class LabelsRead:
+    summary: str
+    shown: list[ShownLabel]
 
 
 @dataclass(frozen=True)
@@ -340,6 +358,7 @@ Record = (
     AgainstBaseline
     | BundleFile
     | Figures
+    | LabelsRead
     | Answers
     | Caveat
     | ShownRow

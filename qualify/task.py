@@ -166,7 +166,7 @@ class Task:
 
     def box_placement(self, sample: Any) -> Sequence[float] | None:
         """(x scale, y scale, x shift, y shift), which take the model's boxes to the sample's own
-        pixels. By default the picture is taken to have been stretched to fill the input.
+        pixels. A mask is taken as a box from 0 to 1. By default they are measured on `encode`.
         """
         return None
 
@@ -174,8 +174,12 @@ class Task:
         """Private. Where a text's words, or its passage's letters, are among its tokens."""
         return None
 
+    def transcript_normaliser(self) -> dict[str, Any] | None:
+        """Private. The settings of Whisper's normaliser, for a model that is scored with it."""
+        return None
+
     def preprocessing(self) -> dict[str, Any]:
-        """How a caller makes the inputs, as plain data for interface.json."""
+        """How a caller makes the inputs, for interface.json. An array ships as a file."""
         return {}
 
     def known_input(self) -> tuple[str, bytes, Any] | None:

@@ -1,6 +1,7 @@
 """What PyTorch and the file say for each sample."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,12 +9,12 @@ import numpy as np
 
 from qualify.bench import generation
 from qualify.bench.bench import Bench
+from qualify.bench.contexts import context_of
 from qualify.bench.plan import text_length
 from qualify.cache.digest import digest
 from qualify.cache.keys import about_file, own_code
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case, case_id
-from qualify.config.annotations import size_of_picture
 from qualify.config.samples import Sample
 from qualify.errors import Failure, raise_if_the_machines_fault
 from qualify.portable import answers
@@ -23,6 +24,10 @@ from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.samples import encoded
 
 _CACHED_TOGETHER = 512
+_STRETCHED = (
+    "How `encode` places a picture could not be measured, so it was taken to be stretched to fill "
+    "the input. If it is cropped or padded, define `box_placement`."
+)
 
 
 class Said(NamedTuple):
@@ -38,40 +43,20 @@ def kind_of(bench: Bench) -> str:
 def contexts(bench: Bench, samples: Sequence[Sample]) -> list[Any]:
     """What it takes to put each sample's outputs in the terms of its label."""
     reference, kind = bench.reference, kind_of(bench)
-
-    def of(sample: Sample) -> Any:
-        truth, task = sample.truth, reference.model.task
-        if not truth or truth.kind != kind:
-            return None
-        if kind == "objects":
-            return {
-                "placement": [*map(float, task.box_placement(sample.value) or _resized(sample))]
-            }
-        if kind == "mask":
-            return {"size": size_of_picture(sample.value)}
-        found = task.token_places(sample.value, truth.words)
-        return found and found | {"may_abstain": truth.may_abstain or reference.samples.may_abstain}
-
-    def _resized(sample: Sample) -> list[float]:
-        """For a picture that was stretched to fill the input."""
-        height, width = size_of_picture(sample.value)
-        decision: Any = next(iter(bench.rules.values())).decider
-        boxes = reference.facts.outputs[decision.reads[0]]
-        if boxes.sizes.typical <= 2 and not reference.facts.loop:  # They are shares of its sides.
-            return [width, height, 0, 0]
-        dims = next(iter(encoded(reference.model, [sample]).inputs.values())).shape
-        rows, columns = dims[1:3] if dims[-1] in (1, 3) else dims[-2:]
-        return [width / columns, height / rows, 0, 0]
-
     if not any(sample.truth for sample in samples):
         return [None] * len(samples)
     key = ["contexts", _identity(samples), reference.samples.may_abstain, own_code("bench")]
-    return reference.memo.value(key, list[Any], lambda: list(map(of, samples)))
+    found = reference.memo.value(
+        key, list[Any], lambda: [context_of(bench, kind, sample) for sample in samples]
+    )
+    if any(own and own.get("is_assumed") for own in found):
+        reference.run.caveat("labels", _STRETCHED)
+    return found
 
 
 def _identity(samples: Sequence[Sample]) -> list[str]:
     """Of their inputs, and of all about their labels that can change an answer."""
-    truths = [(s.label is None, s.truth and (s.truth.kind, s.truth.words)) for s in samples]
+    truths = [(s.label is None, s.truth and replace(s.truth, value=None)) for s in samples]
     return [case_id(Case(inputs=[sample.value for sample in samples])), digest(repr(truths))]
 
 

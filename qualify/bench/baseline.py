@@ -48,6 +48,8 @@ def assert_keeps(bench: Bench, marking: Marking, bundle: Path, margin: float | N
                 old = _release(bundle)
                 if name == "accuracy":
                     found = _accuracies(bench, marking.labelled, bundle, old)
+                elif metric.kinds == ("text",):
+                    found = _error_rates(metric, marking.labelled, bundle, old)
                 else:
                     found = _figures(metric, name, marking.marks[name], bundle, old)
         except BundleError as error:
@@ -99,9 +101,21 @@ def _figures(metric: Metric, name: str, rows: list[Marked], bundle: Path, old: A
     earlier = (read_answers(bundle, old, "marks") or {}).get(name, {})
     shared = [row for row in rows if earlier.get(row.id, [None])[0] == row.label]
     _require_shared(len(shared), len(rows), len(earlier), bundle)
-    before, now = [earlier[row.id][1] for row in shared], [row.onnx for row in shared]
+    return _paired(metric, [earlier[row.id][1] for row in shared], [row.onnx for row in shared])
+
+
+def _error_rates(metric: Metric, rows: list[Answer], bundle: Path, old: Any) -> _Paired:
+    """Both releases' texts are marked by today's labels, in today's spelling."""
+    earlier = {row["id"]: row["onnx"] for row in read_answers(bundle, old) or ()}
+    shared = [row for row in rows if row.id in earlier]
+    _require_shared(len(shared), len(rows), len(earlier), bundle)
+    before = [metric.mark(row.label, earlier[row.id]) for row in shared]
+    return _paired(metric, before, [metric.mark(row.label, row.onnx) for row in shared])
+
+
+def _paired(metric: Metric, before: list[Any], now: list[Any]) -> _Paired:
     chance = metric.chance_of_fall(before, now)
-    return _Paired(len(shared), metric.figure(before), metric.figure(now), chance, [])
+    return _Paired(len(now), metric.figure(before), metric.figure(now), chance, [])
 
 
 def _accuracies(bench: Bench, rows: list[Answer], bundle: Path, old: Any) -> _Paired:

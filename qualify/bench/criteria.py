@@ -26,7 +26,7 @@ _LOOSER = {
 def criteria(bench: Bench) -> Criteria:
     whole, *graph = (trials.question for trials in bench.trials)
     entry, space, candidate = bench.entry, bench.reference.space, bench.candidate
-    builds = {name: _build(part, entry.engine) for name, part in candidate.parts.items()}
+    builds = {name: build_of(part, entry.engine) for name, part in candidate.parts.items()}
     last = builds.pop(candidate.script.steps[-1].part)
     plan = ReplayPlan(
         candidate.script,
@@ -50,7 +50,7 @@ def criteria(bench: Bench) -> Criteria:
     return Criteria(space.ranges, whole.form.description, plan, graph[0].rules if graph else {})
 
 
-def _build(part: Part, engine: str) -> Build:
+def build_of(part: Part, engine: str) -> Build:
     ranges, outline = part.profile, part.graph
     dynamic = {name: dims for name, dims in ranges.items() if part.signature.is_dynamic(name)}
     return Build(

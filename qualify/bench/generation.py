@@ -54,5 +54,13 @@ def _margin(bench: Bench, case: Case, place: tuple[int, int], ours: int, theirs:
     expected, rule = bench.outcome(case).whole.expectation, bench.rules[LOGITS]
     logits = expected.outputs[LOGITS][place]
     scale = rule.sizes.scales(logits[None, None], (logits == logits)[None, None])[0, 0]
-    margin = abs(float(logits[ours] - logits[theirs]))
-    return margin if margin > expected.limits[LOGITS].tolerance(scale)[ours] else 0.0
+    decoding, (row, step) = bench.reference.facts.decoding, place
+    assert decoding is not None
+    batch = bench.reference.runs.batch(case)
+    # A penalty multiplies, so it needs the offset that was taken off. The file's is near enough.
+    calls = bench.trials[0].question.calls(batch)
+    offset = next(own for own in calls if own.step == step).outputs[LOGITS][row, -1].max()
+    scores = decoding.scores(logits + offset, step, decoding.so_far(batch.inputs, row, step))
+    margin = abs(float(scores[ours] - scores[theirs]))
+    gain = max(decoding.repetition_penalty, 1 / decoding.repetition_penalty)
+    return margin if margin > gain * expected.limits[LOGITS].tolerance(scale)[ours] else 0.0

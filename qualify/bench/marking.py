@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from qualify.bench import answering
+from qualify.bench import answering, labels_read
 from qualify.bench.answering import Said
 from qualify.bench.figures import Marked, figure_of, worst_first
 from qualify.bench.recorder import Recorder
@@ -13,10 +13,11 @@ from qualify.cache.digest import digest
 from qualify.cases.case import case_id, sample_id
 from qualify.config.samples import Sample, every_sample
 from qualify.errors import Unjudged, assert_that
-from qualify.evidence import Answer, Answers, Caveat, Figure, Figures, Record
+from qualify.evidence import Answer, Answers, Caveat, Figure, Figures, LabelsRead, Record
 from qualify.metrics import built_in
 from qualify.metrics._metric import Metric, heading, shown
 from qualify.metrics._own import own_metric
+from qualify.metrics._texts import normalised
 from qualify.portable.judge.constants import LEAST_LABELS
 from qualify.reference.classes import Classes, only_names_folders
 from qualify.reference.labels import Labels
@@ -69,18 +70,30 @@ class Marking:
         for sample in every_sample(entry, task_class(entry).sample_form):
             distinct.setdefault((sample_id(sample.value), sample.labelled_as), sample)
         rows = [known[key[0]]._replace(sample=s) for key, s in distinct.items() if key[0] in known]
-        keys = sorted(
-            k for k in distinct if k[0] not in known and (k[1] or self._kind == "classes")
-        )
+        keys = sorted(k for k, s in distinct.items() if k[0] not in known and self._has_label(s))
         more = answering.said_by_both(self._bench, [distinct[key] for key in keys])
         return rows + [_Row(key[0], distinct[key], *both, False) for key, both in zip(keys, more)]
+
+    def _has_label(self, sample: Sample) -> bool:
+        """An empty cell means no class among several, or no words in a transcript."""
+        is_silent = self._kind in ("text", "") and sample.label == ""
+        return bool(sample.labelled_as) or is_silent or self._kind == "classes"
+
+    @step
+    def _normaliser(self) -> dict[str, Any] | None:
+        reference = self._bench.reference
+        if not (reference.facts.decoding and reference.samples.has_labels):
+            return None
+        return reference.memo.value(
+            "normaliser", dict[str, Any], lambda: reference.model.task.transcript_normaliser() or {}
+        )
 
     @step
     def metrics(self) -> dict[str, Metric]:
         """Those that fit the model's answers, the gated ones first."""
         entry, gates = self._entry, self._entry.gates
         found = {
-            name: metric
+            name: normalised(metric, self._normaliser)
             for name, metric in built_in().items()
             if self._kind in metric.kinds and (not metric.library or find_spec(metric.library))
         }
@@ -95,12 +108,14 @@ class Marking:
         self._marked, rows = rows, sorted(rows, key=lambda row: (row.id, row.sample.labelled_as))
         names = self._names if self._kind == "class" else []
         classes = Classes(self._entry, names, (row.sample.label for row in rows))
+        self._given = any(row.sample.labelled_as for row in rows)
         answers = [self._answer(row, classes) for row in rows]
         self.labelled = [answer for answer in answers if answer and answer.label is not None]
         self._strangers = sorted({str(a.label) for a in self.labelled if names} - {*names})
         marked = self._with_labels(rows, answers)
-        self._given = any(row.sample.labelled_as for row in rows)
         self._bare = len(rows) - len(marked)
+        if marked and self.metrics:
+            self._tell_what_was_read(marked)
         self.marks = {
             name: [row.marked(metric, label) for row, label in marked]
             for name, metric in (self.metrics if marked else {}).items()
@@ -111,9 +126,14 @@ class Marking:
         }
         stored = {n: {m.id: [m.label, m.onnx] for m in own} for n, own in self.marks.items()}
         saved = {row.id: label for row, label in marked if row.saved}
-        self._recorder.send(
-            [Answers([*filter(None, answers)], stored, saved), *self._records(classes)]
-        )
+        kept = Answers([*filter(None, answers)], stored, saved, self._normaliser)
+        self._recorder.send([kept, *self._records(classes)])
+
+    def _tell_what_was_read(self, marked: list[tuple[_Row, Any]]) -> None:
+        line = labels_read.summary(self._kind, [label for _, label in marked], self._names)
+        self._bench.reference.run.progress(f"labels: {line}")
+        saved = [(row.sample, label) for row, label in marked if row.saved]
+        self._recorder.send([LabelsRead(line, labels_read.shown(self._kind, saved))])
 
     def _with_labels(
         self, rows: list[_Row], answers: list[Answer | None]
@@ -131,9 +151,8 @@ class Marking:
         labels = Labels(self._entry, checkpoint, self._kind, self._names, samples)
         found = [None if row.onnx.answer is None else labels.of(row.sample) for row in rows]
         for row, label in zip(rows, found) if self._kind in ("numbers", "tags") else ():
-            if label is not None and len(label) != len(row.onnx.answer):
-                sizes = f"{len(label)} values, and the model gives {len(row.onnx.answer)}"
-                raise labels.misfit(row.sample, f"has a label of {sizes}. Mend it.")
+            if label is not None:
+                labels.require_length(row.sample, label, len(row.onnx.answer))
         return found
 
     def _answer(self, row: _Row, classes: Classes) -> Answer | None:
@@ -141,9 +160,9 @@ class Marking:
         if ours is None or theirs is None:
             return None
         is_class = self._kind == "class"
-        if label is not None and is_class:
+        if label and is_class:
             label = classes.meaning(label)
-        elif self._kind != "text" or self._only_folders:
+        elif self._kind != "text" or self._only_folders or not self._given:
             label = None
         number = self._names.index(theirs) if theirs in self._names else None
         by_number = is_class and classes.is_number(row.sample.label or "")

@@ -1,4 +1,4 @@
-"""The inputs behind the flips and the closest rulings, kept small enough for the page."""
+"""Inputs as the page shows them: behind flips and close rulings, or with their labels."""
 
 import base64
 import io
@@ -11,13 +11,16 @@ import numpy as np
 
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
-from qualify.evidence import Box, Overlay, ShownRow
+from qualify.config.samples import Sample
+from qualify.evidence import Box, Overlay, ShownLabel, ShownRow
+from qualify.portable.answers import unpacked
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.agreement import KEPT_RULINGS, Ruling
 from qualify.portable.judge.decisions.objects import ObjectsDecision
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Rule, as_decided
 from qualify.reference.facts import Facts
+from qualify.tasks._shared.images import read_picture
 
 _SIDE = 320
 _LETTERS = 240
@@ -81,6 +84,23 @@ def shown_row(
     )
     drawn = list(filter(None, overlays)) if ruling.outcome == "flip" else []
     return ShownRow(ruling.case, row, text, _uri(image, "jpeg"), image.size, drawn)
+
+
+def labelled_picture(sample: Sample, label: Any) -> ShownLabel:
+    """A sample's picture, under its mask or its boxes."""
+    from PIL import Image
+
+    picture = read_picture(sample.value, "RGB")
+    if sample.truth and sample.truth.drawn_on not in (None, picture.size[::-1]):
+        with Image.open(sample.value) as file:  # It was labelled without its EXIF turn.
+            picture = file.convert("RGB")
+    if isinstance(label, dict):
+        overlay = Overlay([], _uri(_thumbnail(_PALETTE[unpacked(label) % 256], "NEAREST"), "png"))
+    else:
+        shares = (np.divide(item["box"], picture.size * 2).round(4).tolist() for item in label)
+        overlay = Overlay([Box(own, item["label"], None) for own, item in zip(shares, label)], "")
+    small = _thumbnail(np.asarray(picture), "BILINEAR")
+    return ShownLabel(caption(sample.value), "", _uri(small, "jpeg"), small.size, overlay)
 
 
 def _overlay(

@@ -14,6 +14,7 @@ FILES = (
 )
 TEXTS = ("text", "text1", "texta", "sentence", "sentence1", "input", "query", "premise", "question")
 WORDS = ("tokens", "words")
+TAGS = ("nertags", "tags", "ner", "labels")
 _PAIRS = ("textpair", "pair", "text2", "textb", "sentence2", "passage", "document", "hypothesis")
 _LABELS = ("label", "labels", "class", "target", "transcript")
 _OTHER_LABELS = ("transcription", "intent", "category", "sentiment")

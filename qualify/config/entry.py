@@ -70,6 +70,11 @@ class Entry(EntryKeys):
         return not self.profile or self.profile.takes_half_steps
 
     @property
+    def takes_int8_depthwise(self) -> bool:
+        """TensorRT 8 often fails to build one, with "Could not find any implementation"."""
+        return not (self.profile and self.provider == "tensorrt" and self.profile.before("10.0"))
+
+    @property
     def provider(self) -> str:
         if self.profile:
             return self.profile.provider

@@ -101,7 +101,12 @@ class SampleKeys(Keys):
     quotes: bool | None = _key("Whether quotes enclose fields, or are ordinary characters.")
     columns: list[str] | None = _key("Names for the columns of a file that has no header.")
     files: Text | None = _key('A pattern for the files of a folder, such as "images/*".')
-    annotations: Text | None = _key("COCO's JSON file for the pictures, or a folder of YOLO's.")
+    annotations: Text | None = _key(
+        "COCO's JSON file for the pictures, or a folder of Pascal VOC's or YOLO's files."
+    )
+    annotation_format: Literal["coco", "voc", "yolo"] | None = _key(
+        "Which labels to read from a folder that holds several kinds."
+    )
     masks: Text | None = _key("A folder with each picture's mask, under the picture's name.")
     classes: list[Annotated[Any, PlainValidator(_class_label, str | int)]] | None = _key(
         "The file's label for each of the model's classes, in the model's order."

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from qualify.config.annotations import conll, squad
+from qualify.config.annotations import squad
 from qualify.config.columns import KNOWN, Columns, plain
+from qualify.config.conll import conll
 from qualify.config.sample_file import LFS_POINTER, SampleError, SampleFile
 from qualify.config.tables import Table
 from qualify.errors import brief
@@ -41,7 +42,8 @@ def format_of(file: SampleFile, form: str) -> str:
             format="lines",
         )
     top = [line.strip() for line in file.top if line.strip()] or [""]
-    if top[0].startswith("-DOCSTART-") or (all(map(_TAGGED.fullmatch, top)) and not keys.columns):
+    words = [line for line in top if not line.startswith("#")] or top
+    if top[0].startswith("-DOCSTART-") or (all(map(_TAGGED.fullmatch, words)) and not keys.columns):
         return "conll"
     if _MARKUP.match(top[0]):
         raise SampleError(

@@ -108,6 +108,11 @@ class Rows:
         for spelling in (name, name.replace("\\", "/")):
             if os.path.isfile(path := self._file.path.parent / spelling):
                 return path
+        if name.startswith("/"):
+            raise SampleError(
+                "has an absolute path that is not on this machine, as Label Studio's exports do. "
+                f"Cut its start, so that it is relative to {self._file.path.name}."
+            )
         raise SampleError(
             f"names no file that exists. Paths are relative to {self._file.path.name}. Mend the "
             "path, or name the column of paths with `text`."
@@ -138,7 +143,10 @@ def _like_labels(cells: tuple[str, ...]) -> bool:
 
 
 def _label(value: Any) -> str | None:
+    """An empty cell is an empty label, as a recording of silence has. A null is no label."""
+    if value is None or value != value:
+        return None
     if isinstance(value, list):  # Annotation tools write even one label in a list.
         value = ", ".join(map(str, value))
-    text = "" if _is_empty(value) else str(value).strip()
-    return (listed[2] if (listed := _LIST_OF_ONE.fullmatch(text)) else text) or None
+    text = str(value).strip()
+    return listed[2] if (listed := _LIST_OF_ONE.fullmatch(text)) else text

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from qualify.config.annotations import Annotations, Truth
+from qualify.config.annotations import Truth
 from qualify.config.entry import Entry
 from qualify.config.folders import Folder
 from qualify.config.keys import TASKS, SampleKeys
 from qualify.config.media import is_media, require_known_format, require_readable
+from qualify.config.picture_labels import picture_labels
 from qualify.config.rows import Rows
 from qualify.config.sample_file import SampleError, SampleFile
 from qualify.config.toml_lines import toml
@@ -25,7 +26,7 @@ from qualify.portable.files import sha256
 @dataclass(frozen=True)
 class Sample:
     value: Any  # Text, a pair of texts, the path of a media file, or a record.
-    label: str | None = None
+    label: str | None = None  # Empty if its cell or its file is.
     place: str = field(default="", compare=False)  # Its file and row, which a log may show.
     truth: Truth | None = field(default=None, compare=False)
 
@@ -164,14 +165,13 @@ class _Source:
             return
         if not self.path.is_dir() or (self.keys.annotations and self.keys.masks):
             raise SampleError("must be a folder of pictures, beside `annotations` or `masks`.")
+        found = list(map(self.checked, samples))
+        pictures = [sample.value for sample in found if isinstance(sample.value, Path)]
         with self.naming(name):
-            labels = Annotations(self._entry.path(name), self.keys, self.path)
-        for sample in samples:
-            with self.naming(name):
-                truth = labels.of(sample.value) if isinstance(sample.value, Path) else None
+            truths = picture_labels(self._entry.path(name), self.keys, self.path, pictures)
+        for sample in found:
+            truth = truths.get(sample.value) if isinstance(sample.value, Path) else None
             yield Sample(sample.value, None, sample.place, truth)
-        with self.naming(name):
-            labels.require_all_used()
 
     def _file(self, path: Path, name: str) -> Iterator[Sample]:
         with self.naming(name):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qualify.config.entry import Entry
 from qualify.config.targets import HALF_STEPS_OPSET
+from qualify.conversion import sites
 from qualify.conversion.calibration import Calibration, Surroundings, lessons_from
 from qualify.conversion.fp16 import needing_fp32
 from qualify.conversion.int8 import Quantiser
@@ -75,7 +76,12 @@ def _converted(
     if entry.policy.quantised:
         half_steps = opset >= HALF_STEPS_OPSET and entry.takes_half_steps
         quantiser = Quantiser(calibration(INT8), run, np.float16 if half_steps else np.float32)
-        spared += [Spared(*item, "fp16") for item in quantiser.quantise(model, kept, work).items()]
+        unbuilt = set() if entry.takes_int8_depthwise else sites.depthwise(model.graph) - kept
+        if unbuilt:
+            reason = "TensorRT 8 often finds no INT8 kernel for one"
+            spared.append(Spared(f"{len(unbuilt)} depthwise convolutions", reason, "fp16"))
+        costly = quantiser.quantise(model, kept | unbuilt, work)
+        spared += [Spared(*item, "fp16") for item in costly.items()]
         if not half_steps:
             kept |= set(map(editing.name_of, qdq.int8_nodes(model.graph)))
     if opset > model.opset_imports[""] == HALF_STEPS_OPSET - 1 and entry.policy.quantised:

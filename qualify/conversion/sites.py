@@ -76,6 +76,16 @@ def find(graph: ir.Graph, kept: set[str], work: dict[str, int]) -> list[Site]:
     return list(sites.values())
 
 
+def depthwise(graph: ir.Graph) -> set[str]:
+    """The convolutions that filter each channel by itself."""
+    found = set()
+    for node in (node for node in graph if node.op_type == "Conv"):
+        weight = editing.weight_of(node)
+        if weight is not None and weight.shape[1] == 1 < node.attributes.get_int("group", 1):
+            found.add(editing.name_of(node))
+    return found
+
+
 def _takes_int8(node: ir.Node) -> bool:
     weight = editing.weight_of(node) if node.op_type in ("MatMul", "Gemm", "Conv") else None
     if weight is None or weight.dtype != np.float32 or editing.constant(node.inputs[0]) is not None:

@@ -6,6 +6,7 @@ from typing import Any
 from qualify.candidate.candidate import Candidate
 from qualify.candidate.part import Part
 from qualify.graph.outline import Declared
+from qualify.handoff.recipe import Recipe
 from qualify.reference.call_facts import Tensor
 from qualify.reference.reference import Reference
 
@@ -18,23 +19,24 @@ _FED = {
 }
 
 
-def interface(reference: Reference, candidate: Candidate) -> dict[str, Any]:
+def interface(reference: Reference, candidate: Candidate, recipe: Recipe) -> dict[str, Any]:
     facts, script = reference.facts, candidate.script
-    found = {
+    found: dict[str, Any] = {
         "parts": {
             name: _part(part, reference, candidate) for name, part in candidate.parts.items()
         },
-        "preprocessing": reference.memo.value(
-            "preprocessing", dict[str, Any], lambda: reference.model.task.preprocessing()
-        ),
+        "preprocessing": recipe.steps,
+        "preprocessing_checked": recipe.is_checked,
+        "preprocessing_note": recipe.note,
         "labels": facts.labels,
     }
     if script.loops:
-        order = {key: [call.part for call in getattr(script, key)] for key in ("opening", "steps")}
+        calls = {"opening": script.opening, "steps": script.steps}
+        order = {key: [call.part for call in own] for key, own in calls.items()}
+        keeps = {key: [call.carried for call in own] for key, own in calls.items()}
         tokens = asdict(script.decoding) if script.decoding else {}
-        found["loop"] = order | {
-            key: tokens[key] for key in tokens if key not in ("prompt", "mask")
-        }
+        found["loop"] = order | {"keeps": keeps}
+        found["loop"] |= {key: tokens[key] for key in tokens if key not in ("prompt", "mask")}
     return found
 
 
@@ -72,10 +74,24 @@ def _part(part: Part, reference: Reference, candidate: Candidate) -> dict[str, A
             return "; ".join(filter(None, [f"the last {carried[source]}", start]))
         return _FED.get(source, tensor.implied)
 
+    def source(name: str, tensor: Tensor) -> dict[str, str]:
+        """The same as `fed`, for a program."""
+        ours = sources[name]
+        if ours in carried:
+            kind = "state"
+        elif ours in _FED and candidate.script.decoding:
+            kind = "decoding"
+        elif ours in candidate.script.framed:
+            kind = "frame"
+        else:
+            kind = "implied" if tensor.implied else "preprocessing"
+        return {"kind": kind, "name": ours}
+
     binding, graph = signature.binding, part.graph
     inputs = [
         described(name, signature.inputs[ours], graph.inputs[name])
         | {"profile": profile[name], "fed": fed(name, signature.inputs[ours])}
+        | {"source": source(name, signature.inputs[ours])}
         for ours, name in binding.inputs.items()
     ]
     outputs = [

@@ -2,16 +2,22 @@
 
 import re
 import shlex
+from itertools import islice, takewhile
 from typing import Any
 
 import numpy as np
 
+from qualify.bench import generation
+from qualify.bench.bench import Bench
+from qualify.bench.criteria import build_of
 from qualify.bench.trial import Trial
 from qualify.cases.case import Case
 from qualify.cases.storage import from_data, to_data
 from qualify.handoff.interface import engine_dtype
+from qualify.handoff.tensor_files import raw, stored
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.scale import as_rows
+from qualify.portable.runners.build import FIND_TRTEXEC
 from qualify.portable.runners.script import Called
 from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
@@ -35,22 +41,19 @@ def known_case(reference: Reference) -> tuple[Case, dict[str, bytes]]:
     return Case(inputs=[from_data(data[1], arrays)]), files
 
 
-def known_answer(
-    reference: Reference, trial: Trial, dtypes: dict[str, str]
-) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Its entry in interface.json, and its files. Of a loop it is the first call.
-
-    `dtypes` are those of the file's inputs.
-    """
-    called, files = next(trial.question.calls(trial.batch)), dict[str, bytes]()
+def known_answer(bench: Bench, trial: Trial) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Its entry in interface.json, and its files. Of a loop, the tensors are the first call's."""
+    reference, files = bench.reference, dict[str, bytes]()
+    called = next(trial.question.calls(trial.batch))
+    declared = bench.candidate.parts[called.binding.part].graph.inputs
 
     def saved(name: str, array: np.ndarray) -> dict[str, Any]:
         file = f"{FOLDER}/{len(files)}-{re.sub(r'[^A-Za-z0-9_.]', '_', name)}.bin"
-        files[file] = array.astype(array.dtype.newbyteorder("<")).tobytes()
-        return {"file": file, "dtype": str(array.dtype), "shape": list(array.shape)}
+        files[file] = raw(array)
+        return stored(file, array)
 
     inputs = {
-        name: saved(name, array.astype(engine_dtype(dtypes[name], reference)))
+        name: saved(name, array.astype(engine_dtype(declared[name].dtype, reference)))
         for name, array in called.feed.items()
     }
     outputs = {}
@@ -58,15 +61,58 @@ def known_answer(
         if ours in trial.question.rules:
             wanted, limit = _expected(ours, called, trial)
             outputs[name] = saved(f"{name}.expected", wanted) | limit
-    ranged = any(low < high for low, high in reference.space.ranges.values())
+    found: dict[str, Any] = {"inputs": inputs, "outputs": outputs}
+    found["trtexec"] = _trtexec(bench, called.binding.part, inputs)
+    if trial.question.script.loops:
+        found["first_values"] = {
+            state: saved(state, array) if array.any() else {"fill": 0, "shape": list(array.shape)}
+            for state, array in _first_values(trial).items()
+        }
+    if trial.question.script.decoding:
+        found |= _whole_text(bench, trial)
+    return found, files
+
+
+def _trtexec(bench: Bench, part: str, inputs: dict[str, Any]) -> str:
+    """Shell commands for the bundle's folder. A replay through onnxruntime saves no engine."""
+    build, target = build_of(bench.candidate.parts[part], bench.entry.engine), bench.entry.profile
     shapes = (
         f"{n}:{'x'.join(map(str, own['shape']))}" for n, own in inputs.items() if own["shape"]
     )
-    loads = (f"{name}:{own['file']}" for name, own in inputs.items() if files[own["file"]])
-    words = ["trtexec", f"--loadEngine=device/{called.binding.part}.engine"]
-    words += [f"--shapes={','.join(shapes)}"] * ranged
+    loads = (f"{name}:{own['file']}" for name, own in inputs.items() if all(own["shape"]))
+    words = [f"--shapes={','.join(shapes)}"] * bool(build.profile)
     words += [f"--loadInputs={','.join(loads)}", "--exportOutput=outputs.json"]
-    return {"inputs": inputs, "outputs": outputs, "trtexec": shlex.join(words)}, files
+    signed, built = (shlex.quote(f"{folder}{part}.engine") for folder in ("device/", ""))
+    return "\n".join(
+        [
+            f"engine={signed}",
+            f'test -f "$engine" || engine={built}',
+            f'test -f "$engine" || {build.trtexec(target.tensorrt if target else "")}',
+            f'{FIND_TRTEXEC} trtexec --loadEngine="$engine" {shlex.join(words)}',
+        ]
+    )
+
+
+def _first_values(trial: Trial) -> Arrays:
+    """Each state that a call reads before any call has written it."""
+    script = trial.question.script
+    unwritten = {state for binding in script.bindings for state in binding.carried}
+    found: Arrays = {}
+    for called in islice(trial.question.calls(trial.batch), len(script.bindings)):
+        for ours, theirs in called.binding.inputs.items():
+            if ours in unwritten:
+                found.setdefault(ours, np.asarray(called.feed[theirs]))
+        unwritten -= called.binding.carried.keys()
+    return found
+
+
+def _whole_text(bench: Bench, trial: Trial) -> dict[str, Any]:
+    """What PyTorch's `generate()` writes. A rounded file may leave it at a near tie."""
+    tokens = generation.pytorch_tokens(trial.batch)[0]
+    by_file = generation.file_tokens(bench, trial.batch)[0]
+    matched = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(tokens, by_file)))
+    (text,) = bench.reference.text_of([tokens])
+    return {"tokens": tokens, "text": text, "tokens_matched_on_host": matched}
 
 
 def _expected(name: str, called: Called, trial: Trial) -> tuple[np.ndarray, dict[str, Any]]:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from qualify.metrics._metric import Metric, summed
+from qualify.metrics._texts import composed
 
 
 def is_right(answer: str, label: str | None) -> bool:
-    return answer.casefold() == str(label).casefold()
+    return composed(answer) == composed(str(label))
 
 
 def _recall(marks: list[Any]) -> dict[str, float]:

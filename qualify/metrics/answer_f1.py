@@ -7,10 +7,11 @@ from collections import Counter
 import numpy as np
 
 from qualify.metrics._metric import Metric
+from qualify.metrics._texts import composed
 
 
 def _words(text: str) -> Counter[str]:
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    bare = composed(text).translate(str.maketrans("", "", string.punctuation))
     return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
 
 

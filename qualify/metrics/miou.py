@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 
 from qualify.metrics._metric import Metric, mean_over, summed
-from qualify.portable.answers import unpacked
+from qualify.portable.answers import UNSEEN, unpacked
 
 IGNORED = 255
 
 
 def _mark(label: Any, answer: Any) -> dict[str, list[int]]:
-    wanted = unpacked(label)
-    wanted, got = (side[wanted != IGNORED] for side in (wanted, unpacked(answer)))
+    wanted, got = unpacked(label), unpacked(answer)
+    counted = (wanted != IGNORED) & (got != UNSEEN)
+    wanted, got = wanted[counted], got[counted]
     count = max(wanted.max(initial=0), got.max(initial=0)) + 1
     both, *each = (np.bincount(a, minlength=count) for a in (got[got == wanted], wanted, got))
     either = each[0] + each[1] - both

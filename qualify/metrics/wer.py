@@ -3,14 +3,12 @@
 from typing import Any
 
 from qualify.metrics._metric import Metric, ratio_of_sums
+from qualify.metrics._texts import plain
 
 
 def edits(process: str, label: str, answer: str) -> list[int]:
     """How many turn the label into the answer, and the label's length."""
     import jiwer
-
-    def plain(text: str) -> str:
-        return " ".join(jiwer.RemovePunctuation()(text.casefold().replace("-", " ")).split())
 
     found: Any = getattr(jiwer, process)(plain(label), plain(answer))
     kept = found.substitutions + found.deletions

@@ -17,7 +17,8 @@ from .judge.decisions.span import SpanDecision
 from .judge.predictions import predictions
 from .judge.rule import Rule, as_decided
 
-_LEAST_SCORE, _MOST_OBJECTS = 0.001, 100  # As COCO's evaluation is usually fed.
+UNSEEN = -1  # In a mask: the pixels that were cropped away before the model saw the picture.
+_LEAST_SCORE = 0.001  # As COCO's evaluation is usually fed.
 _LINES = 64  # Of a mask, at a time.
 
 
@@ -50,7 +51,8 @@ def read(
         if kind == "mask":
             level = getattr(rule.decider, "level", 0.0)
             return [
-                own and _mask(row, own["size"], level) for row, own in zip(turned[name], contexts)
+                own and _mask(row, own["size"], own["placement"], level)
+                for row, own in zip(turned[name], contexts)
             ]
         reader = _objects if kind == "objects" else _span
         return [
@@ -80,9 +82,7 @@ def _storable(value: Any) -> Any:
 def _objects(
     decision: Any, outputs: Arrays, _: Arrays, row: int, context: Any, labels: list[str]
 ) -> Any:
-    found = decision.detections(outputs)
-    found = found.take((found.row == row) & (found.score >= _LEAST_SCORE))
-    found = found.take(np.argsort(-found.score, kind="stable")[:_MOST_OBJECTS])
+    found = decision.reported(outputs, row, _LEAST_SCORE)
     scale, shift = np.reshape(context["placement"], (2, 2))
     boxes = (found.box * np.tile(scale, 2) + np.tile(shift, 2)).tolist()
     each = zip(map(str, labelled(found.kind, labels)), found.score.tolist(), boxes)
@@ -101,25 +101,30 @@ def _span(decision: Any, outputs: Arrays, valid: Arrays, row: int, context: Any,
     return str(context["passage"][context["offsets"][start][0] : context["offsets"][end][1]])
 
 
-def _mask(scores: np.ndarray, size: Sequence[int], level: float) -> Any:
-    """The scores are stretched to the picture's own size before a class is chosen."""
-    down, across = (_bilinear(*pair) for pair in zip(size, scores.shape))
+def _mask(scores: np.ndarray, size: Sequence[int], placement: Sequence[float], level: float) -> Any:
+    """The scores are stretched to the picture's own pixels before a class is chosen."""
+    width, height, left, top = placement
+    rows = (np.arange(size[0]) + 0.5 - top) / height
+    columns = (np.arange(size[1]) + 0.5 - left) / width
+    down, across = _bilinear(rows, scores.shape[0]), _bilinear(columns, scores.shape[1])
     wide, lines = np.nan_to_num(across @ scores), []
     for at in range(0, len(down), _LINES):
         some = np.tensordot(down[at : at + _LINES], wide, 1)
         lines.append(some.argmax(-1) if some.shape[-1] > 1 else some[..., 0] > level)
-    return packed(np.concatenate(lines))
+    is_seen = ((rows >= 0) & (rows <= 1))[:, None] & (columns >= 0) & (columns <= 1)
+    return packed(np.where(is_seen, np.concatenate(lines), UNSEEN))
 
 
-def _bilinear(new: int, old: int) -> np.ndarray:
-    places = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
-    return np.maximum(1 - np.abs(places[:, None] - np.arange(old)), 0).astype(np.float32)
+def _bilinear(shares: np.ndarray, cells: int) -> np.ndarray:
+    """The weight of each cell of a line, at each of these shares of its length."""
+    places = np.clip(shares * cells - 0.5, 0, cells - 1)
+    return np.maximum(1 - np.abs(places[:, None] - np.arange(cells)), 0).astype(np.float32)
 
 
 def packed(mask: np.ndarray) -> dict[str, list[int]]:
     """As runs of equal values."""
     flat = mask.ravel().astype(int)
-    starts = np.flatnonzero(np.diff(flat, prepend=-1))
+    starts = np.flatnonzero(np.diff(flat, prepend=UNSEEN - 1))
     runs = np.diff(starts, append=len(flat))
     return {"size": list(mask.shape), "values": flat[starts].tolist(), "runs": runs.tolist()}
 

@@ -1,6 +1,7 @@
 """Which of the model's classes each label of the samples means."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,15 +12,16 @@ from qualify.errors import Unjudged
 
 
 def _plain(label: object) -> str:
-    """A spreadsheet may write the number 1 as 1.0."""
-    return re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", str(label).casefold())
+    """A spreadsheet may write the number 1 as 1.0, and macOS an accent as a letter of its own."""
+    text = unicodedata.normalize("NFC", str(label).casefold())
+    return re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", text)
 
 
 def only_names_folders(heard: Iterable[tuple[Sample, str | None]]) -> bool:
     """Whether recordings lie in folders for their speakers or splits, and not for what is said."""
     return all(
         isinstance(sample.value, Path)
-        and sample.label in (None, sample.value.parent.name)
+        and sample.label in (None, "", sample.value.parent.name)
         and str(sample.label).casefold() != str(transcript).casefold()
         for sample, transcript in heard
     )

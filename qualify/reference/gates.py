@@ -12,6 +12,8 @@ from qualify.metrics._own import own_metric
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.labels import Labels
 from qualify.reference.loading import task_class
+from qualify.tasks._shared.generation import GenerationTask
+from qualify.tasks._shared.generation_settings import not_followed
 from qualify.users_files import read_json
 
 
@@ -19,6 +21,8 @@ def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
     """As far as the samples and the checkpoint's config.json tell."""
     if entry.metric:
         own_metric(entry.metric, "", entry.file.parent)
+    if entry.gates or entry.baseline:
+        _require_followed_settings(entry, checkpoint)
     if not (keys := sorted(entry.gates.keys() - {"min_accuracy", "min_metric", "max_metric"})):
         return
     if not entry.samples:
@@ -34,6 +38,23 @@ def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
         if not sum(labels.of(sample) is not None for sample in samples):  # Each must fit.
             advice = "No sample has a label for it. The manual's page on metrics has the forms."
             raise Unjudged(f"{entry.where(key)} cannot be judged", [advice], blocking=True)
+
+
+def _require_followed_settings(entry: Entry, checkpoint: Checkpoint) -> None:
+    """The figure of greedy texts is not that of a team that samples, or searches with beams."""
+    if entry.options.get("greedy") or not issubclass(task_class(entry), GenerationTask):
+        return
+    file = checkpoint.path / "generation_config.json"
+    file = file if file.is_file() else checkpoint.path / "config.json"
+    if dropped := not_followed(read_json(file)):
+        raise Unjudged(
+            f"{entry.where(next(iter(entry.gates), 'baseline'))} cannot be judged",
+            [
+                f"{file.name} sets {', '.join(dropped)}, and qualify decodes greedily.",
+                "If the device does so too, accept that with `options = { greedy = true }`.",
+            ],
+            blocking=True,
+        )
 
 
 def _likely_kind(entry: Entry, key: str, config: Any, samples: list[Sample]) -> str:

@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from qualify.config.annotations import size_of_picture
+from qualify.config.annotations import Truth
 from qualify.config.entry import Entry
+from qualify.config.sample_file import SampleError
 from qualify.config.samples import Sample
-from qualify.errors import Unjudged, brief
-from qualify.metrics.miou import IGNORED
+from qualify.errors import Unjudged
 from qualify.portable.answers import packed
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.classes import Classes
-from qualify.users_files import read_json
+from qualify.reference.masks import Masks
 
+_NO_NAME = re.compile(r"(LABEL_)?\d+")
+_PREFIXED = re.compile(r"[BIESLU][-_].")
 _FLAGS = dict.fromkeys(("0", "0.0", "0.", "false"), False) | dict.fromkeys(
     ("1", "1.0", "1.", "true"), True
 )
@@ -34,12 +34,16 @@ class Labels:
     ) -> None:
         """`kind` is that of the model's answers, and `names` are its classes, if it has any."""
         self._entry, self._kind, self._names = entry, kind, list(names)
+        self._any = any(sample.label for sample in samples)
         rows = (_listed(sample.label) for sample in samples if sample.label)
         self._flagged = kind == "classes" and _are_flags(rows, len(names))
-        self._classes = Classes(entry, names, (n for s in samples for n in self._class_names(s)))
-        settings = read_json((checkpoint.tokenizer or checkpoint.path) / "preprocessor_config.json")
-        self._from_one = bool(settings.get("do_reduce_labels", settings.get("reduce_labels")))
-        self._any = any(sample.label is not None for sample in samples)
+        if kind == "mask":
+            self._masks = Masks(entry, checkpoint, len(names), samples)
+            return
+        if kind == "objects" and not names and entry.samples and entry.samples.classes:
+            self._names = list(map(str, range(len(entry.samples.classes))))
+        labels = (name for sample in samples for name in self._class_names(sample))
+        self._classes = Classes(entry, self._names, labels)
 
     def _class_names(self, sample: Sample) -> list[str]:
         if sample.truth and sample.truth.kind == self._kind == "tags":
@@ -64,13 +68,24 @@ class Labels:
         if self._kind == "numbers" and sample.label:
             return self._numbers(sample)
         if truth is None:
-            return sample.label if self._kind in ("text", "") else None
+            return sample.label if self._any and self._kind in ("text", "") else None
         if self._kind == "objects":
-            names = self._known(sample, (item["label"] for item in truth.value))
-            return [item | {"label": name} for item, name in zip(truth.value, names)]
+            return self._objects(sample, truth)
         if self._kind == "mask":
-            return self._mask(sample, truth.value)
+            try:
+                return packed(self._masks.of(sample))
+            except SampleError as error:
+                raise self.misfit(sample, str(error)) from None
         return self._tags(sample, truth.value) if self._kind == "tags" else truth.value
+
+    def require_length(self, sample: Sample, label: Sequence[Any], length: int) -> None:
+        """Raises unless the label has as many numbers or tags as the model gives."""
+        if len(label) == length:
+            return
+        problem = f"has a label of {len(label)} values, and the model gives {length}. Mend it."
+        if self._kind == "numbers" and re.search(r"\d,\d", sample.label or ""):
+            problem = "has a comma within a number. Write a decimal point, and no other mark."
+        raise self.misfit(sample, problem)
 
     def misfit(self, sample: Sample, problem: str) -> Unjudged:
         return Unjudged(f"{self._entry.where('samples')}: {sample.place} {problem}", blocking=True)
@@ -83,39 +98,41 @@ class Labels:
             raise self.misfit(sample, f"has the label {name!r}, and the model's are {own}. {fix}")
         return names
 
+    def _objects(self, sample: Sample, truth: Truth) -> list[Any]:
+        labels = [item["label"] for item in truth.value]
+        keys = self._entry.samples
+        # A model whose classes have no names can only be meant by their numbers.
+        is_named = not all(map(_NO_NAME.fullmatch, self._names)) or bool(keys and keys.classes)
+        if truth.class_list and is_named:
+            labels = [truth.class_list[int(own)] if own.isdecimal() else own for own in labels]
+        names = self._known(sample, labels)
+        for name in (name for name in names if not (self._names or name.isdecimal())):
+            fix = "Set the task's `labels`, or list the names in order in `samples.classes`."
+            problem = f"has the label {name!r}, and the model's classes have no names. {fix}"
+            raise self.misfit(sample, problem)
+        return [item | {"label": name} for item, name in zip(truth.value, names)]
+
     def _tags(self, sample: Sample, tags: list[str]) -> list[str]:
-        known = self._known(sample, tags)
+        """Entities are compared whole, so their prefixes need not be the model's."""
+        types = {name[2:].casefold(): name[2:] for name in self._names if _PREFIXED.match(name)}
+
+        def known(tag: str) -> str:
+            own = types.get(tag[2:].casefold()) if _PREFIXED.match(tag) else None
+            if own and self._classes.meaning(tag) not in self._names:
+                return tag[:2] + own
+            return self._known(sample, [tag])[0]
+
+        found = list(map(known, tags))
         if self._names and "O" not in self._names:  # Each run of words would count as an entity.
             fix = "Name them in the checkpoint's `id2label`, as in O, B-PER and I-PER."
             raise self.misfit(sample, f"has tags, but none of the model's is called O. {fix}")
-        return known
+        return found
 
     def _numbers(self, sample: Sample) -> list[float]:
         with contextlib.suppress(ValueError):
             if all(map(math.isfinite, numbers := list(map(float, _listed(sample.label or ""))))):
                 return numbers
         raise self.misfit(sample, "has a label that is no number. Write one such as 1.5.")
-
-    def _mask(self, sample: Sample, file: Any) -> Any:
-        from PIL import Image
-
-        try:
-            with Image.open(file) as image:
-                mask = np.asarray(image).astype(int)
-        except OSError as error:
-            raise self.misfit(sample, f"has a mask that cannot be read ({brief(error)}).") from None
-        if mask.ndim == 3 and (mask[..., :3] == mask[..., :1]).all():
-            mask = mask[..., 0]
-        if mask.shape != (size := size_of_picture(sample.value)):
-            form = "Save a mask with one class number a pixel, at its picture's size."
-            raise self.misfit(sample, f"is {size}, and {file.name} is {mask.shape}. {form}")
-        if self._from_one:  # As the checkpoint's processor reads masks: 0 is ignored.
-            mask = np.where((mask == 0) | (mask == IGNORED), IGNORED, mask - 1)
-        top, last = mask[mask != IGNORED].max(initial=0), max(len(self._names), 2) - 1
-        if self._names and top > last:
-            classes = f"the model's classes are 0 to {last}"
-            raise self.misfit(sample, f"has class {top} in {file.name}, and {classes}. Mend it.")
-        return packed(mask)
 
 
 def _listed(label: str) -> list[str]:

@@ -15,6 +15,7 @@ from qualify.reference.facts import Facts, learn
 from qualify.reference.gates import check_gates
 from qualify.reference.loading import load
 from qualify.reference.model import Model
+from qualify.reference.placement import Placement
 from qualify.reference.quiet import quiet
 from qualify.reference.refusals import first_refusal
 from qualify.reference.runs import Runs
@@ -103,6 +104,10 @@ class Reference:
     @property
     def space(self) -> Space:
         return self.facts.space
+
+    @step
+    def placement(self) -> Placement:
+        return Placement(self.model)
 
     @step
     def runs(self) -> Runs:

@@ -21,7 +21,7 @@ def write_bundle(ledger: Ledger) -> dict[str, str]:
     hashes, cases = _stage_model(ledger), ledger.evidence.all(SavedCase)
     if (answers := ledger.evidence.last(Answers)) and (answers.rows or answers.marks):
         rows = list(map(asdict, answers.rows))
-        more = {"marks": answers.marks, "labels": answers.labels}
+        more = {"marks": answers.marks, "labels": answers.labels, "normaliser": answers.normaliser}
         write_json(staging / ANSWERS, {"format": FORMAT, "answers": rows} | more)
         hashes[ANSWERS] = sha256(staging / ANSWERS)
     if cases:

@@ -9,6 +9,7 @@ from qualify.metrics import built_in
 from qualify.metrics._metric import Metric, shown
 from qualify.metrics._metric import heading as heading
 from qualify.metrics._own import own_metric
+from qualify.metrics._texts import normalised
 from qualify.portable.files import read_answers
 
 
@@ -45,7 +46,9 @@ def engine_lines(bundle: Path, signoff: Any, device: Any) -> Iterator[str]:
         host = marks.get(figure["name"], {})
         ids = sorted(answers.keys() & labels.keys() & host.keys())
         try:
-            metric, said = _metric(figure, signoff), _decoded(bundle, signoff, answers)
+            normaliser = read_answers(bundle, signoff, "normaliser")
+            metric = normalised(_metric(figure, signoff), normaliser)
+            said = _decoded(bundle, signoff, answers)
             own = [metric.mark(labels[key], said[key]) for key in ids]
             sides = [metric.figure(side) for side in (own, [host[key][1] for key in ids]) if ids]
         except (ImportError, Unjudged):

@@ -40,6 +40,7 @@ _MOST_DRAWN = 4
 _KEYS: dict[str, type[records.Record]] = {
     "checkpoint": records.Source,
     "samples": records.SampleCount,
+    "labels_read": records.LabelsRead,
     "baseline": records.AgainstBaseline,
     "fp16": records.Headroom,
     "texts": records.Texts,

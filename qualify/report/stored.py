@@ -67,5 +67,6 @@ class Signoff(TypedDict, total=False):
     shapes: list[dict[str, int]]
     unjudged: list[dict[str, int]]
     inputs: StoredInputs
+    labels_read: dict[str, Any]
     runs: list[StoredRun]
     tests: list[StoredTest]

@@ -75,6 +75,10 @@ def _advice(signoff: Signoff) -> list[str]:
     return [signoff["advice"]] if "advice" in signoff else []
 
 
+def _labels(signoff: Signoff) -> list[str]:
+    return [f"Labels: {signoff['labels_read']['summary']}."] if "labels_read" in signoff else []
+
+
 def _remarks(signoff: Signoff) -> list[str]:
     if signoff["verdict"] == "qualified":
         plan = compiled(signoff)
@@ -88,7 +92,7 @@ def _remarks(signoff: Signoff) -> list[str]:
 def notes(signoffs: list[Signoff]) -> Iterator[str]:
     """Why a model is not qualified, or else its caveats. One that models share is told once."""
     owners: dict[str, list[str]] = {}
-    for remarks in (_advice, _remarks):
+    for remarks in (_advice, _labels, _remarks):
         for signoff in signoffs:
             for text in remarks(signoff):
                 owners.setdefault(text, []).append(signoff["model"])

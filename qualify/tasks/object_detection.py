@@ -1,12 +1,12 @@
 """A class and a box for each query of a detector such as DETR."""
 
+import inspect
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from qualify import Decision
 from qualify.task import Output
-from qualify.tasks._shared.images import read_picture
 from qualify.tasks._shared.pictures import PICTURE_OPTIONS, PictureTask
 from qualify.tasks._shared.scores import SCORE_OPTIONS, ScoresTask
 
@@ -36,14 +36,22 @@ class ObjectDetection(ScoresTask, PictureTask):
             activation=None if self._activation in ("softmax", "sigmoid") else usual,
             background=-1 if rivals else None,
             threshold=self.options.get("threshold", 0.5),
+            nms_after=None,
+            most=self._most_objects(),
         )
         queries = ("batch", "queries")
         boxes = Output(queries, "none", least_scale=1)
         self.outputs = {"logits": self._scores(queries, objects), "pred_boxes": boxes}
         return model
 
-    def box_placement(self, sample: Any) -> list[float]:
-        return [*read_picture(sample, self._mode).size, 0, 0]
+    def _most_objects(self) -> int:
+        """As many as the processor's post-processing keeps: its `top_k`, or one for each query."""
+        finish = getattr(self._processor, "post_process_object_detection", None)
+        top = inspect.signature(finish).parameters.get("top_k") if finish else None
+        if top:
+            return int(top.default)
+        config = self._config
+        return int(getattr(config, "num_queries", getattr(config, "num_detection_tokens", 100)))
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
         found = model(**self._model_inputs(inputs), return_dict=True)

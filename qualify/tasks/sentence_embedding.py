@@ -91,6 +91,9 @@ class SentenceEmbedding(TextTask):
         texts = [self._prompt + first if isinstance(first, str) else first, *rest]
         return super().encode(list(map(self._cased, texts)))
 
+    def preprocessing(self) -> dict[str, Any]:
+        return super().preprocessing() | {"text_before": self._prompt, "lower_case": self._lowers}
+
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
         import torch
 

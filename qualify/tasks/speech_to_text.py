@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,12 +21,20 @@ from qualify.tasks._shared.text import sentences
 
 _FEATURES = "input_features"
 _STEPS = 128
+_LOG_MEL = (
+    "power = |FFT(window x frame)|^2; x = log10(max(mel_filters power, least_mel_power)); "
+    "then (max(x, max(x) - 8) + 4) / 4"
+)
 _SETTINGS = ("sampling_rate", "feature_size", "hop_length", "n_fft", "chunk_length")
 
 
 class SpeechToText(GenerationTask):
     axes = {"batch": (1, 2), "sequence": Axis(1, 4), STEPS: Axis(1, _STEPS)}
-    option_types = {"language": str}
+    option_types = {
+        **GenerationTask.option_types,
+        "language": str,
+        "task": Literal["transcribe", "translate"],
+    }
     sample_form = "file"
     row_contents = ("natural", "noise", "silence")
 
@@ -45,15 +53,48 @@ class SpeechToText(GenerationTask):
         return model
 
     def _task_tokens(self, model: Any) -> list[int]:
-        """Those that ask for a transcript in one language, without times."""
-        settings, language = model.generation_config, self.options.get("language", "en")
-        tokens = [settings.decoder_start_token_id]
+        """Those that ask for one language and task, without times."""
+        settings = model.generation_config
+        tokens, self._writes_english = [settings.decoder_start_token_id], True
         if getattr(settings, "is_multilingual", False):
-            if f"<|{language}|>" not in settings.lang_to_id:
-                known = ", ".join(sorted(name.strip("<|>") for name in settings.lang_to_id))
-                raise NotImplementedError(f"options.language must be one of {known}")
-            tokens += [settings.lang_to_id[f"<|{language}|>"], settings.task_to_id["transcribe"]]
+            language, task = self._language(settings), self._task(settings)
+            tokens += [settings.lang_to_id[language], settings.task_to_id[task]]
+            self._writes_english = language == "<|en|>" or task == "translate"
+        elif self.options.get("task", "") == "translate":
+            raise NotImplementedError("options.task: an English-only checkpoint cannot translate")
         return [*tokens, *filter(None, [getattr(settings, "no_timestamps_token_id", None)])]
+
+    def _language(self, settings: Any) -> str:
+        """Its token, from the entry or else from the checkpoint."""
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        given = self.options.get("language", "") or getattr(settings, "language", None)
+        given = given or self._forced(settings, settings.lang_to_id)
+        if not given:
+            text = "No language is set, so English was asked for. `options.language` sets another."
+            self.signoff_caveats = [*self.signoff_caveats, text]
+        name = str(given or "en").lower().strip("<|>")
+        if (token := f"<|{TO_LANGUAGE_CODE.get(name, name)}|>") not in settings.lang_to_id:
+            known = ", ".join(sorted(name.strip("<|>") for name in settings.lang_to_id))
+            raise NotImplementedError(f"options.language must be one of {known}")
+        return token
+
+    def _task(self, settings: Any) -> str:
+        given = self.options.get("task", "") or getattr(settings, "task", None)
+        # transformers drops the forced tokens once a language is named.
+        if not (given or self.options.get("language", "") or getattr(settings, "language", None)):
+            given = self._forced(settings, settings.task_to_id)
+        return str(given or "transcribe")
+
+    def _forced(self, settings: Any, ids: dict[str, int]) -> str | None:
+        """Older checkpoints keep the language and the task as tokens to force."""
+        forced = getattr(settings, "forced_decoder_ids", None)
+        forced = forced or getattr(self._config, "forced_decoder_ids", None) or ()
+        return next((name for name in ids for _, token in forced if ids[name] == token), None)
+
+    def transcript_normaliser(self) -> dict[str, Any]:
+        spellings = getattr(self._tokenizer, "english_spelling_normalizer", None) or {}
+        return {"is_english": self._writes_english, "spellings": spellings}
 
     @cached_property
     def _speech(self) -> np.ndarray:
@@ -104,7 +145,12 @@ class SpeechToText(GenerationTask):
             "mel_bands": extractor.feature_size,
             "fft_size": extractor.n_fft,
             "hop": extractor.hop_length,
-            "features": "x = log10 of Slaney mel power; then (max(x, max(x) - 8) + 4) / 4",
+            "reflect_at_each_end": extractor.n_fft // 2,
+            "frames": extractor.nb_max_frames,
+            "window": np.hanning(extractor.n_fft + 1)[:-1].astype(np.float32),
+            "mel_filters": np.asarray(extractor.mel_filters, np.float32).T,
+            "least_mel_power": 1e-10,
+            "features": _LOG_MEL,
             "decoder_prompt": self._prompt,
         }
 

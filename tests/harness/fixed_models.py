@@ -83,6 +83,15 @@ class Convolutional(torch.nn.Sequential):
         super().__init__(*steps, torch.nn.Flatten(), torch.nn.Linear(16**3, 5))
 
 
+class Separable(Convolutional):
+    """One of its convolutions filters each channel by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self[6] = torch.nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        torch.nn.init.kaiming_normal_(self[6].weight)
+
+
 class Fixed(Task):
     inputs = {"x": ("batch",)}
     axes = {"batch": (1, 1)}

@@ -3,8 +3,10 @@
 import numpy as np
 import onnx_ir
 import pytest
+from fixed_models import entry
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from in_process import judge
 from project import classifier
 
 from qualify.cli.main import main
@@ -70,6 +72,18 @@ def test_skip_and_pool_get_pairs_and_small_layers_none():
         ["s", "s"],
         ["r", "b", "k"],
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "source"), [("5.1", "float"), ("6.2", "DequantizeLinear")])
+def test_depthwise_convolutions_are_int8_only_from_tensorrt_10(tmp_path, target, source):
+    keys = {"target": f"jetpack-{target}", "precision": "int8"}
+    found = judge(tmp_path, **entry(tmp_path, "Separable", {"samples": 120}, **keys))
+    assert found.verdict == "qualified", found.told
+    nodes = onnx_ir.load(found.bundle / "model/model.onnx").graph
+    (node,) = (node for node in nodes if node.attributes.get_int("group", 1) > 1)
+    producer = node.inputs[1].producer()
+    assert (producer.op_type if producer else "float") == source
 
 
 def test_one_outlier_does_not_set_the_range():

@@ -15,6 +15,7 @@ import transformers as tf
 from doubles import tensorrt_environment
 from in_process import judge
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from sheet_loop import tokens_by_the_sheet
 
 from qualify.cli.inference import guess
 from qualify.cli.main import main
@@ -82,6 +83,9 @@ def test_own_export_qualifies_builds_and_replays(own, name):
     declared = {out["name"]: out for part in interface["parts"].values() for out in part["outputs"]}
     for output, known in interface["known_answer"]["outputs"].items() if not texts else ():
         assert len(known["shape"]) == len(declared[output]["shape"])
+    if texts:
+        assert interface["preprocessing_checked"], interface["preprocessing_note"]
+        assert tokens_by_the_sheet(found.bundle) == interface["known_answer"]["tokens"]
     done = replay(found.bundle)
     assert done.returncode == 0 and "first step in" in done.stdout, done.stdout
 

@@ -48,6 +48,18 @@ def overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return shared / (areas - shared)
 
 
+def suppressed(found: Detections, overlap: float, most: int) -> Detections:
+    """Non-maximum suppression within each class, of detections that come best first."""
+    kept: list[int] = []
+    left = np.arange(len(found.score))
+    while len(left) and len(kept) < most:
+        best, left = left[0], left[1:]
+        kept.append(best)
+        covered = overlaps(found.box[[best]], found.box[left])[0] > overlap
+        left = left[~(covered & (found.kind[left] == found.kind[best]))]
+    return found.take(np.array(kept, int))
+
+
 def paired(costs: np.ndarray) -> np.ndarray:
     """Each row's own column, the cheapest first. It is -1 where only infinite costs are left."""
     partners, taken = np.full(len(costs), -1), np.zeros(costs.shape[1])

@@ -64,12 +64,14 @@ class Native:
         self.runners, facts = {}, {}
         for part, path in saved.items():
             engine = path.read_bytes()
-            self.runners[part] = tensorrt.TensorRTRunner(engine)
+            runner = self.runners[part] = tensorrt.TensorRTRunner(engine)
             facts[part] = Engine(
                 sha256=hashlib.sha256(engine).hexdigest(),
                 bytes=len(engine),
                 tensorrt=version,
                 built_here=not job.engine,
+                tensors=runner.tensors(),
+                profiles=runner.profiles(),
             )
         report.update({"engine": facts[MODEL]} if MODEL in facts else {"engines": facts})
 

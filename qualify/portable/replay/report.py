@@ -36,11 +36,21 @@ def engines_of(report: DeviceReport) -> dict[str, Engine]:
     return {"model": report["engine"]} if "engine" in report else report.get("engines", {})
 
 
+class EngineTensor(TypedDict):
+    name: str
+    side: str  # "input" or "output".
+    dtype: str
+    shape: list[int]  # -1 where it varies.
+    is_shape_tensor: bool
+
+
 class Engine(TypedDict):
     sha256: str
     bytes: int
     tensorrt: str
     built_here: bool
+    tensors: list[EngineTensor]
+    profiles: list[dict[str, dict[str, list[int]]]]  # For each: input -> "min" or "max" -> shape.
 
 
 class Latency(TypedDict):

@@ -16,7 +16,7 @@ from .runner import RuntimeFault
 Profile = Dict[str, Dict[str, List[int]]]  # Input -> bound -> dimensions.
 BOUNDS = ("min", "opt", "max")
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
-_FIND_TRTEXEC = 'PATH="$PATH:/usr/src/tensorrt/bin"'  # JetPack keeps it off the path.
+FIND_TRTEXEC = 'PATH="$PATH:/usr/src/tensorrt/bin"'  # JetPack keeps it off the path.
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -83,7 +83,7 @@ class Build:
         pins = [f"{name}:fp32" for name in flags.pinned if can_pin and _fits_a_list(name)]
         if pins:
             words += [f"--layer{kind}={','.join(pins)}" for kind in ("Precisions", "OutputTypes")]
-        command = f"{_FIND_TRTEXEC} {shlex.join(words)}"
+        command = f"{FIND_TRTEXEC} {shlex.join(words)}"
         if not all(map(_fits_a_list, self.profile)):
             return f"{command}  # trtexec cannot read an input name with a comma or a quote."
         if len(pins) < len(flags.pinned):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,12 @@ class Decoding:
     suppressed: list[int] = field(default_factory=list)
     suppressed_first: list[int] = field(default_factory=list)
     banned: list[list[int]] = field(default_factory=list)  # Sequences that are never completed.
+    biases: list[dict[str, Any]] = field(default_factory=list)  # Each has `tokens` and a `bias`.
+    # These four mean what they do in transformers.
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    min_new_tokens: int = 0
+    min_length: int = 0
 
     def given(self, inputs: Arrays, step: int) -> Arrays:
         """All that a file may ask for. The first step takes the whole prompt."""
@@ -50,19 +57,42 @@ class Decoding:
             if ".encoder." in name
         }
 
-    def choose(self, logits: np.ndarray, step: int, so_far: np.ndarray) -> np.ndarray:
-        """Each row's next token. `so_far` has the prompt and the tokens that were chosen."""
-        scores = shifted(logits)
-        scores[:, self.suppressed + self.suppressed_first * (not step)] = -np.inf
-        for *start, last in self.banned:
-            if len(start) < so_far.shape[1]:
-                begun = (so_far[:, so_far.shape[1] - len(start) :] == start).all(axis=1)
-                scores[begun, last] = -np.inf
-        return scores.argmax(axis=-1)
+    def so_far(self, inputs: Arrays, row: int, step: int) -> list[int]:
+        """A row's prompt without its padding, and then the tokens of the steps before this one."""
+        prompt = inputs[self.prompt][row]
+        prompt = prompt[inputs[self.mask][row] != 0] if self.mask else prompt
+        return [*prompt.tolist(), *inputs[NEXT][row, :step].tolist()]
+
+    def scores(self, logits: np.ndarray, step: int, so_far: list[int]) -> np.ndarray:
+        """One row's logits, changed as `generate()` changes them. The highest is the next token."""
+        scores = logits.astype(np.float32)
+        for own in self.biases:
+            scores[_completing([own["tokens"]], so_far)] += own["bias"]
+        if self.repetition_penalty != 1:
+            seen, penalty = scores[so_far], self.repetition_penalty
+            scores[so_far] = np.where(seen < 0, seen * penalty, seen / penalty)
+        barred = self.suppressed + _completing(self.banned, so_far)
+        barred += self.suppressed_first if step == 0 else []
+        if size := self.no_repeat_ngram_size:
+            grams = [so_far[at : at + size] for at in range(len(so_far) - size + 1)]
+            barred += _completing(grams, so_far)
+        if step < self.min_new_tokens or len(so_far) < self.min_length:
+            barred += [token for token in self.stop if token < len(scores)]
+        scores[barred] = -np.inf
+        return scores
 
     def until_stop(self, tokens: list[int]) -> list[int]:
         ends = [at for at, token in enumerate(tokens) if token in self.stop]
         return tokens[: ends[0] + 1] if ends else tokens
+
+
+def _completing(sequences: list[list[int]], so_far: list[int]) -> list[int]:
+    """The tokens that would complete one of the sequences."""
+    return [
+        last
+        for *start, last in sequences
+        if len(start) < len(so_far) and so_far[len(so_far) - len(start) :] == start
+    ]
 
 
 def shifted(logits: np.ndarray) -> np.ndarray:

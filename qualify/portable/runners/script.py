@@ -95,12 +95,12 @@ class Script:
         decoding = self.decoding
         assert decoding is not None
         tokens = np.zeros((len(inputs[NEXT]), decoding.most), np.int64)
-        for called in self.calls(runners, {**inputs, NEXT: tokens}):
+        inputs = {**inputs, NEXT: tokens}
+        for called in self.calls(runners, inputs):
             if called.step >= 0:
-                before = np.hstack([inputs[decoding.prompt], tokens[:, : called.step]])
-                tokens[:, called.step] = decoding.choose(
-                    called.outputs[LOGITS], called.step, before
-                )
+                for row, logits in enumerate(called.outputs[LOGITS][:, -1]):
+                    before = decoding.so_far(inputs, row, called.step)
+                    tokens[row, called.step] = decoding.scores(logits, called.step, before).argmax()
                 so_far = tokens[:, : called.step + 1]
                 if so_far.shape == tokens.shape or np.isin(so_far, decoding.stop).any(axis=1).all():
                     break

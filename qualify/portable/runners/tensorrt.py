@@ -20,7 +20,7 @@ from .shape_ranges import Range, fitting, refusal, shape_input_refusal, uncovere
 from .tensorrt_builder import build_engine
 from .tensorrt_module import explained, installed_version, load, require
 
-__all__ = ["TensorRTRunner", "build_engine", "installed_version"]
+__all__ = ["TensorRTRunner", "build_engine", "installed_version", "without_metadata"]
 
 _ALIGNMENT = 256  # What TensorRT asks of any tensor's address.
 # 8.5's own table, `nptype`, crashes with numpy 1.24.
@@ -47,7 +47,7 @@ class TensorRTRunner:
             "An engine suits one TensorRT version and one GPU model: build it on this device.",
         ):
             self._runtime = trt.Runtime(logger)  # It must outlive the engine.
-            loaded = self._runtime.deserialize_cuda_engine(_without_metadata(engine))
+            loaded = self._runtime.deserialize_cuda_engine(without_metadata(engine))
             self._engine = require(loaded, "deserialize_cuda_engine")
             names = list(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
             self.inputs: list[str] = [
@@ -72,6 +72,26 @@ class TensorRTRunner:
             self._context = require(context, "create_execution_context")
             self._gpu, self._turn = Gpu(), 0
             self._allocator = _output_allocator(trt, self._gpu)
+
+    def tensors(self) -> list[Any]:
+        """Every input and output as the engine has it, for a server's config."""
+        return [
+            {
+                "name": name,
+                "side": "input" if name in self.inputs else "output",
+                "dtype": str(self._dtypes[name]),
+                "shape": list(self._engine.get_tensor_shape(name)),
+                "is_shape_tensor": bool(self._engine.is_shape_inference_io(name)),
+            }
+            for name in (*self.inputs, *self.outputs)
+        ]
+
+    def profiles(self) -> list[Profile]:
+        """The least and the greatest shape of each input, in each optimisation profile."""
+        return [
+            {name: {"min": [*own.least], "max": [*own.most]} for name, own in profile.items()}
+            for profile in self._profiles
+        ]
 
     def uncovered(self, wanted: Profile) -> list[str]:
         """Sentences on the wanted shapes that the engine does not take."""
@@ -209,7 +229,7 @@ def _output_allocator(trt: Any, gpu: Gpu) -> Any:
     return Allocator()
 
 
-def _without_metadata(engine: bytes) -> memoryview:
+def without_metadata(engine: bytes) -> memoryview:
     """Ultralytics puts a four-byte length and that much JSON before the engine."""
     end = 4 + int.from_bytes(engine[:4], "little")
     if engine[4:5] == b"{" and end < len(engine):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,32 +13,15 @@ from qualify.errors import Unjudged
 from qualify.portable.runners.decoding import ENCODED, LOGITS, NEXT, Decoding
 from qualify.task import Axis, Output, Row
 from qualify.tasks._shared import kv_cache
+from qualify.tasks._shared.generation_settings import FOLLOWED, choosing, not_followed
 from qualify.tasks._shared.pretrained import PretrainedTask
 
 DECODER_PROMPT = "decoder_input_ids"
-# The settings of `generate()` that the file's loop follows too.
-_FOLLOWED = (
-    *("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"),
-    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
-)
-# Those that change a text and are not followed, each with the value at which it does nothing.
-_NOT_FOLLOWED = {
-    "do_sample": False,
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "encoder_repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "sequence_bias": None,
-    "exponential_decay_length_penalty": None,
-    "guidance_scale": 1.0,
-}
 
 
 class GenerationTask(PretrainedTask):
     gates: Sequence[str] = ("max_wer", "max_cer")
+    option_types: Mapping[str, Any] = {"greedy": bool}
     _tokenizer: Any
     _positions: int | None = None  # How many the decoder has.
 
@@ -64,14 +47,10 @@ class GenerationTask(PretrainedTask):
 
         settings = model.generation_config
         model.generation_config = GenerationConfig(
-            **{key: getattr(settings, key, None) for key in _FOLLOWED}
+            **{key: getattr(settings, key, None) for key in FOLLOWED}
         )
-        dropped = [
-            key
-            for key, idle in _NOT_FOLLOWED.items()
-            if getattr(settings, key, None) not in (None, idle)
-        ]
-        if dropped:
+        self._most_tokens = settings.max_new_tokens
+        if dropped := not_followed(settings.to_dict()):
             text = (
                 f"generation_config.json sets {', '.join(dropped)}. Both sides wrote greedy texts "
                 "without that, so the checkpoint's own generate() may write others."
@@ -85,27 +64,12 @@ class GenerationTask(PretrainedTask):
         return {"calls": sizes[STEPS] + 1}
 
     def decoding(self) -> Decoding:
-        def ids(key: str) -> list[int]:
-            found = np.ravel(getattr(self._model.generation_config, key, None) or [])
-            return [int(token) for token in found if token < self._cache.vocabulary]
-
-        settings = self._model.generation_config
-        stop = [] if settings.eos_token_id is None else np.ravel(settings.eos_token_id).tolist()
-        # transformers never bans a token that ends the text.
-        banned = [
-            list(ids) for ids in settings.bad_words_ids or () if ids[1:] or ids[0] not in stop
-        ]
         prompt = (
             (DECODER_PROMPT, "") if ENCODED in self.outputs else ("input_ids", "attention_mask")
         )
-        return Decoding(
-            *prompt,
-            most=Axis.of(self.axes[STEPS]).high,
-            stop=stop,
-            suppressed=ids("suppress_tokens"),
-            suppressed_first=ids("begin_suppress_tokens"),
-            banned=banned,
-        )
+        steps = Axis.of(self.axes[STEPS]).high
+        rules = choosing(self._model.generation_config, self._cache.vocabulary)
+        return Decoding(*prompt, most=min(steps, self._most_tokens or steps), **rules)
 
     def text_of(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

@@ -56,17 +56,24 @@ class PictureTask(PretrainedTask):
             self.inputs = self.inputs | {"pixel_mask": ("batch", *sides)}
 
     def _pixels(self, sample: Any, processor: Any = None) -> np.ndarray:
+        return self._processed(sample, processor)[0]
+
+    def _processed(self, sample: Any, processor: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The pixels, and a mask that is 0 where the processor says that it padded them."""
         made = (processor or self._processor)(read_picture(sample, self._mode), return_tensors="pt")
-        return made["pixel_values"][0].float().numpy()
+        pixels = made["pixel_values"][0].float().numpy()
+        mask = made["pixel_mask"][0].numpy() if "pixel_mask" in made else None
+        return pixels, np.ones(pixels.shape[1:]) if mask is None else mask
 
     @cached_property
     def _normalisation(self) -> tuple[np.ndarray, np.ndarray]:
         """What the processor makes of black, and how much it adds for white, in each channel."""
         plain = (np.full((240, 320, 3), level, np.uint8) for level in (0, 255))
-        # At the corner there may be padding, and in the middle there is picture.
-        black, white = (
-            p[:, p.shape[1] // 2, p.shape[2] // 2, None, None] for p in map(self._pixels, plain)
-        )
+        black, white = map(self._pixels, plain)
+        # Padding is the same for both, so it is not among the pixels that differ.
+        shown = np.argwhere((black != white).any(axis=0))
+        row, column = np.median(shown, axis=0).astype(int)
+        black, white = (pixels[:, row, column, None, None] for pixels in (black, white))
         return black, white - black
 
     def _as_taken(self, pixels: np.ndarray, white: int) -> np.ndarray:
@@ -76,10 +83,10 @@ class PictureTask(PretrainedTask):
             pixels = ((pixels - black) / span * 255).round().clip(0, 255) / (255 / white)
         return np.moveaxis(pixels, -3, -1) if self._channels_last else pixels
 
-    def _row(self, pixels: np.ndarray) -> Row:
+    def _row(self, pixels: np.ndarray, mask: np.ndarray) -> Row:
         kind = np.uint8 if self.options.get("pixels", "") == "uint8" else np.float32
         row = {"pixel_values": self._as_taken(pixels, self._white).astype(kind)}
-        return row | {"pixel_mask": np.ones(pixels.shape[1:], np.int64)}
+        return row | {"pixel_mask": mask.astype(np.int64)}
 
     def _model_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         pixels = inputs["pixel_values"]
@@ -108,10 +115,11 @@ class PictureTask(PretrainedTask):
             return self.encode(make_picture(content, 240, 320, rng))
         black, span = self._normalisation
         picture = make_picture(content, sizes["height"], sizes["width"], rng)
-        return self._row(np.moveaxis(picture, -1, 0)[: len(black)] / 255 * span + black)
+        pixels = np.moveaxis(picture, -1, 0)[: len(black)] / 255 * span + black
+        return self._row(pixels, np.ones(pixels.shape[1:]))
 
     def encode(self, sample: Any) -> Row:
-        pixels = self._pixels(sample)
+        pixels, mask = self._processed(sample)
         if self._ranged:
             sides = [Axis.of(self.axes[name]) for name in _SIDES]
             share = min(1, *(axis.high / size for axis, size in zip(sides, pixels.shape[1:])))
@@ -120,7 +128,8 @@ class PictureTask(PretrainedTask):
                 axis.nearest(int(size * share)) for axis, size in zip(sides, pixels.shape[1:])
             ]
             pixels = _resized(pixels, fitted)
-        return self._row(pixels)
+            mask = _resized(mask[None].astype(np.float32), fitted)[0] > 0.5
+        return self._row(pixels, mask)
 
     def samples(self) -> list[Any]:
         rng, sizes = np.random.default_rng(0), [(240, 320), (320, 240), (240, 240), (180, 320)]
@@ -131,11 +140,18 @@ class PictureTask(PretrainedTask):
 
         settings = json.loads(self._processor.to_json_string())
         settings |= settings.get("data_config", {})  # timm's.
-        found = {"channel_order": "grey" if self._mode == "L" else "RGB"}
+        found: dict[str, Any] = {"channel_order": "grey" if self._mode == "L" else "RGB"}
         found |= {"channel_order": "BGR"} if settings.get("do_flip_channel_order") else {}
         method = settings.get("resample", settings.get("interpolation", 2))
         method = Image.Resampling(method).name.lower() if isinstance(method, int) else method
-        return found | _geometry(settings) | {"resample": f"{method}, antialiased"} | self._levels()
+        found |= _geometry(settings) | {"resample": f"{method}, antialiased"} | self._levels()
+        if settings.get("do_pad") and isinstance(canvas := settings.get("pad_size"), dict):
+            # A strip leaves the last pixel to the padding.
+            strip = self._as_taken(self._pixels(np.zeros((40, 640, 3), np.uint8)), self._white)
+            value = strip[-1, -1] if self._channels_last else strip[:, -1, -1]
+            sides = {side: canvas[side] for side in _SIDES}
+            found["pad_right_and_below_to"] = sides | {"value": value.tolist()}
+        return found | {"channels_last": self._channels_last}
 
     def _levels(self) -> dict[str, Any]:
         """From what the processor does, since each names its settings differently."""

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ...arrays import Arrays
-from ..boxes import Detections, corners, order_of
+from ..boxes import Detections, corners, order_of, suppressed
 from ..constants import ALIKE, FINEST_TIE, HUGE, MARGIN, STANDARD_ERRORS, WIDEST_TIE
 from ..decision import labelled
 from ..joint import Closeness, Joined, JointDecision
@@ -39,6 +39,9 @@ class ObjectsDecision(JointDecision):
     threshold = 0.5
     overlap = 0.5
     nms: float | None = None  # The overlap at which the model has suppressed boxes.
+    # For a metric: the overlap at which a caller suppresses a raw head's boxes, if it does so.
+    nms_after: float | None = 0.7
+    most = 100  # For a metric: how many objects a caller keeps of one picture.
 
     class_mark = 0.5
 
@@ -74,6 +77,27 @@ class ObjectsDecision(JointDecision):
 
     def detections(self, outputs: Arrays) -> Detections:
         """Every entry that is not padding, whatever its score."""
+        return self._scored(outputs)[0]
+
+    def reported(self, outputs: Arrays, row: int, least_score: float) -> Detections:
+        """One row's objects as a caller's post-processing leaves them, the best first."""
+        found, scores = self._scored(outputs)
+        found = found.take(found.row == row)
+        is_raw = self.nms is None and not self.classes
+        has_rival_classes = self.activation == "softmax" or self.background is not None
+        if is_raw and self.nms_after is None and not has_rival_classes:
+            # As RT-DETR ranks them: an entry is an object of each class that scores well.
+            entries, kinds = np.nonzero(scores[found.place] >= least_score)
+            found = found.take(entries)
+            found = found._replace(score=scores[found.place, kinds], kind=kinds)
+        found = found.take(found.score >= least_score)
+        found = found.take(np.argsort(-found.score, kind="stable"))
+        if is_raw and self.nms_after is not None:
+            return suppressed(found, self.nms_after, self.most)
+        return found.take(np.arange(min(len(found.score), self.most)))
+
+    def _scored(self, outputs: Arrays) -> tuple[Detections, np.ndarray]:
+        """The detections, and by their place, each one's score for every class."""
         lead, tables = self._tables(outputs)
         for key, choices in _CHOICES.items():
             if getattr(self, key) not in choices:
@@ -97,8 +121,8 @@ class ObjectsDecision(JointDecision):
         ahead = best[:, 0] - best[:, 1] if best.shape[1] > 1 else np.full(len(best), np.inf)
         found = Detections(place, row, corners(boxes, self.box_format), best[:, 0], kind, ahead)
         if self.count:
-            return found.take(place % max(lead[-1], 1) < outputs[self.count].ravel()[row])
-        return found
+            found = found.take(place % max(lead[-1], 1) < outputs[self.count].ravel()[row])
+        return found, scores
 
     def _activated(self, scores: np.ndarray) -> np.ndarray:
         if self.activation == "softmax":

@@ -1,0 +1,145 @@
+"""Boxes as COCO, Pascal VOC and YOLO keep them. Each becomes a label and its corners in pixels."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from qualify.config.annotations import Size, Truth
+from qualify.config.keys import SampleKeys
+from qualify.config.sample_file import SampleError, SampleFile
+
+CLASS_LISTS = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
+_MOST_BYTES = 4 << 30
+_SLACK = 0.01  # Tools round a share to a little outside 0 to 1.
+
+
+def coco(file: Path, keys: SampleKeys) -> Iterator[tuple[str, Truth]]:
+    """Each picture's name, as the file spells it, and its objects."""
+    try:
+        data = json.loads("".join(SampleFile(file, keys).lines(_MOST_BYTES)))
+        names = _by_id(data["categories"], "categories")
+        images = _by_id(data["images"], "images")
+        objects: dict[Any, list[Any]] = {key: [] for key in images}
+        for item in data["annotations"]:
+            left, top, width, height = map(float, item["bbox"])
+            box = _checked([left, top, left + width, top + height])
+            label = str(names[item["category_id"]]["name"])
+            own = {"label": label, "box": box, "crowd": item.get("iscrowd", 0)}
+            objects[item["image_id"]].append(own)
+        for key, image in images.items():
+            size = _stated_size(image.get("height"), image.get("width"))
+            yield str(image["file_name"]), Truth("objects", objects[key], drawn_on=size)
+    except (ValueError, KeyError, TypeError) as error:
+        what = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise SampleError(f"is not in COCO's form: {what}. Mend it.") from None
+
+
+def _by_id(items: list[Any], key: str) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for item in items:
+        if found.setdefault(item["id"], item) != item:
+            raise ValueError(f"two of its {key} have the id {item['id']}")
+    return found
+
+
+def voc(file: Path) -> Truth:
+    """An object that is marked as difficult counts neither way, as one in COCO's crowds does."""
+
+    def text(element: Any, path: str) -> str:
+        if not (found := element.findtext(path, "").strip()):
+            raise ValueError(f"an object has no <{path}>")
+        return str(found)
+
+    def described(element: Any) -> dict[str, Any]:
+        box = [float(text(element, f"bndbox/{edge}")) for edge in ("xmin", "ymin", "xmax", "ymax")]
+        crowd = int(element.findtext("difficult", "").strip() == "1")
+        return {"label": text(element, "name"), "box": _checked(box), "crowd": crowd}
+
+    try:
+        root = ElementTree.parse(file).getroot()
+        if root.tag != "annotation":
+            raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
+        size = _stated_size(root.findtext("size/height"), root.findtext("size/width"))
+        return Truth("objects", list(map(described, root.findall("object"))), drawn_on=size)
+    except (ValueError, ElementTree.ParseError) as error:
+        raise SampleError(f"has {file.name}, which is not Pascal VOC: {error}. Mend it.") from None
+
+
+def yolo(file: Path | None, keys: SampleKeys, size: Size, class_list: tuple[str, ...]) -> Truth:
+    """A picture with no file has no objects."""
+    height, width = size
+    objects = []
+    for number, line in enumerate(SampleFile(file, keys).lines() if file else (), 1):
+        if not (fields := line.split()):
+            continue
+        where = f"has {file and file.name}, whose line {number}"
+        try:
+            x, y, across, down = shares = [float(field) for field in fields[1:]]
+            if not all(-_SLACK <= share <= 1 + _SLACK for share in shares):
+                raise ValueError
+        except ValueError:
+            form = "a class, then a box's centre and size as four shares from 0 to 1"
+            raise SampleError(f"{where} is not {form}.") from None
+        if class_list and fields[0].isdecimal() and int(fields[0]) >= len(class_list):
+            listed = f"the list of classes beside it has only {len(class_list)}"
+            raise SampleError(f"{where} has class {fields[0]}, and {listed}. Mend either.")
+        corners = (x - across / 2, y - down / 2, x + across / 2, y + down / 2)
+        box = [edge * side for edge, side in zip(corners, (width, height) * 2)]
+        objects.append({"label": fields[0], "box": box})
+    return Truth("objects", objects, class_list=class_list, in_shares=True)
+
+
+def yolo_classes(labels: Path, keys: SampleKeys) -> tuple[str, ...]:
+    """The names in the nearest list of classes. It is empty if the dataset has none."""
+    folders = [labels, labels.parent]
+    if "labels" in (labels.name, labels.parent.name):  # As in valid/labels and labels/val.
+        folders.append(labels.parent.parent)
+    for folder in folders:
+        files = (folder / name for name in CLASS_LISTS)
+        lists = {file.name: _class_list(file, keys) for file in files if file.is_file()}
+        lists = {name: names for name, names in lists.items() if names}
+        if len(set(lists.values())) > 1:
+            raise SampleError(
+                f"has two lists of classes that differ: {' and '.join(lists)}. Remove one, or give "
+                "the files' number for each of the model's classes, as in:",
+                classes=list(range(len(next(iter(lists.values()))))),
+            )
+        if lists:
+            return next(iter(lists.values()))
+    return ()
+
+
+def _class_list(file: Path, keys: SampleKeys) -> tuple[str, ...]:
+    import yaml
+
+    lines = list(SampleFile(file, keys).lines())
+    if file.suffix not in (".yaml", ".yml"):
+        return tuple(line.strip() for line in lines if line.strip())
+    try:
+        # This loader keeps every value as text, so a class called "no" stays so.
+        names = yaml.load("".join(lines), yaml.BaseLoader).get("names", [])
+        if isinstance(names, dict):
+            names = [names[str(at)] for at in range(len(names))]
+        if not isinstance(names, list):
+            raise ValueError
+        return tuple(map(str, names))
+    except (yaml.YAMLError, AttributeError, KeyError, ValueError):
+        raise SampleError(
+            f"lies beside {file.name}, whose `names` do not list the classes from 0. Mend it."
+        ) from None
+
+
+def _stated_size(height: Any, width: Any) -> Size | None:
+    """Some tools write 0 for a size that they do not know."""
+    size = round(float(height or 0)), round(float(width or 0))
+    return size if min(size) > 0 else None
+
+
+def _checked(box: list[float]) -> list[float]:
+    left, top, right, bottom = box
+    if not all(map(math.isfinite, box)) or right < left or bottom < top:
+        raise ValueError(f"the box with the corners {box} has no size")
+    return box

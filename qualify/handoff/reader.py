@@ -1,0 +1,105 @@
+"""Makes a model's inputs from the `preprocessing` of interface.json, and from nothing else.
+
+It stands for the program on the device, so it uses neither transformers nor any task.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qualify.portable.arrays import Arrays
+
+Recipe = dict[str, Any]
+
+
+def follow(recipe: Recipe, bundle: Path, given: Path) -> Arrays:
+    """One row of each input, from a text, a picture or a recording."""
+    if "tokenizer" in recipe:
+        return _text(recipe, bundle, given)
+    if "channel_order" in recipe:
+        return _picture(recipe, given)
+    return _recording(recipe, bundle, given)
+
+
+def _text(recipe: Recipe, bundle: Path, given: Path) -> Arrays:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_buffer((bundle / recipe["tokenizer"]).read_bytes())
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(recipe["longest_text_tokens"], direction=recipe["truncation_side"])
+    content = given.read_text(encoding="utf-8")
+    first, *second = json.loads(content) if given.suffix == ".json" else [content]
+    texts = [recipe.get("text_before", "") + first, *second]
+    found = tokenizer.encode(*(own.lower() if recipe.get("lower_case") else own for own in texts))
+    return {
+        "input_ids": np.array(found.ids),
+        "attention_mask": np.array(found.attention_mask),
+        "token_type_ids": np.array(found.type_ids),
+    }
+
+
+def _picture(recipe: Recipe, given: Path) -> Arrays:
+    from PIL import Image
+
+    with Image.open(given) as file:
+        picture = file.convert("L" if recipe["channel_order"] == "grey" else "RGB")
+    if recipe["resize"]:
+        method = Image.Resampling[recipe["resample"].partition(",")[0].upper()]
+        picture = picture.resize(_resized(recipe["resize"], *picture.size), method)
+    if crop := recipe["centre_crop"]:
+        left, top = (picture.width - crop["width"]) // 2, (picture.height - crop["height"]) // 2
+        picture = picture.crop((left, top, left + crop["width"], top + crop["height"]))
+    pixels = np.atleast_3d(np.asarray(picture))
+    pixels = pixels[..., ::-1] if recipe["channel_order"] == "BGR" else pixels
+    pixels = (pixels * recipe["scale"] - recipe["mean"]) / recipe["deviation"]
+    mask = np.ones(pixels.shape[:2])
+    if pad := recipe.get("pad_right_and_below_to"):
+        more = (0, pad["height"] - picture.height), (0, pad["width"] - picture.width)
+        mask = np.pad(mask, more)
+        pixels = np.where(mask[..., None], np.pad(pixels, (*more, (0, 0))), pad["value"])
+    pixels = pixels if recipe["channels_last"] else np.moveaxis(pixels, -1, 0)
+    return {"pixel_values": pixels, "pixel_mask": mask}
+
+
+def _resized(rule: dict[str, int], width: int, height: int) -> tuple[int, int]:
+    """A side that follows from the other is rounded down."""
+    if "width" in rule:
+        return rule["width"], rule["height"]
+    if "max_width" in rule:
+        scale = min(rule["max_width"] / width, rule["max_height"] / height)
+        return int(width * scale), int(height * scale)
+    short, long = sorted((width, height))
+    sides = rule["shortest_edge"], int(rule["shortest_edge"] * long / short)
+    if (longest := rule.get("longest_edge")) and rule["shortest_edge"] * long / short > longest:
+        sides = round(longest * short / long), longest
+    return sides if width <= height else sides[::-1]
+
+
+def _recording(recipe: Recipe, bundle: Path, given: Path) -> Arrays:
+    import soundfile
+
+    wave, rate = soundfile.read(given)
+    if rate != recipe["sample_rate"]:
+        raise ValueError(f"the recording has {rate} samples a second")
+    if "mel_filters" in recipe:
+        return {"input_features": _log_mel(recipe, bundle, wave)}
+    wave = wave[: recipe["longest_recording_samples"]]
+    if recipe["normalise"]:
+        wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
+    return {"input_values": wave, "attention_mask": np.ones(len(wave))}
+
+
+def _log_mel(recipe: Recipe, bundle: Path, wave: np.ndarray) -> np.ndarray:
+    def table(key: str) -> np.ndarray:
+        own = recipe[key]
+        return np.fromfile(bundle / own["file"], own["dtype"]).reshape(own["shape"])
+
+    length, size = recipe["pad_or_cut_to_samples"], recipe["fft_size"]
+    wave = np.pad(wave[:length], (0, max(length - len(wave), 0)))
+    wave = np.pad(wave, recipe["reflect_at_each_end"], "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(wave, size)[:: recipe["hop"]]
+    power = np.abs(np.fft.rfft(frames[: recipe["frames"]] * table("window"))) ** 2
+    bands = np.log10(np.maximum(table("mel_filters") @ power.T, recipe["least_mel_power"]))
+    return (np.maximum(bands, bands.max() - 8) + 4) / 4

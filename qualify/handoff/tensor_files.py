@@ -1,0 +1,15 @@
+"""Tensors as raw files, which a C++ program reads with no library."""
+
+from typing import Any
+
+import numpy as np
+
+
+def raw(array: np.ndarray) -> bytes:
+    """Little-endian, in row-major order."""
+    return array.astype(array.dtype.newbyteorder("<")).tobytes()
+
+
+def stored(file: str, array: np.ndarray) -> dict[str, Any]:
+    """How interface.json names such a file."""
+    return {"file": file, "dtype": str(array.dtype), "shape": list(array.shape)}

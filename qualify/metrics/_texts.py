@@ -1,0 +1,39 @@
+"""Brings a transcript and its label to one spelling, before their words are compared."""
+
+import unicodedata
+from dataclasses import replace
+from typing import Any
+
+from qualify.metrics._metric import Metric
+
+
+def composed(text: str) -> str:
+    """Without case, and with each accent joined to its letter."""
+    return unicodedata.normalize("NFC", text.casefold())
+
+
+def plain(text: str) -> str:
+    """Also without punctuation. A dash or a slash parts two words."""
+    letters = []
+    for letter in composed(text):
+        category = unicodedata.category(letter)
+        if category == "Pd" or letter == "/":
+            letters.append(" ")
+        elif not category.startswith("P"):
+            letters.append(letter)
+    return " ".join("".join(letters).split())
+
+
+def normalised(metric: Metric, settings: dict[str, Any] | None) -> Metric:
+    """An error rate as Whisper's are published, if a task gave its `transcript_normaliser`."""
+    if not settings or metric.kinds != ("text",):
+        return metric
+    from transformers.models.whisper import english_normalizer as whisper
+
+    english = whisper.EnglishTextNormalizer(settings["spellings"])
+    normalise = english if settings["is_english"] else whisper.BasicTextNormalizer()
+
+    def mark(label: str, answer: str) -> Any:
+        return metric.mark(normalise(composed(label)), normalise(composed(answer)))
+
+    return replace(metric, mark=mark)
