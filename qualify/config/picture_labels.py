@@ -29,8 +29,11 @@ def picture_labels(
             raise SampleError("holds no mask that has a picture's name. Mend the names.")
         return {picture: Truth("mask", file) for picture, file in masks.items()}
     found = _boxes(source, keys, pairing)
-    if not any(truth.value for truth in found.values()):
+    boxes = [item["box"] for truth in found.values() for item in truth.value]
+    if not boxes:
         raise SampleError("gives no picture an object. Name the labels of these pictures.")
+    if max(map(max, boxes)) < 2:
+        raise SampleError("has its boxes in shares of the picture. Give them in pixels.")
     return {picture: _fitted(truth, picture) for picture, truth in found.items()}
 
 
@@ -50,7 +53,7 @@ def turn_of_picture(path: Path) -> int:
         return int(image.getexif().get(ExifTags.Base.Orientation) or 1)
 
 
-def same_proportions(first: Size, second: Size) -> bool:
+def _same_proportions(first: Size, second: Size) -> bool:
     (height, width), larger = sorted((first, second))
     scale = max(height, width) / max(larger)
     return all(abs(side * scale - own) <= _ROUNDING for side, own in zip(larger, (height, width)))
@@ -109,34 +112,32 @@ def _fitted(truth: Truth, picture: Path) -> Truth:
     if truth.in_shares:
         return truth
     size = size_of_picture(picture)
-    if stated := truth.drawn_on:
-        ways = [size, size[::-1]] if turn_of_picture(picture) > 4 else [size]
-        if not (fitting := [way for way in ways if same_proportions(way, stated)]):
-            raise SampleError(
-                f"says that {picture.name} is {stated[1]} x {stated[0]}, and it is {size[1]} x "
-                f"{size[0]}. It may have been cropped, turned or stretched. Label it as it is now."
-            )
-        size = fitting[0]
-        scales = (size[1] / stated[1], size[0] / stated[0]) * 2
-        scaled = [
-            item | {"box": [edge * scale for edge, scale in zip(item["box"], scales)]}
-            for item in truth.value
-        ]
-        truth = replace(truth, value=scaled, drawn_on=size)
-    for item in truth.value:
-        _require_inside(item["box"], picture, size)
-    return truth
-
-
-def _require_inside(box: list[float], picture: Path, size: Size) -> None:
-    left, top, right, bottom = box
-    if (left + right) / 2 > size[1] or (top + bottom) / 2 > size[0]:
+    if not (stated := truth.drawn_on):
+        _require_inside(truth, picture, size)
+        return truth
+    ways = [size, size[::-1]] if turn_of_picture(picture) > 4 else [size]
+    if not (fitting := [way for way in ways if _same_proportions(way, stated)]):
         raise SampleError(
-            f"has a box outside {picture.name}, which is {size[1]} x {size[0]}. If the picture "
-            "was resized, state the width and height at which it was labelled."
+            f"says that {picture.name} is {stated[1]} x {stated[0]}, and it is {size[1]} x "
+            f"{size[0]}. It may have been cropped, turned or stretched. Label it as it is now."
         )
-    if 0 < max(box) <= 1:
-        raise SampleError(f"has a box in {picture.name} that is in shares. Give it in pixels.")
+    height, width = fitting[0]
+    scales = (width / stated[1], height / stated[0]) * 2
+    scaled = [
+        item | {"box": [edge * scale for edge, scale in zip(item["box"], scales)]}
+        for item in truth.value
+    ]
+    return replace(truth, value=scaled, drawn_on=(height, width))
+
+
+def _require_inside(truth: Truth, picture: Path, size: Size) -> None:
+    """Where a file states no size, this is the only sign that it was made for another."""
+    for left, top, right, bottom in (item["box"] for item in truth.value):
+        if (left + right) / 2 > size[1] or (top + bottom) / 2 > size[0]:
+            raise SampleError(
+                f"has a box outside {picture.name}, which is {size[1]} x {size[0]}. State the "
+                "width and the height at which each picture was labelled."
+            )
 
 
 class _Pairing:

@@ -23,7 +23,7 @@ from qualify.task import Task
 _FOLDER = "preprocessing"
 _GREY_LEVELS = 2.5  # Two libraries' resizing rounds differently, once for each side.
 _CLOSE = 1e-3
-_OTHER_SIZES = ((333, 500), (611, 457), (1280, 400))
+_OTHER_SIZES = ((333, 500), (611, 457), (1280, 500))
 _ALWAYS_TRUE = ("decoder_prompt",)
 _NOT_PREPROCESSED = {NEXT, "decoder_input_ids"}
 

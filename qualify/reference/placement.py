@@ -18,6 +18,8 @@ from qualify.reference.model import Model
 
 _STRAIGHT = 0.01  # How far a ramp may bend, as a share of its rise. 8 bits give 0.002.
 _UNCROPPED = 0.004  # A ramp that comes this near to both its ends has lost nothing.
+_NEARLY_WHOLE = 0.25  # Of a pixel.
+_WAVES = 7  # Few enough to outlast a small input.
 _ON_ITS_SIDE = 6  # An EXIF orientation.
 
 
@@ -54,20 +56,23 @@ class Placement:
 
     def _measured(self, size: Size) -> Window | None:
         height, width = size
-        across, down = _ramp(width), _ramp(height)[:, None]
-        planes = [self._encoded(np.broadcast_to(own, size)) for own in (0, 255, across, down)]
+        across, down = _ramp(height, width), _ramp(width, height).T
+        probes = (0, 255, across, 255 - across, down, 255 - down)
+        planes = [self._encoded(np.broadcast_to(levels, size)) for levels in probes]
         if len({plane.shape for plane in planes}) > 1:
             return None
-        black, white, across, down = planes
+        black, white, rightward, leftward, downward, upward = planes
         # Padding is the same whatever the picture shows.
         rows, columns = np.nonzero(np.abs(white - black) > np.abs(white - black).max() / 2)
         if not rows.size:
             return None
-        row, column = int(np.median(rows)), int(np.median(columns))
+        live = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
         with np.errstate(all="ignore"):
-            across, down = ((ramp - black) / (white - black) for ramp in (across, down))
-        sideways = _extent(across[row], columns.min(), columns.max() + 1)
-        upright = _extent(down[:, column], rows.min(), rows.max() + 1)
+            # A resize rounds halves up, which cancels between a ramp and its opposite.
+            across = 0.5 + (rightward - leftward) / (white - black) / 2
+            down = 0.5 + (downward - upward) / (white - black) / 2
+            sideways = _extent(across[live[0]].mean(axis=0), live[1])
+            upright = _extent(down[:, live[1]].mean(axis=1), live[0])
         if not (sideways and upright):
             return None
         (left, breadth), (top, depth) = sideways, upright
@@ -77,7 +82,7 @@ class Placement:
     def _follows_exif(self) -> bool:
         from PIL import ExifTags, Image
 
-        exif, levels = Image.Exif(), np.broadcast_to(_ramp(128), (96, 128))
+        exif, levels = Image.Exif(), _ramp(96, 128)
         exif[ExifTags.Base.Orientation] = _ON_ITS_SIDE
         try:
             turned, plain = self._encoded(levels, ".jpg", exif=exif), self._encoded(levels, ".jpg")
@@ -102,16 +107,23 @@ class Placement:
         return np.atleast_2d(pixels[(0,) * max(pixels.ndim - 2, 0)])
 
 
-def _ramp(length: int) -> np.ndarray:
-    """Each pixel's level says how far along the side its centre is."""
-    return np.round((np.arange(length) + 0.5) / length * 255)
+def _ramp(lines: int, length: int) -> np.ndarray:
+    """Each pixel's level says how far along its line it is.
+
+    A slow wave across the lines makes them round in all ways, also after a resize, so that their
+    mean is finer than 8 bits.
+    """
+    levels = (np.arange(length) + 0.5) / length * 255
+    wave = np.abs((np.arange(lines) + 0.5) / lines * _WAVES % 1 - 0.5) * 4 - 1
+    return np.round(levels + wave[:, None]).clip(0, 255)
 
 
-def _extent(ramp: np.ndarray, start: int, end: int) -> tuple[float, float] | None:
+def _extent(ramp: np.ndarray, live: slice) -> tuple[float, float] | None:
     """Where one line of the input begins and how long it is, as shares of the picture's side.
 
-    The picture fills the line from `start` to `end`.
+    The picture fills the `live` part of the line.
     """
+    start, end = live.start, live.stop
     margin = (end - start) // 16  # Smoothing bends a ramp at its ends.
     places = np.arange(start + margin, end - margin)
     if len(places) < 2 or not np.isfinite(ramp[places]).all():
@@ -121,5 +133,10 @@ def _extent(ramp: np.ndarray, start: int, end: int) -> tuple[float, float] | Non
     if slope * (end - start) < _STRAIGHT or bend > _STRAIGHT:
         return None
     if max(abs(origin + slope * start), abs(origin + slope * end - 1)) < _UNCROPPED:
-        slope, origin = 1 / (end - start), -start / (end - start)
-    return float(origin), float(slope * len(ramp))
+        return float(-start / (end - start)), float(len(ramp) / (end - start))
+    # A processor resizes to whole pixels, and then cuts whole pixels off.
+    resized = round(1 / slope)
+    middle = (start + end) / 2
+    cut = (origin + slope * middle) * resized - middle
+    cut = round(cut) if abs(cut - round(cut)) < _NEARLY_WHOLE else cut
+    return float(cut / resized), len(ramp) / resized

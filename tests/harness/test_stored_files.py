@@ -32,3 +32,15 @@ def test_saved_cases_load(stored):
     assert Case.load(stored.root / "shaped.json") == shaped
     (signal,) = Case.load(stored.root / "raw.json").inputs
     assert signal.tolist() == [[0.5] * 6] * 3
+
+
+def test_format_2_verifies_packages_and_replays(project):
+    """Its engine is the test double's, and its device result lists no tensors."""
+    shutil.unpack_archive(Path(__file__).with_name("format_2.zip"), project.root)
+    result = project.qualify("package", "gauge", "--for", "triton")
+    assert result.returncode == 0 and "accuracy on the device: 50.0%" in result.stdout
+    page = (project.root / "gauge/report.html").read_text()
+    assert "How to feed the engine" in page and "Metrics on the labelled samples" in page
+    config = (project.root / "model_repository/gauge/config.pbtxt").read_text()
+    assert "max_batch_size: 2" in config and "label_filename" in config
+    assert replay._replay(project.root / "gauge", "cpu", tf32=False) == 0

@@ -119,7 +119,8 @@ def test_detector_whose_processor_pads(tmp_path, checkpoints):
                 found["labels"].tolist(), found["boxes"].tolist()
             )
         )
-        (tmp_path / f"labels/{at}.xml").write_text(f"<annotation>{objects}</annotation>")
+        size = "<size><width>{}</width><height>{}</height></size>".format(*image.size)
+        (tmp_path / f"labels/{at}.xml").write_text(f"<annotation>{size}{objects}</annotation>")
     samples = {"path": "images", "annotations": "labels"}
     found = judge(tmp_path, checkpoint=folder, task="object-detection", samples=samples)
     assert figures(found) == [1] and "has no recipe" not in found.caveats
@@ -145,7 +146,7 @@ def test_segmenter_whose_processor_crops(tmp_path, checkpoints):
         whole.save(tmp_path / f"masks/{at}.png")
     samples = {"path": "images", "masks": "masks"}
     found = judge(tmp_path, checkpoint=folder, task="semantic-segmentation", samples=samples)
-    assert figures(found)[0] > 0.97
+    assert figures(found)[0] > 0.999
 
 
 def test_spelling_of_a_transcript_is_no_error():
