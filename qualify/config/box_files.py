@@ -126,7 +126,10 @@ def _class_list(file: Path, keys: SampleKeys) -> tuple[str, ...]:
         if not isinstance(names, list):
             raise ValueError
         return tuple(map(str, names))
-    except (yaml.YAMLError, AttributeError, KeyError, ValueError):
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).split())[:200]
+        raise SampleError(f"lies beside {file.name}, which is not YAML: {reason}") from None
+    except (AttributeError, KeyError, ValueError):
         raise SampleError(
             f"lies beside {file.name}, whose `names` do not list the classes from 0. Mend it."
         ) from None

@@ -12,6 +12,7 @@ from qualify.portable.arrays import Arrays
 from qualify.portable.judge.constants import MASK
 
 _ORDERINGS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal", "sign"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc", "byte"}  # Each step of theirs is a threshold.
 
 
 class Nudge:
@@ -31,7 +32,9 @@ class Nudge:
                 self, func: Any, _: Any, args: Any = (), keys: Any = None
             ) -> Any:
                 name = getattr(func, "__name__", "").removeprefix("__").removesuffix("__")
-                if name in _ORDERINGS and args and torch.is_tensor(args[0]):
+                to_pixels = name == "to" and any(given is torch.uint8 for given in args)
+                has_steps = name in _ORDERINGS or name in _ROUNDINGS or to_pixels
+                if has_steps and args and torch.is_tensor(args[0]):
                     args = (nudged(args[0]), *args[1:])
                 return func(*args, **(keys or {}))
 

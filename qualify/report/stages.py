@@ -24,7 +24,8 @@ def _host(signoff: Any) -> Stage:
         return Stage(name, signoff["verdict"], word, "The reasons are below.")
     simulated = " FP16 was simulated." * ("fp16" in signoff)
     shapes = len(signoff.get("shapes", ()))
-    text = f"On a CPU the file gives PyTorch's outputs, within limits, at {shapes} shapes."
+    plural = "s" * (shapes != 1)
+    text = f"On a CPU the file gives PyTorch's outputs, within limits, at {shapes} shape{plural}."
     return Stage(name, "qualified", "passed", text + simulated)
 
 

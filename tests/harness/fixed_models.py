@@ -31,6 +31,13 @@ class Gated(Policy):
         return torch.where(joints.flip(1) > 0.3, joints, 2 - joints)
 
 
+class Stepped(Policy):
+    """It gives whole steps of a motor, so rounding can move an output by a step."""
+
+    def forward(self, x):
+        return (8 * super().forward(x)).round()
+
+
 class Overflowing(Policy):
     """Its larger layer's values do not fit FP16."""
 

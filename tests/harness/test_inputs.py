@@ -124,6 +124,17 @@ def test_many_inputs_raise_no_false_alarm_in_fp16(tmp_path, model, keys):
     assert subprocess.run(replay, capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "qualified"), (1, "rejected")])
+def test_rounding_to_whole_steps_is_a_tie_only_near_a_step(tmp_path, shift, verdict):
+    def shifted(y, x):
+        return y + shift * (x[:, :1] > 1.5)
+
+    assert (
+        judge(tmp_path, **supplied(tmp_path, "Stepped", shifted, engine="fp16")).verdict == verdict
+    )
+
+
 def test_threshold_that_moved_is_no_tie(tmp_path):
     def moved(y, x):
         return torch.where((y.flip(1) > 0.3) & (y.flip(1) < 0.4), -y, y)
