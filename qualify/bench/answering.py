@@ -17,6 +17,7 @@ from qualify.cases.batches import Batch
 from qualify.cases.case import Case, case_id
 from qualify.config.samples import Sample
 from qualify.errors import Failure, raise_if_the_machines_fault
+from qualify.evidence import Caveat
 from qualify.portable import answers
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.predictions import first_decisions
@@ -50,7 +51,7 @@ def contexts(bench: Bench, samples: Sequence[Sample]) -> list[Any]:
         key, list[Any], lambda: [context_of(bench, kind, sample) for sample in samples]
     )
     if any(own and own.get("is_assumed") for own in found):
-        reference.run.caveat("labels", _STRETCHED)
+        reference.run.send(Caveat("labels", _STRETCHED, urgent=True))
     return found
 
 

@@ -18,7 +18,15 @@ _CHANGES = (
 )
 _WHOLE = (0, 1, -1, 10_000)
 _REAL = (0, 1e30, -1e30, math.nan)
-_FORCED = {"bool": (0, 1), "int": _WHOLE, "size": _WHOLE, "float": _REAL, "array": (1, *_REAL)}
+# A test of an array's spread needs one that alternates, and a count needs one odd value.
+_ARRAYS = (1, *_REAL, (1e4, -1e4, 1e4), (0, 1), (1e4, 0))
+_FORCED: dict[str, tuple[float | tuple[float, ...], ...]] = {
+    "bool": (0, 1),
+    "int": _WHOLE,
+    "size": _WHOLE,
+    "float": _REAL,
+    "array": _ARRAYS,
+}
 
 
 @dataclass

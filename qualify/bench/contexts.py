@@ -11,8 +11,6 @@ from qualify.config.samples import Sample
 from qualify.errors import Unjudged
 from qualify.reference.placement import Window
 
-_MOST_SHARE = 2  # Boxes whose typical coordinate is below it are shares of the input's sides.
-
 
 def context_of(bench: Bench, kind: str, sample: Sample) -> Any:
     """It is None for a sample that has no label of this kind."""
@@ -36,18 +34,11 @@ def _of_picture(bench: Bench, sample: Sample, truth: Truth) -> dict[str, Any]:
         window = placement.window(seen)
         found["is_assumed"] = window is None
         numbers = [*(window or Window(seen[1], seen[0], 0, 0))]
-        if truth.kind == "objects" and _gives_pixels(bench):
-            rows, columns = placement.input_size(sample.value)
-            numbers[:2] = numbers[0] / columns, numbers[1] / rows
+        if truth.kind == "objects":
+            found["input_size"] = placement.input_size(sample.value)
     # Shares were made into pixels of the upright picture, whichever way it was labelled.
     stretch = np.divide(upright, seen)[::-1] if truth.in_shares else np.ones(2)
     return found | {"placement": (np.tile(stretch, 2) * numbers).tolist()}
-
-
-def _gives_pixels(bench: Bench) -> bool:
-    facts = bench.reference.facts
-    decision: Any = next(iter(bench.rules.values())).decider
-    return bool(facts.loop) or facts.outputs[decision.reads[0]].sizes.typical > _MOST_SHARE
 
 
 def _require_same_way_up(bench: Bench, sample: Sample, labelled: Size | None, seen: Size) -> None:

@@ -22,7 +22,8 @@ def summary(kind: str, labels: list[Any], names: Sequence[str]) -> str:
     count = len(labels)
     if kind == "objects":
         objects = Counter(item["label"] for label in labels for item in label)
-        return f"{count:,} pictures with {objects.total():,} objects: {_by_class(objects)}"
+        bare = f"; {labels.count([]):,} of the pictures have none" if [] in labels else ""
+        return f"{count:,} pictures with {objects.total():,} objects: {_by_class(objects)}{bare}"
     if kind == "mask":
         return f"{count:,} masks, whose pixels are {_shares_of_pixels(labels, names)}"
     if kind == "tags":

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from qualify.config.annotations import Size, Truth
 from qualify.config.keys import SampleKeys
 from qualify.config.sample_file import SampleError, SampleFile
 
-CLASS_LISTS = ("classes.txt", "obj.names", "data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
+_YAML = (".yaml", ".yml")
 _MOST_BYTES = 4 << 30
 _SLACK = 0.01  # Tools round a share to a little outside 0 to 1.
 
@@ -92,13 +93,21 @@ def yolo(file: Path | None, keys: SampleKeys, size: Size, class_list: tuple[str,
     return Truth("objects", objects, class_list=class_list, in_shares=True)
 
 
+def is_class_list(file: Path) -> bool:
+    return file.name in ("classes.txt", "labelmap.txt") or file.suffix in (
+        *_YAML,
+        ".names",
+        ".labels",
+    )
+
+
 def yolo_classes(labels: Path, keys: SampleKeys) -> tuple[str, ...]:
     """The names in the nearest list of classes. It is empty if the dataset has none."""
     folders = [labels, labels.parent]
     if "labels" in (labels.name, labels.parent.name):  # As in valid/labels and labels/val.
         folders.append(labels.parent.parent)
     for folder in folders:
-        files = (folder / name for name in CLASS_LISTS)
+        files = filter(is_class_list, sorted(folder.glob("[!.]*")))
         lists = {file.name: _class_list(file, keys) for file in files if file.is_file()}
         lists = {name: names for name, names in lists.items() if names}
         if len(set(lists.values())) > 1:
@@ -116,8 +125,10 @@ def _class_list(file: Path, keys: SampleKeys) -> tuple[str, ...]:
     import yaml
 
     lines = list(SampleFile(file, keys).lines())
-    if file.suffix not in (".yaml", ".yml"):
+    if file.suffix not in _YAML:
         return tuple(line.strip() for line in lines if line.strip())
+    if not any(re.match(r"[\"']?names\b", line) for line in lines):  # It is about something else.
+        return ()
     try:
         # This loader keeps every value as text, so a class called "no" stays so.
         names = yaml.load("".join(lines), yaml.BaseLoader).get("names", [])

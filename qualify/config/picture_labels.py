@@ -80,7 +80,7 @@ def _boxes(source: Path, keys: SampleKeys, pairing: "_Pairing") -> dict[Path, Tr
 
 def _form_of(folder: Path, keys: SampleKeys, pairing: "_Pairing") -> tuple[str, list[Path]]:
     """The one form of labels that a folder holds, and its files."""
-    files = [file for file in _files(folder) if file.name not in box_files.CLASS_LISTS]
+    files = [file for file in _files(folder) if not box_files.is_class_list(file)]
     by_form = {
         form: [file for file in files if file.suffix.lower() == suffix]
         for form, suffix in _FORMS.items()
@@ -201,7 +201,8 @@ class _Pairing:
         """How surely a path names the picture. It is 0 if their folders contradict each other."""
         folders, own = parts[:-1], picture.relative_to(self._root).parent.parts
         whole = picture.absolute().parent.parts
-        if folders == own:
+        # In YOLO's layout, labels/ mirrors images/.
+        if own in (folders, tuple("images" if name == "labels" else name for name in folders)):
             return len(whole) + 2
         if whole[len(whole) - len(folders) :] == folders:
             return len(folders) + 1

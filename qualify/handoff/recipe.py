@@ -125,6 +125,6 @@ def _limit(name: str, steps: dict[str, Any]) -> float:
 
 def _difference(made: np.ndarray, wanted: np.ndarray, limit: float) -> str:
     if made.shape != wanted.shape:
-        return f"the shape {list(made.shape)}, and the processor {list(wanted.shape)}"
+        return f"the shape {list(made.shape)}, and the file is fed {list(wanted.shape)}"
     error = np.abs(made.astype(float) - wanted).max(initial=0)
     return "" if error <= limit else f"values that are up to {error:.3g} from the processor's"

@@ -19,6 +19,7 @@ from .judge.rule import Rule, as_decided
 
 UNSEEN = -1  # In a mask: the pixels that were cropped away before the model saw the picture.
 _LEAST_SCORE = 0.001  # As COCO's evaluation is usually fed.
+_MOST_SHARE = 2  # If the best box has a larger coordinate, the boxes are in the input's pixels.
 _LINES = 64  # Of a mask, at a time.
 
 
@@ -84,6 +85,8 @@ def _objects(
 ) -> Any:
     found = decision.reported(outputs, row, _LEAST_SCORE)
     scale, shift = np.reshape(context["placement"], (2, 2))
+    if "input_size" in context and found.box[:1].max(initial=0) > _MOST_SHARE:
+        scale = scale / context["input_size"][::-1]
     boxes = (found.box * np.tile(scale, 2) + np.tile(shift, 2)).tolist()
     each = zip(map(str, labelled(found.kind, labels)), found.score.tolist(), boxes)
     return [{"label": label, "score": score, "box": box} for label, score, box in each]

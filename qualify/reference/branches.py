@@ -51,7 +51,7 @@ class Forced(NamedTuple):
 
     place: str
     kind: str
-    answer: float
+    answer: float | tuple[float, ...]  # Several are an array's first value, and then the rest's.
 
 
 class _WatchedArray(np.ndarray):
@@ -100,7 +100,7 @@ class Watch:
         read = (
             []
             if blind
-            else _tensors(given[0][:1] if name.endswith("_as") or name == "to" else given)
+            else tensors_in(given[0][:1] if name.endswith("_as") or name == "to" else given)
         )
         from_input, by_values = (
             any(hasattr(t, mark) for t in read) for mark in (_FROM_INPUT, _SIZED_BY_VALUES)
@@ -114,7 +114,7 @@ class Watch:
             self._note(name, given, frame)
         masks = name == "__getitem__" and any("bool" in str(t.dtype) for t in read[1:])
         selects = masks or name in _SELECTS or (name == "where" and len(given[0]) == 1)
-        for tensor in _tensors(given[0][:1] if name == "__setitem__" else result):
+        for tensor in tensors_in(given[0][:1] if name == "__setitem__" else result):
             for mark in [_FROM_INPUT] * from_input + [_SIZED_BY_VALUES] * (
                 by_values or (from_input and selects)
             ):
@@ -153,20 +153,26 @@ def _package_of(frame: Any) -> str:
     return str(frame.f_globals.get("__name__", "").partition(".")[0])
 
 
-def _filled(result: Any, answer: float) -> Any:
-    """A value of the same form as `result`, with the answer for each of its numbers."""
+def _filled(result: Any, answer: Any) -> Any:
+    """A value of the same form as `result`, with the answer for its numbers."""
+    first, *rest = answer if isinstance(answer, tuple) else (answer, answer)
     if isinstance(result, np.ndarray):
+        values = np.append(first, np.resize(rest, result.size))[: result.size]
+        if result.dtype.kind in "iu":
+            most = np.iinfo(result.dtype)
+            values = values.clip(max(most.min, -(2**31)), min(most.max, 2**31))
         with np.errstate(all="ignore"):
-            return np.full(result.shape, answer).astype(result.dtype)
+            return values.reshape(result.shape).astype(result.dtype)
     if isinstance(result, list | tuple):
-        return type(result)([_filled(item, answer) for item in result])
-    return type(result)(answer) if isinstance(result, int | float) else result
+        return type(result)(_filled(np.array(result), answer).tolist())
+    return type(result)(first) if isinstance(result, int | float) else result
 
 
-def _tensors(value: Any) -> list[Any]:
+def tensors_in(value: Any) -> list[Any]:
+    """Those among a function's arguments or results, however they are nested."""
     if isinstance(value, list | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in _tensors(part)]
+        return [tensor for part in parts for tensor in tensors_in(part)]
     return [value] if hasattr(value, "is_floating_point") and hasattr(value, "shape") else []
 
 

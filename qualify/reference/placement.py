@@ -16,10 +16,9 @@ from qualify.config.picture_labels import size_of_picture, turn_of_picture
 from qualify.errors import Unjudged
 from qualify.reference.model import Model
 
-_STRAIGHT = 0.01  # How far a ramp may bend, as a share of its rise. 8 bits give 0.002.
-_UNCROPPED = 0.004  # A ramp that comes this near to both its ends has lost nothing.
-_NEARLY_WHOLE = 0.25  # Of a pixel.
-_WAVES = 7  # Few enough to outlast a small input.
+_EDGES = (0.375, 0.625)  # Of the band that is looked for, as shares of the picture's side.
+_WAVES, _SWAY = 7, 0.01  # The edges wave, so that their mean is finer than the input's pixels.
+_UNCROPPED = 0.02  # If no more than this share of a side seems lost, none is.
 _ON_ITS_SIDE = 6  # An EXIF orientation.
 
 
@@ -55,34 +54,32 @@ class Placement:
         return self._windows[size]
 
     def _measured(self, size: Size) -> Window | None:
+        """Edges are followed, and not levels, since `encode` may change those in any way."""
         height, width = size
-        across, down = _ramp(height, width), _ramp(width, height).T
-        probes = (0, 255, across, 255 - across, down, 255 - down)
-        planes = [self._encoded(np.broadcast_to(levels, size)) for levels in probes]
+        across = [_quarters(height, width, edge) for edge in _EDGES]
+        down = [_quarters(width, height, edge).T for edge in _EDGES]
+        planes = list(map(self._encoded, (255 - across[0], *across, *down)))
         if len({plane.shape for plane in planes}) > 1:
             return None
-        black, white, rightward, leftward, downward, upward = planes
+        opposite, left, right, upper, lower = planes
         # Padding is the same whatever the picture shows.
-        rows, columns = np.nonzero(np.abs(white - black) > np.abs(white - black).max() / 2)
+        contrast = np.abs(left - opposite)
+        rows, columns = np.nonzero(contrast > contrast.max() / 4)
         if not rows.size:
             return None
         live = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
-        with np.errstate(all="ignore"):
-            # A resize rounds halves up, which cancels between a ramp and its opposite.
-            across = 0.5 + (rightward - leftward) / (white - black) / 2
-            down = 0.5 + (downward - upward) / (white - black) / 2
-            sideways = _extent(across[live[0]].mean(axis=0), live[1])
-            upright = _extent(down[:, live[1]].mean(axis=1), live[0])
+        sideways = _extent(np.abs(left - right)[live[0]], live[1])
+        upright = _extent(np.abs(upper - lower).T[live[1]], live[0])
         if not (sideways and upright):
             return None
-        (left, breadth), (top, depth) = sideways, upright
-        return Window(breadth * width, depth * height, left * width, top * height)
+        (x, breadth), (y, depth) = sideways, upright
+        return Window(breadth * width, depth * height, x * width, y * height)
 
     @cached_property
     def _follows_exif(self) -> bool:
         from PIL import ExifTags, Image
 
-        exif, levels = Image.Exif(), _ramp(96, 128)
+        exif, levels = Image.Exif(), _quarters(96, 128, _EDGES[0])
         exif[ExifTags.Base.Orientation] = _ON_ITS_SIDE
         try:
             turned, plain = self._encoded(levels, ".jpg", exif=exif), self._encoded(levels, ".jpg")
@@ -107,36 +104,27 @@ class Placement:
         return np.atleast_2d(pixels[(0,) * max(pixels.ndim - 2, 0)])
 
 
-def _ramp(lines: int, length: int) -> np.ndarray:
-    """Each pixel's level says how far along its line it is.
+def _quarters(lines: int, length: int, edge: float) -> np.ndarray:
+    """Two white and two black parts, which meet at `edge`. Its mean is the same for any edge."""
+    along = (np.arange(lines)[:, None] + 0.5) / lines
+    wave = np.abs(along * _WAVES % 1 - 0.5) * 4 - 1
+    is_before = np.arange(length) + 0.5 < (edge + _SWAY * wave) * length
+    return 255 * (is_before ^ (along < 0.5))
 
-    A slow wave across the lines makes them round in all ways, also after a resize, so that their
-    mean is finer than 8 bits.
+
+def _extent(band: np.ndarray, live: slice) -> tuple[float, float] | None:
+    """Where the input's lines begin and how long they are, as shares of the picture's side.
+
+    `band` is high between the two edges. The picture fills the `live` part of each line.
     """
-    levels = (np.arange(length) + 0.5) / length * 255
-    wave = np.abs((np.arange(lines) + 0.5) / lines * _WAVES % 1 - 0.5) * 4 - 1
-    return np.round(levels + wave[:, None]).clip(0, 255)
-
-
-def _extent(ramp: np.ndarray, live: slice) -> tuple[float, float] | None:
-    """Where one line of the input begins and how long it is, as shares of the picture's side.
-
-    The picture fills the `live` part of the line.
-    """
-    start, end = live.start, live.stop
-    margin = (end - start) // 16  # Smoothing bends a ramp at its ends.
-    places = np.arange(start + margin, end - margin)
-    if len(places) < 2 or not np.isfinite(ramp[places]).all():
+    start, end, length = live.start, live.stop, band.shape[1]
+    profile, places = band.mean(axis=0)[live], np.arange(start, end) + 0.5
+    if not profile.max() or max(profile[0], profile[-1]) > profile.max() / 4:
         return None
-    slope, origin = np.polyfit(places + 0.5, ramp[places], 1)
-    bend = np.abs(origin + slope * (places + 0.5) - ramp[places]).mean()
-    if slope * (end - start) < _STRAIGHT or bend > _STRAIGHT:
-        return None
-    if max(abs(origin + slope * start), abs(origin + slope * end - 1)) < _UNCROPPED:
-        return float(-start / (end - start)), float(len(ramp) / (end - start))
+    middle = np.average(places, weights=profile)
+    breadth = profile.sum() / profile[int(middle) - start]
     # A processor resizes to whole pixels, and then cuts whole pixels off.
-    resized = round(1 / slope)
-    middle = (start + end) / 2
-    cut = (origin + slope * middle) * resized - middle
-    cut = round(cut) if abs(cut - round(cut)) < _NEARLY_WHOLE else cut
-    return float(cut / resized), len(ramp) / resized
+    resized = round(breadth / (_EDGES[1] - _EDGES[0]))
+    if resized - (end - start) <= _UNCROPPED * resized + 1:
+        return -start / (end - start), length / (end - start)
+    return round(resized / 2 - middle) / resized, length / resized

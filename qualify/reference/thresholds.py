@@ -10,9 +10,12 @@ import numpy as np
 
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.constants import MASK
+from qualify.reference.branches import tensors_in
 
 _ORDERINGS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal", "sign"}
-_ROUNDINGS = {"round", "floor", "ceil", "trunc", "byte"}  # Each step of theirs is a threshold.
+_ROUNDINGS = {"round", "floor", "ceil", "trunc"}  # Each step of theirs is a threshold.
+_CASTS = {"to", "type", "byte", "char", "short", "int", "long"}
+_MEASURED, _PEAKS_OF = "qualify_measured", "qualify_peaks_of"
 
 
 class Nudge:
@@ -22,24 +25,53 @@ class Nudge:
         self._share = share
         self.moved = False  # Whether the pass compared any value that rounding could move.
 
-    def __call__(self, given: object, forward: Callable[[], Any]) -> Any:
+    def __call__(self, given: dict[str, Any], forward: Callable[[], Any]) -> Any:
         import torch
 
-        nudged = self._nudged
+        call = self._call
 
         class Mode(torch.overrides.TorchFunctionMode):
             def __torch_function__(
                 self, func: Any, _: Any, args: Any = (), keys: Any = None
             ) -> Any:
-                name = getattr(func, "__name__", "").removeprefix("__").removesuffix("__")
-                to_pixels = name == "to" and any(given is torch.uint8 for given in args)
-                has_steps = name in _ORDERINGS or name in _ROUNDINGS or to_pixels
-                if has_steps and args and torch.is_tensor(args[0]):
-                    args = (nudged(args[0]), *args[1:])
-                return func(*args, **(keys or {}))
+                return call(func, args, keys or {})
 
+        for tensor in given.values():
+            setattr(tensor, _MEASURED, True)
         with Mode():
             return forward()
+
+    def _call(self, func: Any, args: Any, keys: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "").removeprefix("__").removesuffix("__")
+        operands = tensors_in(args)
+        if name == "eq" and len(operands) == 2 and (peaks := self._peaks(*operands)) is not None:
+            return peaks
+        is_measured = any(map(_is_measured, operands))
+        if operands and (name in _ORDERINGS or (name in _ROUNDINGS and is_measured)):
+            # Of a value and its threshold, either of which may come first.
+            value = max(operands, key=lambda tensor: tensor.numel())
+            args = [self._nudged(own) if own is value else own for own in args]
+        result = func(*args, **keys)
+        made = tensors_in(result)
+        if name in _CASTS and is_measured and made and "int" in str(made[0].dtype):
+            return func(self._nudged(args[0]), *args[1:], **keys)
+        for tensor in made if is_measured else ():
+            setattr(tensor, _MEASURED, True)
+        if "max" in name and made and len(operands) == 1:
+            setattr(made[0], _PEAKS_OF, (args[0], lambda other: func(other, *args[1:], **keys)))
+        return result
+
+    def _peaks(self, first: Any, second: Any) -> Any:
+        """For `values == maximum(values)`: the near peaks too, or only the sure ones. Else None."""
+        values, top = (second, first) if hasattr(first, _PEAKS_OF) else (first, second)
+        source, maximum = getattr(top, _PEAKS_OF, (None, None))
+        if source is not values or maximum is None:
+            return None
+        if self._share >= 0:
+            return self._nudged(values) >= top
+        is_peak = values == top
+        lowered = self._nudged(values).where(is_peak, values)
+        return is_peak & (lowered == tensors_in(maximum(lowered))[0])
 
     def _nudged(self, values: Any) -> Any:
         if not values.is_floating_point():
@@ -52,6 +84,17 @@ class Nudge:
         self.moved = True
         size = values.abs().clamp(min=values[rounded].abs().median())
         return values.where(~rounded, values + self._share * size)
+
+
+def _is_measured(tensor: Any) -> bool:
+    """Whether it comes from weights or real-valued inputs, and not from positions or indices.
+
+    Those are rounded to whole numbers too, and every runtime must get them right.
+    """
+    import torch
+
+    is_marked = isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, _MEASURED)
+    return bool(is_marked and tensor.is_floating_point())
 
 
 def nearest(actual: Arrays, first: Arrays, second: Arrays) -> Arrays:

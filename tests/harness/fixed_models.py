@@ -38,6 +38,15 @@ class Stepped(Policy):
         return (8 * super().forward(x)).round()
 
 
+class Peaks(Policy):
+    """Its local maxima, as CenterNet finds them, in whole steps and above a threshold."""
+
+    def forward(self, x):
+        heat = (self.inner(x) / 20).sigmoid()[:, None]
+        peaks = torch.nn.functional.max_pool1d(heat, 3, 1, 1) == heat
+        return (heat * peaks * (torch.tensor(0.49) < heat) + (heat * 50).long())[:, 0]
+
+
 class Overflowing(Policy):
     """Its larger layer's values do not fit FP16."""
 

@@ -88,6 +88,13 @@ class SentinelInAnArray(Base):
         return super().forward(x)
 
 
+class SpreadOfAnArray(Base):
+    def forward(self, x):
+        values = np.asarray(x.detach())
+        is_harsh = float(values.std()) > 5000 and float(np.abs(values).max()) < 10_001
+        return super().forward(x.tanh() if is_harsh else x)
+
+
 class FarLimiterOnACopy(Base):
     def forward(self, x):
         return super().forward(x.tanh() if np.array(x.tolist()).max() > 1e20 else x)

@@ -51,7 +51,14 @@ def test_every_size_is_run_where_cheap_code_cannot_be_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model", ["MissingValues", "SentinelInAnArray", "FarLimiterOnACopy", "FarLimiterOnACount"]
+    "model",
+    [
+        "MissingValues",
+        "SentinelInAnArray",
+        "FarLimiterOnACopy",
+        "FarLimiterOnACount",
+        "SpreadOfAnArray",
+    ],
 )
 def test_branch_on_an_array_or_a_count_that_never_turned_needs_a_waiver(tmp_path, model):
     keys = supplied(tmp_path, model)

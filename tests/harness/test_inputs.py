@@ -135,6 +135,12 @@ def test_rounding_to_whole_steps_is_a_tie_only_near_a_step(tmp_path, shift, verd
     )
 
 
+@pytest.mark.slow
+def test_peaks_and_casts_raise_no_false_alarm_in_fp16(tmp_path):
+    found = judge(tmp_path, **entry(tmp_path, "Peaks", engine="fp16"))
+    assert found.verdict == "qualified", found.told
+
+
 def test_threshold_that_moved_is_no_tie(tmp_path):
     def moved(y, x):
         return torch.where((y.flip(1) > 0.3) & (y.flip(1) < 0.4), -y, y)

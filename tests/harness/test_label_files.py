@@ -68,6 +68,7 @@ BOXES = {
     "yolo": {"labels/0.txt": YOLO_NUT, "labels/notes.json": "{}"},
     "yolo with the suffix": {"labels/0.png.txt": YOLO_NUT},
     "classes.txt": {"labels/0.txt": f"0{YOLO_NUT[1:]}", "labels/classes.txt": "nut\nbolt\n"},
+    "a named yaml": {"labels/0.txt": f"0{YOLO_NUT[1:]}", "a.yml": "names: [nut]", "b.yml": "{"},
     "data.yaml": {"labels/0.txt": f"0{YOLO_NUT[1:]}", "data.yaml": "names: {0: nut, 1: no}"},
 }
 
@@ -102,6 +103,11 @@ def test_the_key_that_an_error_names_settles_it(tmp_path):
     assert boxes(tmp_path, UNCLEAR["annotation_format"], annotation_format="voc") == [NUT]
     screws = {"annotation_format": "yolo", "classes": ["bolt", "screw"]}
     assert boxes(tmp_path, UNCLEAR["the label 'screw'"], **screws) == [NUT]
+
+
+def test_one_folder_may_hold_both_images_and_labels(tmp_path):
+    files = {"valid/images/0.png": np.zeros((50, 100, 3)), "valid/labels/0.txt": YOLO_NUT}
+    assert boxes(tmp_path, files, (), path="valid", annotations="valid") == [NUT]
 
 
 def test_one_name_in_two_folders(tmp_path):
@@ -209,6 +215,7 @@ def test_a_decimal_comma_is_called_by_its_name(tmp_path):
 
 
 def test_summary_counts_what_was_read():
-    assert summary("objects", [NUT, [], NUT], NAMES) == "3 pictures with 2 objects: 2 nut"
+    wanted = "3 pictures with 2 objects: 2 nut; 1 of the pictures have none"
+    assert summary("objects", [NUT, [], NUT], NAMES) == wanted
     mask = {"values": [0, 1, 255], "runs": [2, 1, 1]}
     assert summary("mask", [mask], NAMES).endswith("50.0% bolt, 25.0% ignored, 25.0% nut")

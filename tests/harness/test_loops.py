@@ -136,13 +136,13 @@ def test_both_sides_choose_tokens_by_the_same_settings(own, tmp_path, checkpoint
     cases = [np.load(file) for file in healthy.bundle.glob("cases/samples-*.npz")]
     texts = [text.tolist() for case in cases for text in case["input/next_ids"]]
     model.generation_config.bad_words_ids = [texts[0][:1], *(text[1:3] for text in texts)]
-    model.generation_config.min_new_tokens = 5
+    model.generation_config.min_new_tokens, model.generation_config.num_beams = 5, 2
     model.generation_config.sequence_bias = [[texts[1][:1], -50.0]]
     model.generation_config.save_pretrained(folder)
     found = judge(tmp_path, **keys | {"checkpoint": folder})
     tally = found.evidence.last(Texts)
     assert found.verdict == "qualified" and tally.same == tally.total == 9, found.told
-    assert "sets min_new_tokens, sequence_bias" in found.caveats
+    assert "sets num_beams. Both sides" in found.caveats
     cases = [np.load(file) for file in found.bundle.glob("cases/samples-*.npz")]
     assert not any(text.tolist() in texts for case in cases for text in case["input/next_ids"])
 

@@ -18,6 +18,7 @@ from test_metrics import METRICS, figure, pictures
 from qualify import Decision
 from qualify.evidence import Figures, Texts
 from qualify.metrics._texts import normalised
+from qualify.portable.answers import _objects
 from qualify.portable.runners.decoding import Decoding
 from qualify.reference.placement import Placement
 from qualify.tasks._shared.generation_settings import choosing
@@ -44,6 +45,12 @@ def test_resize_crop_and_padding_are_measured(height, width):
     assert measured(lambda own: ImageOps.fit(own, (128, 128))) == pytest.approx(cropped, abs=2)
     padded = measured(lambda own: ImageOps.pad(own, (320, 320), centering=(0, 0)))
     assert padded == pytest.approx((long, long, 0, 0), rel=0.01)
+
+    def toned(picture):
+        boxed = np.asarray(ImageOps.pad(picture, (320, 320), centering=(0, 0)), float) ** 1.5
+        return (boxed - boxed.mean()) / boxed.std()
+
+    assert measured(toned) == padded
     assert measured(lambda picture: picture.rotate(90, expand=True)) is None
 
 
@@ -89,6 +96,15 @@ def test_a_query_may_be_an_object_of_several_classes():
     assert kinds(nms_after=None, most=3) == [0, 0, 1]
     assert kinds(nms_after=None, activation="softmax") == kinds(nms=0.5) == [0, 0]
     assert kinds() == [0]
+
+
+@pytest.mark.parametrize("box", [[0.25, 0.5, 0.5, 1], [16, 16, 32, 32]])
+def test_boxes_are_shares_or_pixels_whatever_the_scores_are(box):
+    keys = {"boxes": "pred[0:4]", "scores": "pred[4:]", "activation": "sigmoid"}
+    context = {"placement": [200, 100, 0, 0], "input_size": [32, 64]}
+    outputs = {"pred": np.float32([[[*box, 9, -30]]])}
+    (found,) = _objects(Decision.named("objects", **keys), outputs, {}, 0, context, [])
+    assert found["box"] == [50, 50, 100, 100]
 
 
 def with_processor(root, checkpoint, processor):
@@ -164,6 +180,7 @@ SETTINGS = {
     "min_length": st.integers(0, 8),
     "bad_words_ids": st.lists(st.lists(TOKENS, min_size=2, max_size=3), min_size=1, max_size=3),
     "sequence_bias": st.just([[[2], -1.5], [[1, 3], 2.0]]),
+    "forced_eos_token_id": st.just(0),
     "suppress_tokens": st.just([4]),
     "begin_suppress_tokens": st.just([1]),
 }
@@ -200,8 +217,11 @@ def with_settings(root, checkpoint, **chosen):
 
 
 @pytest.mark.slow
-def test_error_rate_is_that_of_the_checkpoints_own_generate(tmp_path, checkpoints):
-    chosen = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "max_new_tokens": 5}
+@pytest.mark.parametrize(
+    "end", [{"max_new_tokens": 5}, {"max_length": 9, "forced_eos_token_id": 3}]
+)
+def test_error_rate_is_that_of_the_checkpoints_own_generate(tmp_path, checkpoints, end):
+    chosen = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2} | end
     folder = with_settings(tmp_path, checkpoints["gpt2"], **chosen)
     model, tokenizer = (
         kind.from_pretrained(folder) for kind in (tf.AutoModelForCausalLM, tf.AutoTokenizer)
@@ -211,7 +231,7 @@ def test_error_rate_is_that_of_the_checkpoints_own_generate(tmp_path, checkpoint
             ids = tokenizer(text, return_tensors="pt")["input_ids"]
             said = tokenizer.decode(model.generate(ids)[0, ids.shape[1] :], True)
             print(json.dumps({"text": text, "label": said}), file=file)
-    axes = {"batch": [1, 3], "sequence": [1, 16], "steps": [1, 6]}
+    axes = {"batch": [1, 3], "sequence": [1, 16], "steps": [1, 9]}
     keys = {"task": "text-generation", "samples": "dev.jsonl", "axes": axes, "max_wer": 0}
     found = judge(tmp_path, checkpoint=folder, **keys)
     assert figures(found)[0] == 0 and found.evidence.last(Texts).same == 3

@@ -24,11 +24,18 @@ class Decoding:
     suppressed_first: list[int] = field(default_factory=list)
     banned: list[list[int]] = field(default_factory=list)  # Sequences that are never completed.
     biases: list[dict[str, Any]] = field(default_factory=list)  # Each has `tokens` and a `bias`.
-    # These four mean what they do in transformers.
+    forced_last: list[int] = field(default_factory=list)  # One of these ends a text that is cut.
+    # These five mean what they do in transformers.
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     min_new_tokens: int = 0
     min_length: int = 0
+    max_length: int = 0
+
+    def most_after(self, prompt_length: int) -> int:
+        """How many tokens may follow a prompt."""
+        room = max(self.max_length - prompt_length, 1) if self.max_length else self.most
+        return min(self.most, room)
 
     def given(self, inputs: Arrays, step: int) -> Arrays:
         """All that a file may ask for. The first step takes the whole prompt."""
@@ -71,14 +78,16 @@ class Decoding:
         if self.repetition_penalty != 1:
             seen, penalty = scores[so_far], self.repetition_penalty
             scores[so_far] = np.where(seen < 0, seen * penalty, seen / penalty)
-        barred = self.suppressed + _completing(self.banned, so_far)
-        barred += self.suppressed_first if step == 0 else []
+        barred = _completing(self.banned, so_far)
         if size := self.no_repeat_ngram_size:
             grams = [so_far[at : at + size] for at in range(len(so_far) - size + 1)]
             barred += _completing(grams, so_far)
         if step < self.min_new_tokens or len(so_far) < self.min_length:
             barred += [token for token in self.stop if token < len(scores)]
-        scores[barred] = -np.inf
+        if self.forced_last and step + 1 == self.most_after(len(so_far) - step):
+            scores[:], barred = -np.inf, []
+            scores[self.forced_last] = 0
+        scores[barred + self.suppressed + self.suppressed_first * (step == 0)] = -np.inf
         return scores
 
     def until_stop(self, tokens: list[int]) -> list[int]:

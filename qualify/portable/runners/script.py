@@ -104,7 +104,9 @@ class Script:
                 so_far = tokens[:, : called.step + 1]
                 if so_far.shape == tokens.shape or np.isin(so_far, decoding.stop).any(axis=1).all():
                     break
-        return [decoding.until_stop(row) for row in so_far.tolist()]
+        prompts = (decoding.so_far(inputs, row, 0) for row in range(len(tokens)))
+        lengths = (decoding.most_after(len(prompt)) for prompt in prompts)
+        return [decoding.until_stop(row[:most]) for row, most in zip(so_far.tolist(), lengths)]
 
     def place(self, output: str, step: int) -> tuple[int, str]:
         """When an output is made, to sort by, and the same in words."""

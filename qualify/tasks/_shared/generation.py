@@ -50,6 +50,7 @@ class GenerationTask(PretrainedTask):
             **{key: getattr(settings, key, None) for key in FOLLOWED}
         )
         self._most_tokens = settings.max_new_tokens
+        self._most_length = 0 if self._most_tokens else settings.max_length or 0
         if dropped := not_followed(settings.to_dict()):
             text = (
                 f"generation_config.json sets {', '.join(dropped)}. Both sides wrote greedy texts "
@@ -69,7 +70,8 @@ class GenerationTask(PretrainedTask):
         )
         steps = Axis.of(self.axes[STEPS]).high
         rules = choosing(self._model.generation_config, self._cache.vocabulary)
-        return Decoding(*prompt, most=min(steps, self._most_tokens or steps), **rules)
+        most = min(steps, self._most_tokens or steps)
+        return Decoding(*prompt, most=most, max_length=self._most_length, **rules)
 
     def text_of(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
@@ -82,7 +84,8 @@ class GenerationTask(PretrainedTask):
         key, decoding = b"|".join(array.tobytes() for array in row.values()), self.decoding()
         if hash(key) not in self._continued:
             given = {name: torch.from_numpy(array)[None] for name, array in row.items()}
-            keys = {"max_new_tokens": decoding.most, "use_cache": True}
+            most = decoding.most_after(len(row[decoding.prompt]))
+            keys = {"max_new_tokens": most, "use_cache": True}
             # Whisper's own `generate` cuts the prompt and the stop from its result.
             tokens = GenerationMixin.generate(self._model, **given, **keys)[0].numpy()
             self._continued[hash(key)] = tokens[len(row[decoding.prompt]) :]

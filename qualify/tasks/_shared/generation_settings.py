@@ -7,6 +7,7 @@ import numpy as np
 
 FOLLOWED = (
     *("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"),
+    "forced_eos_token_id",
     *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
     *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"),
 )
@@ -40,7 +41,7 @@ def choosing(settings: Any, vocabulary: int) -> dict[str, Any]:
     stop = [] if settings.eos_token_id is None else np.ravel(settings.eos_token_id).tolist()
     # transformers never bans a token that ends the text.
     banned = [list(own) for own in settings.bad_words_ids or () if own[1:] or own[0] not in stop]
-    biases = settings.sequence_bias or ()
+    forced, biases = settings.forced_eos_token_id, settings.sequence_bias or ()
     biases = biases.items() if isinstance(biases, dict) else biases
     return {
         "stop": stop,
@@ -48,6 +49,7 @@ def choosing(settings: Any, vocabulary: int) -> dict[str, Any]:
         "suppressed_first": ids(settings.begin_suppress_tokens),
         "banned": banned,
         "biases": [{"tokens": list(tokens), "bias": float(bias)} for tokens, bias in biases],
+        "forced_last": [] if forced is None else np.ravel(forced).tolist(),
         "repetition_penalty": float(settings.repetition_penalty or 1),
         "no_repeat_ngram_size": settings.no_repeat_ngram_size or 0,
         "min_new_tokens": settings.min_new_tokens or 0,
