@@ -38,7 +38,7 @@ def summary(kind: str, labels: list[Any], names: Sequence[str]) -> str:
         values = np.concatenate(labels)
         return f"{count:,} samples with numbers from {values.min():.4g} to {values.max():.4g}"
     words = sum(len(str(label).split()) for label in labels)
-    return f"{count:,} texts of {words:,} words in all; {labels.count(''):,} texts are empty"
+    return f"{count:,} texts with {words:,} words in all, and {labels.count(''):,} with none"
 
 
 def shown(kind: str, labelled: list[tuple[Sample, Any]]) -> list[ShownLabel]:

@@ -47,15 +47,17 @@ class Nudge:
         if name == "eq" and len(operands) == 2 and (peaks := self._peaks(*operands)) is not None:
             return peaks
         is_measured = any(map(_is_measured, operands))
-        if operands and (name in _ORDERINGS or (name in _ROUNDINGS and is_measured)):
+        if name in _ORDERINGS and operands:
             # Of a value and its threshold, either of which may come first.
             value = max(operands, key=lambda tensor: tensor.numel())
             args = [self._nudged(own) if own is value else own for own in args]
+        elif name in _ROUNDINGS and is_measured and args:
+            args = (self._nudged_between_steps(args[0]), *args[1:])
         result = func(*args, **keys)
         made = tensors_in(result)
         if name in _CASTS and is_measured and made and "int" in str(made[0].dtype):
-            return func(self._nudged(args[0]), *args[1:], **keys)
-        for tensor in made if is_measured else ():
+            return func(self._nudged_between_steps(args[0]), *args[1:], **keys)
+        for tensor in made if is_measured and name not in _ROUNDINGS else ():
             setattr(tensor, _MEASURED, True)
         if "max" in name and made and len(operands) == 1:
             setattr(made[0], _PEAKS_OF, (args[0], lambda other: func(other, *args[1:], **keys)))
@@ -73,11 +75,22 @@ class Nudge:
         lowered = self._nudged(values).where(is_peak, values)
         return is_peak & (lowered == tensors_in(maximum(lowered))[0])
 
+    def _nudged_between_steps(self, values: Any) -> Any:
+        """Among many pixels, some land on a step by chance. Only a clamp's ends are exact."""
+        if not values.is_floating_point() or not values.numel():
+            return values
+        low, high = values.min(), values.max()
+        on_an_end = ((values == low) | (values == high)) & (values == values.round())
+        moved = self._moved(values, on_an_end | (values == 0))
+        return moved.clamp(low.floor(), high.ceil())
+
     def _nudged(self, values: Any) -> Any:
         if not values.is_floating_point():
             return values
         # Masks, positions and a ReLU's zeros are exact in any precision.
-        exact = (values == values.half()) | (values == values.round())
+        return self._moved(values, (values == values.half()) | (values == values.round()))
+
+    def _moved(self, values: Any, exact: Any) -> Any:
         rounded = ~exact & values.isfinite() & (values > MASK)
         if not rounded.any():
             return values

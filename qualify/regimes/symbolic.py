@@ -19,7 +19,7 @@ from qualify.errors import brief, out_of_memory
 from qualify.portable.arrays import Arrays, Shape
 from qualify.task import Task
 
-MOST_OPERATORS = 20_000  # Over all passes. ModernBERT-base has about 2,000 in one.
+MOST_OPERATORS = 20_000  # Over all passes. ModernBERT-base is read whole within it.
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _TO_NUMBER = ("__int__", "__index__", "__float__")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -108,6 +108,15 @@ class Separable(Convolutional):
         torch.nn.init.kaiming_normal_(self[6].weight)
 
 
+class Pixels(Convolutional):
+    """A picture in whole grey levels. Among so many, some lie exactly between two."""
+
+    shape, decision = (3, 32, 32), "none"
+
+    def forward(self, x):
+        return (self[2](self[0](x)).sigmoid() * 255).round().to(torch.uint8)
+
+
 class Fixed(Task):
     inputs = {"x": ("batch",)}
     axes = {"batch": (1, 1)}

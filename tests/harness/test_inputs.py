@@ -136,8 +136,9 @@ def test_rounding_to_whole_steps_is_a_tie_only_near_a_step(tmp_path, shift, verd
 
 
 @pytest.mark.slow
-def test_peaks_and_casts_raise_no_false_alarm_in_fp16(tmp_path):
-    found = judge(tmp_path, **entry(tmp_path, "Peaks", engine="fp16"))
+@pytest.mark.parametrize(("model", "engine"), [("Peaks", "fp16"), ("Pixels", "typed")])
+def test_peaks_and_casts_raise_no_false_alarm(tmp_path, model, engine):
+    found = judge(tmp_path, **entry(tmp_path, model, engine=engine))
     assert found.verdict == "qualified", found.told
 
 
