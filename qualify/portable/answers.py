@@ -51,10 +51,7 @@ def read(
         turned, masks = as_decided(outputs, outputs, valid, rules)
         if kind == "mask":
             level = getattr(rule.decider, "level", 0.0)
-            return [
-                own and _mask(row, own["size"], own["placement"], level)
-                for row, own in zip(turned[name], contexts)
-            ]
+            return [own and _mask(row, own, level) for row, own in zip(turned[name], contexts)]
         reader = _objects if kind == "objects" else _span
         return [
             own and reader(rule.decider, turned, masks, at, own, labels)
@@ -104,9 +101,11 @@ def _span(decision: Any, outputs: Arrays, valid: Arrays, row: int, context: Any,
     return str(context["passage"][context["offsets"][start][0] : context["offsets"][end][1]])
 
 
-def _mask(scores: np.ndarray, size: Sequence[int], placement: Sequence[float], level: float) -> Any:
+def _mask(scores: np.ndarray, context: Any, level: float) -> Any:
     """The scores are stretched to the picture's own pixels before a class is chosen."""
-    width, height, left, top = placement
+    size = context["size"]
+    # A bundle of format 2 may have no placement, which means the whole picture.
+    width, height, left, top = context.get("placement", (size[1], size[0], 0, 0))
     rows = (np.arange(size[0]) + 0.5 - top) / height
     columns = (np.arange(size[1]) + 0.5 - left) / width
     down, across = _bilinear(rows, scores.shape[0]), _bilinear(columns, scores.shape[1])

@@ -108,7 +108,7 @@ def test_regression_and_miou(seed):
 def test_mask_is_stretched_as_pytorch_does(seed):
     scores = torch.randn(1, 4, 6, 9, generator=torch.Generator().manual_seed(seed))
     wanted = torch.nn.functional.interpolate(scores, (70, 13), mode="bilinear")[0].argmax(0)
-    got = unpacked(_mask(scores[0].permute(1, 2, 0).numpy(), (70, 13), (13, 70, 0, 0), 0))
+    got = unpacked(_mask(scores[0].permute(1, 2, 0).numpy(), {"size": (70, 13)}, 0))
     assert (got == wanted.numpy()).mean() > 0.995
 
 
