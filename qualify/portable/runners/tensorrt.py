@@ -89,8 +89,8 @@ class TensorRTRunner:
     def profiles(self) -> list[Profile]:
         """The least and the greatest shape of each input, in each optimisation profile."""
         return [
-            {name: {"min": [*own.least], "max": [*own.most]} for name, own in profile.items()}
-            for profile in self._profiles
+            {name: {"min": [*own.least], "max": [*own.most]} for name, own in ranges.items()}
+            for ranges in self._profiles
         ]
 
     def uncovered(self, wanted: Profile) -> list[str]:

@@ -9,7 +9,16 @@ import numpy as np
 
 from ...arrays import Arrays
 from ..boxes import Detections, corners, order_of, suppressed
-from ..constants import ALIKE, FINEST_TIE, HUGE, MARGIN, STANDARD_ERRORS, WIDEST_TIE
+from ..constants import (
+    ALIKE,
+    FINEST_TIE,
+    HUGE,
+    MARGIN,
+    STANDARD_ERRORS,
+    USUAL_NMS,
+    USUAL_OBJECTS,
+    WIDEST_TIE,
+)
 from ..decision import labelled
 from ..joint import Closeness, Joined, JointDecision
 from ..matching import Marks, match
@@ -40,8 +49,8 @@ class ObjectsDecision(JointDecision):
     overlap = 0.5
     nms: float | None = None  # The overlap at which the model has suppressed boxes.
     # For a metric: the overlap at which a caller suppresses a raw head's boxes, if it does so.
-    nms_after: float | None = 0.7
-    most = 100  # For a metric: how many objects a caller keeps of one picture.
+    nms_after: float | None = USUAL_NMS
+    most = USUAL_OBJECTS  # For a metric: how many objects a caller keeps of one picture.
 
     class_mark = 0.5
 
