@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from qualify.errors import assert_none as assert_none
     from qualify.errors import assert_that as assert_that
     from qualify.errors import not_applicable as not_applicable
+    from qualify.one_call.check import CheckResult as CheckResult
+    from qualify.one_call.check import check as check
+    from qualify.one_call.errors import CheckError as CheckError
+    from qualify.one_call.record import record as record
     from qualify.portable.judge.decision import Decision as Decision
     from qualify.reference.reference import Reference as Reference
     from qualify.task import Axis as Axis
@@ -28,6 +32,9 @@ _HOMES = {
     "cases.case": ("Case",),
     "config.entry": ("Entry",),
     "errors": ("assert_none", "assert_that", "not_applicable"),
+    "one_call.check": ("CheckResult", "check"),
+    "one_call.errors": ("CheckError",),
+    "one_call.record": ("record",),
     "portable.judge.decision": ("Decision",),
     "reference.reference": ("Reference",),
     "task": ("Axis", "Output", "Task"),

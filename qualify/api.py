@@ -131,7 +131,8 @@ class Export:
 
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         """The file's decision for each raw input. With several outputs, each is a dict."""
-        rows, most = _listed(inputs), self._bench.reference.space.batch.high
+        rows, facts = _listed(inputs), self._bench.reference.facts
+        most = 1 if facts.runs_samples_alone else facts.space.batch.high
         decisions: list[Any] = []
         for chunk in (rows[at : at + most] for at in range(0, len(rows), most)):
             result = self.compare(chunk)

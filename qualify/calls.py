@@ -12,6 +12,26 @@ from qualify.portable.runners.script import MODEL
 
 Axes = tuple[str | None, ...]
 STEPS = "steps"
+# An axis whose size follows another's -> (the other, times, plus).
+DerivedAxes = Mapping[str, tuple[str, int, int]]
+
+
+def has_batch(axes: Axes) -> bool:
+    return axes[:1] == ("batch",)
+
+
+def without_batch(axes: Axes) -> Axes:
+    """The axes of one row of a tensor."""
+    return axes[1:] if has_batch(axes) else axes
+
+
+def with_derived(shape: Mapping[str, Any], derived: DerivedAxes) -> dict[str, Any]:
+    """The sizes, with those of the axes that follow them."""
+    sizes = dict(shape)
+    for axis, (other, times, plus) in derived.items():
+        if other in shape:
+            sizes[axis] = shape[other] * times + plus
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -26,10 +46,12 @@ class Wiring:
     # The call's own axes: sums of numbers and other axes, or else least, typical and most.
     sums: dict[str, list[str | int]] = field(default_factory=dict)
     spans: dict[str, list[int]] = field(default_factory=dict)
+    derived: dict[str, tuple[str, int, int]] = field(default_factory=dict)
 
     def sizes(self, shape: Shape, bound: int) -> Shape:
         """Along every axis, for a batch of this shape. `bound` picks among the spans."""
-        sizes = shape | {axis: span[bound] for axis, span in self.spans.items()}
+        sizes = with_derived(shape, self.derived)
+        sizes |= {axis: span[bound] for axis, span in self.spans.items()}
         for axis, terms in self.sums.items():
             sizes[axis] = sum(sizes[term] if isinstance(term, str) else term for term in terms)
         return sizes

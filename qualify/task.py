@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qualify.array_files import arrays_for, is_array_file, read_arrays
 from qualify.calls import Axes as Axes
-from qualify.calls import Call
+from qualify.calls import Call, DerivedAxes, Wiring, has_batch
 from qualify.portable.judge.decision import Decision
 from qualify.portable.runners.decoding import Decoding
 
@@ -74,6 +75,7 @@ class Task:
     inputs: dict[str, Axes] = {}
     outputs: dict[str, Output] = {}
     axes: dict[str, Any] = {"batch": (1, 8)}  # Each is anything that `Axis.of` takes.
+    derived_axes: DerivedAxes = {}  # {"samples": ("frames", 160, 0)}: 160 x frames + 0.
     labels: Sequence[str] = ()
     option_types: Mapping[str, Any] | None = None  # None: any options are taken.
     carried: Mapping[str, str] = {}  # Each input that is fed back -> the output that feeds it.
@@ -88,9 +90,15 @@ class Task:
     sample_form = "record"  # What `encode` takes from a table: a "text", a "file" or all of it.
     gates: Sequence[str] = ()  # Private. The keys of the metrics that fit a built-in task.
     preferred_exporter = "torchscript"
+    takes_entry_samples = False
+    # Private. Otherwise it learns the names of its axes and tensors when it loads, and a
+    # supplied file's other names are matched by their order.
+    knows_its_names = True
 
     remote_code_allowed = False  # Set from the entry, before `load`.
-    written_axes: Sequence[str] = ()  # Likewise: those that it gives a range.
+    written_axes: Mapping[str, Axis] = {}  # Likewise: those that it gives a range.
+    project_folder = Path()  # Likewise: that of models.toml.
+    entry_samples: Sequence[Any] = ()  # Likewise: its `samples`, if `takes_entry_samples`.
     tokenizer_folder: Path | None = None  # Likewise: the `tokenizer` key.
     base_folder: Path | None = None  # Likewise: where the checkpoint is an adapter, its model.
     weights_not_found: Sequence[str] = ()
@@ -117,6 +125,8 @@ class Task:
     def encode(self, sample: Any) -> Row:
         """One real input as a row. By default it is already one: a mapping, or the sole input."""
         first, *others = self.inputs
+        if is_array_file(sample):
+            sample = arrays_for(list(self.inputs), read_arrays(sample))
         given = sample if isinstance(sample, dict) else {first: sample}
         if first not in given and not others:  # A table with a column for each feature.
             given = {first: np.array([*given.values()], float)}
@@ -138,7 +148,8 @@ class Task:
     def calls(self, model: torch.nn.Module, example: Row) -> list[Call]:
         """Private. What is exported, in the order of its first use."""
         outputs = {name: output.axes for name, output in self.outputs.items()}
-        return [Call(self.inputs, outputs, example, self.forward_for_export)]
+        wiring = Wiring(derived=dict(self.derived_axes))
+        return [Call(self.inputs, outputs, example, self.forward_for_export, wiring)]
 
     def decoding(self) -> Decoding | None:
         """Private. For a model that is fed its own tokens."""
@@ -196,3 +207,21 @@ class Task:
     def processor_caveats(self, folder: Path) -> list[str]:
         """What a caller must add to what the processor saved in `folder` yields."""
         return []
+
+
+def unbatched_outputs(task: Task) -> list[str]:
+    """The outputs of a model that takes no batch. Each is judged as a batch of one row."""
+    if any(map(has_batch, task.inputs.values())):
+        return []
+    return [name for name, output in task.outputs.items() if not has_batch(output.axes)]
+
+
+def judged_outputs(task: Task) -> dict[str, Output]:
+    """The task's outputs, with a batch axis before each of `unbatched_outputs`."""
+    outputs = dict(task.outputs)
+    for name in unbatched_outputs(task):
+        axes, class_axis = outputs[name].axes, outputs[name].class_axis
+        if class_axis is not None and class_axis >= 0:
+            class_axis += 1
+        outputs[name] = replace(outputs[name], axes=("batch", *axes), class_axis=class_axis)
+    return outputs

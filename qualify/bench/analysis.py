@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from qualify.cache.keys import about_file, own_code
+from qualify.calls import without_batch
 from qualify.candidate.candidate import Candidate
 from qualify.cases.space import Space
 from qualify.portable.arrays import Arrays, Shape
@@ -14,7 +15,7 @@ from qualify.portable.runners.script import MODEL
 from qualify.reference.facts import probe_batch
 from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
-from qualify.regimes.expressions import Grid, Number
+from qualify.regimes.expressions import Grid, Number, op
 from qualify.regimes.partition import Regimes, partition
 from qualify.regimes.reading import Condition, Reading
 from qualify.regimes.torch_side import read_model
@@ -101,14 +102,17 @@ def _padded_rows(space: Space, candidate: Candidate) -> Regimes:
     return partition(grid, np.ones(grid.dims, bool), conditions)
 
 
-def _graph_side(candidate: Candidate, sizes: Shape, live: dict[str, Number]) -> Reading:
+def _graph_side(candidate: Candidate, sizes: dict[str, Any], live: dict[str, Number]) -> Reading:
     from qualify.regimes.graph_side import read_graph
     from qualify.regimes.step import Abstract
 
     signature, file, inputs = candidate.signature, candidate.parts[MODEL].findings.file, {}
+    for axis, (other, times, plus) in candidate.derived_axes.items():
+        sizes = sizes | {axis: op("Add", op("Mul", sizes[other], times), plus)}
     for ours, theirs in signature.binding.inputs.items():
         tensor = signature.inputs[ours]
-        counts = tuple((sizes[axis], live[axis]) for axis in tensor.axes[1:] if axis)
+        row_axes = without_batch(tensor.axes)
+        counts = tuple((sizes[axis], live[axis]) for axis in row_axes if axis in live)
         span = (0, 1) if "mask" in ours else None
         inputs[theirs] = Abstract(tuple(tensor.dims_at(sizes)), span=span, live=counts)
     return read_graph(file.model, file.types, inputs)

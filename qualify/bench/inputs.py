@@ -49,10 +49,7 @@ def _identities(batch: Batch, facts: Facts) -> Iterator[str]:
     """A hash of each input, without its padding. That of a step covers the steps before it."""
     stepped = [name for name in batch.inputs if STEPS in facts.inputs[name].axes and facts.loop]
     for at in range(len(batch.rows)):
-        row = {
-            name: array[(at, *batch.live_part(facts.inputs[name].axes, at))]
-            for name, array in batch.inputs.items()
-        }
+        row = {name: batch.row_of(name, facts.inputs[name].axes, at) for name in batch.inputs}
         whole = digest({name: values for name, values in row.items() if name not in stepped})
         if not stepped:
             yield whole

@@ -8,6 +8,7 @@ import numpy as np
 
 from qualify.bench.bench import Bench
 from qualify.bench.trial import Trial
+from qualify.calls import has_batch
 from qualify.cases.case import Case
 from qualify.portable.arrays import Arrays, describe_shape
 from qualify.portable.judge.compare import compare
@@ -74,11 +75,16 @@ def moves_with_batch_mates(bench: Bench, trial: Trial) -> float:
     It is 0 if they stay within FP32's limits, or if PyTorch's move too.
     """
     batch, runs = trial.batch, bench.reference.runs
-    facts, arrays = bench.reference.facts, (batch.inputs, batch.implied)
-    copies = ({name: a[:1].repeat(len(a), 0) for name, a in part.items()} for part in arrays)
-    twins = replace(
-        batch, inputs=next(copies), implied=batch.implied if facts.loop else next(copies)
-    )
+    facts = bench.reference.facts
+
+    def copies_of_the_first(arrays: Arrays) -> Arrays:
+        return {
+            name: array[:1].repeat(len(array), 0) if has_batch(facts.inputs[name].axes) else array
+            for name, array in arrays.items()
+        }
+
+    implied = batch.implied if facts.loop else copies_of_the_first(batch.implied)
+    twins = replace(batch, inputs=copies_of_the_first(batch.inputs), implied=implied)
     rules = {
         n: rule for n, rule in _strict(bench).items() if facts.outputs[n].axes[:1] == ("batch",)
     }

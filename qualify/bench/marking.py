@@ -22,6 +22,7 @@ from qualify.portable.judge.constants import LEAST_LABELS
 from qualify.reference.classes import Classes, only_names_folders
 from qualify.reference.labels import Labels
 from qualify.reference.loading import task_class
+from qualify.reference.samples import each_row
 from qualify.run import step
 
 _LETTERS = 100
@@ -67,7 +68,8 @@ class Marking:
         if self._only_folders or not (entry.samples and (self._kind or entry.metric)):
             return self._rows
         distinct: dict[tuple[str, str], Sample] = {}
-        for sample in every_sample(entry, task_class(entry).sample_form):
+        samples = every_sample(entry, task_class(entry).sample_form)
+        for sample in each_row(samples, self._bench.reference.model):
             distinct.setdefault((sample_id(sample.value), sample.labelled_as), sample)
         rows = [known[key[0]]._replace(sample=s) for key, s in distinct.items() if key[0] in known]
         keys = sorted(k for k, s in distinct.items() if k[0] not in known and self._has_label(s))

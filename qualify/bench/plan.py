@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from qualify.bench import analysis, branch_search
 from qualify.candidate.candidate import Candidate
 from qualify.cases import boundaries, sweep
@@ -178,4 +180,6 @@ class Plan:
 
 def text_length(sample: Sample) -> int:
     value = sample.value
+    if isinstance(value, dict) and all(isinstance(own, np.ndarray) for own in value.values()):
+        return sum(array.size for array in value.values())
     return len(str(value)) if isinstance(value, str | list | tuple | dict) else 0

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from qualify.calls import has_batch
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.config.samples import Sample
@@ -46,6 +47,8 @@ class ShownRows:
 def caption(sample: Any) -> str:
     """Its text, or its file's name. An array has none."""
     parts = sample if isinstance(sample, list | tuple) and len(sample) == 2 else [sample]
+    if isinstance(sample, dict) and any(isinstance(own, np.ndarray) for own in sample.values()):
+        return ""
     shown = (part for part in parts if isinstance(part, str | Path | dict))
     text = " | ".join("/".join(p.parts[-2:]) if isinstance(p, Path) else str(p) for p in shown)
     return text[:_LETTERS] + "..." * (len(text) > _LETTERS)
@@ -65,7 +68,8 @@ def shown_row(
     )
     text = caption(sample)
     name, pixels = next(iter(batch.inputs.items()))
-    if pixels.ndim != 4 or not {1, 3} & {pixels.shape[1], pixels.shape[3]}:
+    is_picture = pixels.ndim == 4 and {1, 3} & {pixels.shape[1], pixels.shape[3]}
+    if not (is_picture and has_batch(facts.inputs[name].axes)):
         return ShownRow(ruling.case, row, text)
     first, axes = pixels.shape[1] in (1, 3), facts.inputs[name].axes
     live = pixels[(row, *batch.live_part(axes, row))]

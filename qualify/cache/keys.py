@@ -20,6 +20,8 @@ _REFERENCE_CODE = (
     "task.py",
     "calls.py",
     "users_files.py",
+    "array_files.py",
+    "model_state.py",
     "tasks",
     "cases",
     "reference",

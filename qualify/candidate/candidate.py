@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterable, Iterator
 
 from qualify.cache.keys import versions
+from qualify.calls import DerivedAxes
 from qualify.candidate import processor, target_fit
 from qualify.candidate.artifact import Artifact, ExportJob, final_opset
 from qualify.candidate.converted import converted
@@ -26,7 +27,7 @@ class Candidate:
         """`meanwhile` is advanced while the exporter runs."""
         self._reference = reference
         self._entry, self._run = entry, run = reference.entry, reference.run
-        if entry.samples or entry.policy.quantised:
+        if entry.has_model and (entry.samples or entry.policy.quantised):
             _ = reference.samples  # Bad or too few samples are reported before any long step.
         self.artifact, self.parts = _obtain(reference, meanwhile)
         *_, self._last = self.parts.values()
@@ -64,6 +65,10 @@ class Candidate:
     @property
     def signature(self) -> Signature:
         return self._last.signature
+
+    @property
+    def derived_axes(self) -> DerivedAxes:
+        return self._reference.facts.derived_axes
 
     @property
     def precision(self) -> str:

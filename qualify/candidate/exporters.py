@@ -105,6 +105,8 @@ def _export_part(
     common = {"opset_version": opset, "input_names": [*inputs], "output_names": [*outputs]}
     if exporter != "dynamo":
         axes = inputs | outputs
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            module = torch.jit.trace(module, tensors, check_trace=False)  # Its own tracer cannot.
         torch.onnx.export(module, tensors, str(path), dynamo=False, dynamic_axes=axes, **common)
         return
     shapes = (tuple(inputs.values()),) if any(inputs.values()) else None
@@ -162,7 +164,7 @@ def _main() -> None:
     try:
         with watching():
             result = asdict(export(entry, checkpoint, settings, folder / "model"))
-        own = entry.task.partition(":")[0] if ":" in entry.task else None
+        own = entry.task.partition(":")[0] if entry.runs_own_code else None
         result["used"] = [file for file in used_files(own) if not file.startswith(str(folder))]
     except Exception as error:
         cause: BaseException = error

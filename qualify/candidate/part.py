@@ -47,7 +47,10 @@ class Part:
         ranges = {axis: (least[axis], most[axis]) for axis in least}
         each = [call.wiring.sums for call in self._calls]
         sums = {axis: repr([own.get(axis) for own in each]) for axis in each[0]}
-        names = entry.names if entry.onnx else {}
+        names = dict(entry.names) if entry.onnx else {}
+        if facts.binds_by_order:
+            names |= _by_order(inputs, list(self.graph.inputs), names)
+            names |= _by_order(outputs, list(self.graph.outputs), names)
         return Signature(self.graph, inputs, outputs, names, ranges, sums)
 
     def _extreme(self, bound: int) -> Shape:
@@ -90,7 +93,17 @@ class Part:
             {ours[name]: names.outputs[name] for name in judged if name in names.outputs},
             self.name,
             {n: names.outputs[out] for n, out in wiring.carried.items() if out in names.outputs},
+            self._reference.facts.unbatched_outputs,
         )
+
+
+def _by_order(ours: dict[str, Tensor], theirs: list[str], names: dict[str, str]) -> dict[str, str]:
+    """Pairs the tensors that no name matches, if as many are left on each side."""
+    left = [name for name in ours if names.get(name, name) not in theirs and name not in names]
+    spare = [name for name in theirs if name not in {names.get(own, own) for own in ours}]
+    if len(left) > len(spare):  # An exporter drops an input that has no effect.
+        left = [name for name in left if not ours[name].inert]
+    return dict(zip(left, spare)) if len(left) == len(spare) else {}
 
 
 def parts_of(

@@ -20,7 +20,7 @@ def saved_processor(reference: Reference) -> Path:
     def save() -> dict[str, str]:
         folder.mkdir(exist_ok=True)
         with quiet(), tempfile.TemporaryDirectory() as scratch:
-            reference.model.task.save_processor(Path(scratch))
+            reference.save_processor(Path(scratch))
             strip_paths(Path(scratch))
             hashes = hash_folder(Path(scratch))
             for name in hashes:

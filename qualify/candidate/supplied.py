@@ -28,7 +28,7 @@ _PIECES = (
 def supplied_files(given: Path, reference: Reference) -> tuple[dict[str, Path], list[str]]:
     """Each part's file, and the part for each of the task's calls."""
     entry, files = reference.entry, [given]
-    decodes = issubclass(task_class(entry), GenerationTask)
+    decodes = entry.has_model and issubclass(task_class(entry), GenerationTask)
     if not (given.is_file() or (decodes and given.is_dir())):
         problem = f"is not a file. Paths are relative to {entry.file.name}."
         raise unusable(entry, given, problem, Unjudged)

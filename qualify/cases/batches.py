@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from qualify.cache.digest import digest
+from qualify.calls import has_batch, with_derived, without_batch
 from qualify.cases.case import Case
 from qualify.cases.space import Space
 from qualify.errors import Unjudged, brief
@@ -28,8 +29,14 @@ class Batch:
 
     def live_part(self, axes: Axes, row: int) -> tuple[Any, ...]:
         """The slices that cut the padding from one row of a tensor with these axes."""
-        live = [(self.rows[row].get(axis or ""), axis in self.padded_left) for axis in axes[1:]]
+        sizes = self.rows[row]
+        live = [(sizes.get(axis or ""), axis in self.padded_left) for axis in without_batch(axes)]
         return tuple(slice(-size, None) if size and left else slice(size) for size, left in live)
+
+    def row_of(self, name: str, axes: Axes, row: int) -> np.ndarray:
+        """One row of an input, without its padding. All rows share one that has no batch axis."""
+        array = self.inputs[name][row] if has_batch(axes) else self.inputs[name]
+        return np.asarray(array)[self.live_part(axes, row)]
 
     def valid(self, axes: Axes, shape: tuple[int, ...]) -> np.ndarray:
         """True where a tensor of this shape holds no padding. Unpadded axes have size 1."""
@@ -56,17 +63,17 @@ def build_batch(task: Task, case: Case) -> Batch:
         rows += rows[:1] * (shape["batch"] - len(rows))
     sizes = [(size := _sizes(task, row)) | task.sizes_of_output_axes(size) for row in rows]
     left = [name for name, axis in space.axes.items() if axis.pads_left]
+    left += [name for name, (other, _, _) in task.derived_axes.items() if other in left]
     batch = Batch({}, {}, {a: shape[a] for a in task.axes}, sizes, left, task.truncated_samples)
+    padded = with_derived(shape, task.derived_axes)
     for name, axes in task.inputs.items():
-        first = rows[0][name]
-        dims = [
-            shape.get(axis or "", size) for axis, size in zip(_all(axes[1:], first), first.shape)
-        ]
-        batch.inputs[name] = np.full(
-            (len(rows), *dims), task.padding_by_input.get(name, 0), first.dtype
-        )
-        for at, row in enumerate(rows):
-            batch.inputs[name][(at, *batch.live_part(axes, at))] = row[name]
+        first, row_axes = rows[0][name], without_batch(axes)
+        dims = [padded.get(axis or "", n) for axis, n in zip(_all(row_axes, first), first.shape)]
+        own = rows if has_batch(axes) else rows[:1]
+        array = np.full((len(own), *dims), task.padding_by_input.get(name, 0), first.dtype)
+        for at, row in enumerate(own):
+            array[(at, *batch.live_part(axes, at))] = row[name]
+        batch.inputs[name] = array if has_batch(axes) else array.reshape(dims)
     batch.implied = {name: task.implied_input(name, batch.inputs) for name in task.implied_inputs}
     return batch
 
@@ -79,7 +86,7 @@ def _sizes(task: Task, row: Row) -> Shape:
     return {
         axis: size
         for name, axes in task.inputs.items()
-        for axis, size in zip(axes[1:], row[name].shape)
+        for axis, size in zip(without_batch(axes), row[name].shape)
         if axis
     }
 
@@ -112,7 +119,7 @@ def _generated(task: Task, case: Case) -> list[Row]:
     rows = []
     seen: Counter[str] = Counter()
     for at in range(case.shape["batch"]):
-        sizes = _sizes_of_row(case, at)
+        sizes = with_derived(_sizes_of_row(case, at), task.derived_axes)
         # A row depends on its sizes and not on its place, so other batches can reuse it.
         key = digest(sizes, case.seed)
         seen[key] += 1
@@ -122,7 +129,7 @@ def _generated(task: Task, case: Case) -> list[Row]:
             row = {name: np.asarray(row[name]) for name in task.inputs}
             if changed and content != case.content:
                 values, by = row[changed[1]], float(changed[3])
-                row[changed[1]] = values * by if changed[2] == "*" else values + by
+                row[changed[1]] = np.asarray(values * by if changed[2] == "*" else values + by)
             if _sizes(task, row) != sizes:
                 raise ValueError(f"it made a row of {_sizes(task, row)}")
         except Exception as error:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, product
 
+from qualify.calls import without_batch
 from qualify.cases.case import Case
 from qualify.portable.arrays import Shape
 from qualify.task import Axis, Task
@@ -33,7 +34,7 @@ class Space:
     def of(cls, task: Task) -> "Space":
         axes = {name: Axis.of(axis) for name, axis in task.axes.items()}
         named = (
-            [name for name in own[1:] if name and not axes[name].counts_calls]
+            [name for name in without_batch(own) if name in axes and not axes[name].counts_calls]
             for own in task.inputs.values()
         )
         area = next((list(dict.fromkeys(own)) for own in named if len(set(own)) > 1), [])
@@ -53,6 +54,11 @@ class Space:
     @property
     def row_axes(self) -> dict[str, Axis]:
         return {name: axis for name, axis in self.axes.items() if name != "batch"}
+
+    @property
+    def has_unpadded_range(self) -> bool:
+        """Whether real inputs can differ in a size along which no row may be padded."""
+        return any(axis.low < axis.high and not axis.pads for axis in self.row_axes.values())
 
     @property
     def loop_axes(self) -> list[str]:

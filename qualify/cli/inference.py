@@ -43,6 +43,8 @@ class Guess:
     reason: str
     axes: dict[str, tuple[int, int]] = field(default_factory=dict)
     options: dict[str, object] = field(default_factory=dict)
+    runs_code: bool = False  # Loading the checkpoint does.
+    notes: list[str] = field(default_factory=list)
 
 
 def adapter_task(folder: Path) -> Guess | None:

@@ -3,25 +3,24 @@
 import os
 import re
 import shlex
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from qualify.cli import supplied_file
 from qualify.cli.inference import Guess, adapter_task, guess
 from qualify.cli.pipelines import install_source, write_pipeline
-from qualify.cli.supplied_file import Port
-from qualify.cli.writing import addition, append, create, render
+from qualify.cli.writing import addition, append, check_whole, create, ignore_reports, render
 from qualify.config.entry import Entry
 from qualify.config.keys import TASKS
 from qualify.config.models_file import ModelsFile, check_name, read_toml
-from qualify.config.text_files import encoding_of
 from qualify.config.toml_lines import toml
 from qualify.errors import ConfigError
 from qualify.graph.outline import Outline
+from qualify.portable.files import is_lfs_pointer
 from qualify.reference import training
 from qualify.reference.checkpoint import base_revision, configuration_folder
 from qualify.task import Axis
+from qualify.tasks._module.saved import Kind, kind_of
 from qualify.tasks._shared.tokenizer_check import VOCABULARY_FILES
 from qualify.users_files import read_json
 
@@ -48,21 +47,18 @@ def init(args: Namespace) -> None:
     test = render(
         "regression.py", name=name, task=entry.task, form=_form(entry.task), batches=batches
     )
-    create(Path("tests/regressions", f"test_{_identifier(name)}.py"), test)
-    ignore = Path(".gitignore")
-    rules = ignore.read_text(encoding_of(ignore), "replace").split() if ignore.exists() else []
-    if "reports" not in {rule.removesuffix("*").strip("/") for rule in rules}:
-        append(ignore, "/reports/\n")
+    if entry.has_model:
+        create(Path("tests/regressions", f"test_{_identifier(name)}.py"), test)
+    ignore_reports(Path())
     if args.ci:
         write_pipeline(args.ci, name, _extras(entry), source)
-    unfilled = entry.task == f"{_module(name)}:Model" and name not in known
-    first = f"fill in network() in {_module(name)}.py, then run " * unfilled
-    print(f"\nNext: {first}pytest -n auto --model {name}")
+    print(f"\nNext: pytest -n auto --model {name}")
 
 
 def _is_meant(entry: Entry, args: Namespace) -> bool:
     given = ((args.task, entry.task), (args.onnx, entry.onnx), (args.tokenizer, entry.tokenizer))
-    return entry.checkpoint == args.checkpoint and all(new in (None, old) for new, old in given)
+    source = entry.checkpoint or entry.onnx
+    return source == args.checkpoint and all(new in (None, old) for new, old in given)
 
 
 def _name(args: Namespace, known: dict[str, Entry]) -> str:
@@ -76,10 +72,6 @@ def _name(args: Namespace, known: dict[str, Entry]) -> str:
 
 def _identifier(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "_", name.lower())
-
-
-def _module(name: str) -> str:
-    return f"task_{_identifier(name)}"
 
 
 def _form(task: str) -> str:
@@ -105,38 +97,85 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     model = folder
     if base := training.base_model(folder, Path.cwd()):
         model = configuration_folder(probe, base, revision=base_revision(folder))
-    if bare := folder.is_file() and not args.task:
-        found = _for_bare_weights(name, folder, args.checkpoint)
+    if folder.is_file() and args.task in (None, "module"):
+        found = _for_one_file(folder, args, outline)
     else:
         found = guess(model, args.checkpoint, args.task, adapter_task(folder))
-    if outline and "steps" not in found.axes:
-        supplied_file.fit(found, outline)
+        if outline and "steps" not in found.axes:
+            supplied_file.fit(found, outline)
     tokenizer, lacks = _tokenizer(args, probe, found.task, [folder, model])
+    if lacks:
+        found.notes.append(
+            f'it has no tokenizer: add tokenizer = "a hub id or a folder" to {_FILE}'
+        )
     values = vars(args) | {
         "tokenizer": tokenizer,
         "inherits": inherits_target,
         "gate": _gate(found.task),
     }
+    if not found.task:
+        values |= {"checkpoint": None, "onnx": args.checkpoint}
     key = toml(name) if "." in name else name
     text = render("entry.toml", **values, key=key, found=found, form=_form(found.task))
-    _check_with(text)
+    check_whole(_FILE.name, (_FILE.read_bytes() if _FILE.exists() else b"") + addition(_FILE, text))
     append(_FILE, text)
-    print(f"entry   {name}: {found.task}, because {found.reason}")
-    if lacks:
-        print(f'note    it has no tokenizer: add tokenizer = "a hub id or a folder" to {_FILE}')
-    if bare:
-        create(Path(f"{_module(name)}.py"), _task_source(name, folder, outline))
+    print(f"entry   {name}: {found.task or 'no task'}, because {found.reason}")
+    for note in found.notes:
+        print(f"note    {note}")
 
 
-def _for_bare_weights(name: str, file: Path, written: str) -> Guess:
+def _for_one_file(file: Path, args: Namespace, outline: Outline | None) -> Guess:
+    """The entry for a saved model or a lone ONNX file. Neither is loaded here."""
     if file.suffix.lower() == ".onnx":
-        raise ConfigError(
-            f"{written} is an export. Give its checkpoint, and this file with --onnx."
-        )
+        return _for_a_lone_file(file, args)
+    kind = kind_of(file)
+    if kind is Kind.WEIGHTS:
+        raise _bare_weights(file, args.checkpoint)
+    found = Guess("module", f"the file is {kind.value}", runs_code=True)
+    found.notes.append(
+        "wrote trust_remote_code = true, since loading this file runs code from it. If you do not "
+        "trust it, remove the entry before you run pytest"
+    )
+    if outline:
+        supplied_file.fit_module(found, outline)
+        found.notes += _about_guessed_axes(found)
+    if not args.samples:
+        found.notes.append("inputs will be random. For real ones, set `samples` to .npz files")
+    return found
+
+
+def _for_a_lone_file(file: Path, args: Namespace) -> Guess:
+    if args.onnx:
+        raise ConfigError(f"{file.name} is an export, and so is --onnx. Give the model first.")
+    found = Guess("", "there is no model to compare the file with")
+    _, found.axes = supplied_file.dims_and_axes(supplied_file.read_outline(file))
+    found.notes = _about_guessed_axes(found)
+    found.notes.append(
+        "the file is checked and built, but cannot qualify. For that, run: qualify init CHECKPOINT "
+        f"--onnx {shlex.quote(args.checkpoint)}"
+    )
+    return found
+
+
+def _about_guessed_axes(found: Guess) -> list[str]:
+    names = " and ".join(found.axes)
+    return [f"the file gives no range for {names}, so check `axes`"] if found.axes else []
+
+
+def _bare_weights(file: Path, written: str) -> ConfigError:
     is_usual = file.stem in ("model", "pytorch_model", "config")
     if is_usual and (file.parent / "config.json").is_file():
-        raise ConfigError(f"{written} is part of a checkpoint. Give its folder.")
-    return Guess(f"{_module(name)}:Model", "the file holds weights, but not the network's code")
+        return ConfigError(f"{written} is part of a checkpoint. Give its folder.")
+    if is_lfs_pointer(file):
+        return ConfigError(f"{written} is a Git LFS pointer. Run `git lfs pull`.")
+    return ConfigError(
+        f"{written} holds no network. If it holds weights, load them in your own script, and add:\n"
+        "\n"
+        "  import qualify\n"
+        '  qualify.check(model, inputs, name="NAME")  # inputs: a few batches, or a data loader\n'
+        "\n"
+        "Later weights can then be judged with: pytest --model NAME --checkpoint FILE"
+    )
 
 
 def _tokenizer(args: Namespace, probe: Entry, task: str, folders: list[Path]) -> tuple[str, bool]:
@@ -151,16 +190,6 @@ def _tokenizer(args: Namespace, probe: Entry, task: str, folders: list[Path]) ->
         return args.tokenizer or "", False
     above = Path(args.checkpoint).parent
     return (above.as_posix(), False) if holds_one(above) else ("", True)
-
-
-def _task_source(name: str, weights: Path, outline: Outline | None) -> str:
-    inputs = {"image": Port(("batch",), "[3, 224, 224]", "float32")}
-    outputs = {"logits": Port(("batch",), "", "float32")}
-    if outline:
-        inputs, outputs = map(supplied_file.ports, (outline.inputs, outline.outputs))
-    ranged = dict.fromkeys(axis for port in inputs.values() for axis in port.axes[1:] if axis)
-    values = {"inputs": inputs, "outputs": outputs, "ranged": ranged, "module": _module(name)}
-    return render("task.py", **values, name=name, safetensors=weights.suffix == ".safetensors")
 
 
 def _extras(entry: Entry) -> list[str]:
@@ -178,15 +207,3 @@ def _extras(entry: Entry) -> list[str]:
         or config.get("backbone"),
     }
     return [extra for extra, needed in needs.items() if needed]
-
-
-def _check_with(text: str) -> None:
-    """Try the longer file elsewhere first, so that a bad option changes nothing."""
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, _FILE.name)
-        copy.write_bytes((_FILE.read_bytes() if _FILE.exists() else b"") + addition(_FILE, text))
-        try:
-            ModelsFile(copy)
-        except ConfigError as error:
-            problem = str(error).replace(str(copy), _FILE.name)
-            raise ConfigError(f"nothing was written. {problem}") from None

@@ -1,31 +1,26 @@
 """What a file that was exported elsewhere says about its entry."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from qualify.cli.inference import Guess
 from qualify.config.keys import TASKS
 from qualify.errors import ConfigError
-from qualify.graph.outline import Declared, Outline
+from qualify.graph.outline import Outline
+from qualify.reference.lone_file import axis_names
+from qualify.tasks._module.arguments import unique
 
-
-class Port(NamedTuple):
-    """An input or output of a task that is yet to be filled in."""
-
-    axes: tuple[str | None, ...]
-    sizes: str  # A row's, as Python.
-    dtype: str
+_GUESSED_SIZE = 256  # A multiple of every usual stride.
 
 
 def read_outline(path: Path) -> Outline:
     from qualify.graph.model_file import ModelFile, NotOnnx
 
     if not path.is_file():
-        raise ConfigError(f"--onnx: {path} is not a file. Give the .onnx file.")
+        raise ConfigError(f"{path} is not a file. Give the .onnx file.")
     try:
         return ModelFile(path).outline
     except NotOnnx:
-        raise ConfigError(f"--onnx: {path} is not an ONNX model, or is cut short.") from None
+        raise ConfigError(f"{path} is not an ONNX model, or is cut short.") from None
 
 
 def fit(found: Guess, outline: Outline) -> None:
@@ -46,14 +41,26 @@ def fit(found: Guess, outline: Outline) -> None:
                 found.axes[axis] = (dim, dim)
 
 
-def ports(values: dict[str, Declared]) -> dict[str, Port]:
-    found = {}
-    for name, value in values.items():
-        dims = (value.dims or [""])[1:]
-        names = [
-            None if isinstance(d, int) else d if d.isidentifier() else f"axis{at}"
-            for at, d in enumerate(dims, 1)
-        ]
-        sizes = (f'sizes["{axis}"]' if axis else str(dim) for axis, dim in zip(names, dims))
-        found[name] = Port(("batch", *names), f"[{', '.join(sizes)}]", value.dtype)
-    return found
+def dims_and_axes(
+    outline: Outline,
+) -> tuple[dict[str, list[int | str]], dict[str, tuple[int, int]]]:
+    """Each input's dimensions, and a first guess at the range of each one that is dynamic."""
+    dims: dict[str, list[int | str]] = {}
+    axes = {}
+    for name, value in outline.inputs.items():
+        named = axis_names(name, value)
+        dims[name] = [axis or dim for axis, dim in zip(named, value.dims or ())]
+        for axis in filter(None, named):
+            axes[axis] = (1, 8) if axis == "batch" else (_GUESSED_SIZE, _GUESSED_SIZE)
+    return dims, axes
+
+
+def fit_module(found: Guess, outline: Outline) -> None:
+    """Take the inputs of the task `module` from the file that was exported from it."""
+    dims, axes = dims_and_axes(outline)
+    plain = dict(zip(axes, unique(axes)))
+    found.axes = {plain[axis]: sizes for axis, sizes in axes.items()}
+    found.options["inputs"] = {
+        name: [plain[dim] if isinstance(dim, str) else dim for dim in own]
+        for name, own in dims.items()
+    }

@@ -37,6 +37,11 @@ class Entry(EntryKeys):
         return self.task not in TASKS or self.trust_remote_code
 
     @property
+    def has_model(self) -> bool:
+        """False for an ONNX file that comes without the model that it was exported from."""
+        return bool(self.checkpoint)
+
+    @property
     def unpadded_axes(self) -> list[str]:
         """The axes along which the entry says that no row is ever padded."""
         return [name for name, written in self.axes.items() if not Axis.of(written).pads]

@@ -37,19 +37,23 @@ class EntryRules:
 
     def check(self, targets: dict[str, Target]) -> None:
         """Defaults that are meant for other tasks are taken out of the table."""
+        self._ranges()
+        if "onnx" not in self._table or {"checkpoint", "task"} & self._table.keys():
+            self._model()
+        self._target(targets)
+        self._metric()
+        self._precision()
+
+    def _model(self) -> None:
         if "checkpoint" not in self._table:
             raise self._mistake("checkpoint", 'missing. Add checkpoint = "a hub id or a folder".')
         if "task" not in self._table:
             raise self._mistake("task", f"missing. Add one of: {', '.join(TASKS)}.")
-        self._ranges()
         if (task := self._table["task"]) in TASKS:
             self._built_in(task)
         elif not re.fullmatch(IMPORTED, task):
             advice = f'{suggest(task, TASKS)} Your own is written "module:Class".'
             raise self._mistake("task", f"unknown task {task!r}. {advice}")
-        self._target(targets)
-        self._metric()
-        self._precision()
 
     def _mistake(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self._file}: models.{self._name}.{key}: {problem}")
@@ -75,7 +79,7 @@ class EntryRules:
                 advice = " or ".join(task.gates) or "a `metric` of your own"
                 raise self._mistake(key, f"{name} is not scored by that. Use {advice}.")
             del table[key]
-        for axis in [axis for axis in axes if axis not in task.axes]:
+        for axis in [axis for axis in axes if axis not in task.axes and task.knows_its_names]:
             if axis not in self._defaults.get("axes", {}):
                 advice = suggest(axis, task.axes)
                 raise self._mistake("axes", f"{name} has no axis {axis!r}. {advice}")

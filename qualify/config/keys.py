@@ -11,6 +11,7 @@ TASKS = {name: getattr(tasks, kind) for name, kind in tasks._CLASS_NAMES.items()
 AXIS_LIMITS = {"batch": 1024, "sequence": 131_072, "markers": 4096, "time": 57_600_000}
 OTHER_AXIS_LIMIT = 1_000_000
 MOST_SAMPLES = 100_000
+DEFAULT_TARGET = "jetpack-6.2"  # Of the entries that qualify writes.
 IMPORTED = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"
 MODEL_NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,98}[A-Za-z0-9_])?"
 

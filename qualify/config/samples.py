@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from qualify.array_files import LABEL, is_array_file, read_arrays
 from qualify.config.annotations import Truth
 from qualify.config.entry import Entry
 from qualify.config.folders import Folder
@@ -113,6 +114,17 @@ def _labels(sample: Sample) -> str:
     return sha256(own) if isinstance(own, Path) else ascii(own)
 
 
+def _array_sample(path: Path, place: str, label: str | None) -> Sample:
+    """An .npz file as a sample. A batch in it is taken apart once the task is known."""
+    try:
+        labels = read_arrays(path).get(LABEL)
+    except ValueError as problem:
+        raise SampleError(f"cannot be read: {problem}.") from None
+    if labels is not None and labels.size:
+        label = str(labels.flat[0])
+    return Sample(path, label, place)
+
+
 class _Source:
     """What one key names. It counts as it is read, and words each error for that key."""
 
@@ -139,6 +151,8 @@ class _Source:
 
     def checked(self, sample: Sample) -> Sample:
         """A built-in task would find a bad recording or picture only after the export."""
+        if is_array_file(sample.value) and self._form == "record":
+            return sample
         if isinstance(sample.value, Path) and self._entry.task in TASKS:
             with self.naming(sample.place):
                 require_readable(sample.value, audio=self._entry.task in ("ctc", "speech-to-text"))
@@ -156,6 +170,7 @@ class _Source:
                     yield sample
             if not self.found:
                 wanted = ".txt files" if self._form == "text" else "recordings or pictures"
+                wanted = ".npz files" if self._entry.task == "module" else wanted
                 advice = f"Add {wanted if self.path.is_dir() else 'some'}, or remove the key."
                 raise SampleError(f"holds no samples. {advice}")
 
@@ -175,6 +190,9 @@ class _Source:
 
     def _file(self, path: Path, name: str) -> Iterator[Sample]:
         with self.naming(name):
+            if is_array_file(path) and self._form == "record":
+                yield _array_sample(path, name, None)
+                return
             if is_media(path) and self._form != "text":
                 path.stat()
                 require_known_format(path)
@@ -195,14 +213,17 @@ class _Source:
         if folder.tables:
             return
         folder.require_only_inputs()
-        has_media = any(map(is_media, folder.files))
+        arrays = [path for path in folder.files if is_array_file(path) and self._form == "record"]
+        has_media = bool(arrays) or any(map(is_media, folder.files))
         texts = self._form == "text" or (self._form == "record" and not has_media)
         for path in folder.files:
             place = str(PurePosixPath(name, folder.name(path)))
             with self.naming(place):
                 if texts and path.suffix.lower() == ".txt":
                     yield Sample(folder.text(path) or None, folder.subfolder(path), place)
-                elif not texts and is_media(path):
+                elif arrays and is_array_file(path):
+                    yield _array_sample(path, place, folder.subfolder(path))
+                elif not (texts or arrays) and is_media(path):
                     require_known_format(path)
                     yield Sample(path, folder.label(path), place)
                 elif not folder.is_label(path):

@@ -31,7 +31,8 @@ _GENERATED = ((8, 5), (8, 14), (6, 60), (2, 150), (1, 400))  # Rows, and tokens 
 def calibration_cases(reference: Reference) -> list[Case]:
     """Real inputs first. Then generated ones, for the sizes and contents that those lack."""
     space, values = reference.space, [sample.value for sample in reference.calibration.used]
-    rows = 1 if reference.entry.unpadded_axes else space.rows_of_samples(_MOST_TOKENS)
+    alone = reference.entry.unpadded_axes or reference.facts.runs_samples_alone
+    rows = 1 if alone else space.rows_of_samples(_MOST_TOKENS)
     real = [Case(inputs=values[at : at + rows]) for at in range(0, len(values), rows)]
     natural = [space.example(*size) for size in _GENERATED]
     while not space.loop_axes and len(values) + sum(s["batch"] for s in natural) < _LEAST_ROWS:

@@ -11,6 +11,7 @@ import numpy as np
 from qualify.bench.trial import Trial
 from qualify.graph.stored_weights import holds
 from qualify.graph.taps import sampled, tap_samples
+from qualify.model_state import takes_hooks
 from qualify.portable.runners.script import MODEL
 from qualify.reference.reference import Reference
 
@@ -148,6 +149,7 @@ def _module_outputs(reference: Reference, trial: Trial) -> tuple[list[_Output], 
         return keep
 
     named = [(name, module) for name, module in model.named_modules() if name]
+    named = [(name, module) for name, module in named if takes_hooks(module)]
     named = [pair for pair in named if "parametrizations" not in pair[0]]  # They return weights.
     handles = [module.register_forward_hook(hook(name)) for name, module in named]
     try:

@@ -122,6 +122,8 @@ def _expected(name: str, called: Called, trial: Trial) -> tuple[np.ndarray, dict
         # A step's output that has only a batch axis was given a second one to be judged.
         wanted = wanted[:, 0, 0] if called.outputs[name].ndim == 1 else wanted[:, 0]
     rows = as_rows(wanted)
+    if name in called.binding.unbatched:
+        wanted = np.asarray(wanted[0])
     told: dict[str, Any] = {"why": limit.why}
     if limit.row is not None:
         size = float(np.sqrt(np.mean(np.square(rows, dtype=float))))

@@ -1,5 +1,6 @@
 """Adds the standard tests, and gives each test that uses `export` its models."""
 
+import os
 import re
 from collections.abc import Generator
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ import pytest
 
 from qualify.errors import suggest
 from qualify.plugin.lost_tests import WrittenTest, tests_in, written_tests
+from qualify.plugin.project_root import CALLING_SCRIPT
 from qualify.plugin.settings import Settings
 from qualify.plugin.transport import Collected, Link
 
@@ -56,6 +58,7 @@ class _SuiteModule(pytest.Module):
 class Collection:
     def __init__(self, settings: Settings, link: Link) -> None:
         self._settings, self._link = settings, link
+        self._calling_script = os.environ.get(CALLING_SCRIPT)
         self._unknown: list[str] = []
         self._expected: dict[str, str] = {}
         self._gaps: list[str] = []
@@ -63,6 +66,8 @@ class Collection:
         self._collected: set[tuple[Path, str]] = set()
 
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        if str(collection_path) == self._calling_script and not _uses_export(collection_path):
+            return True  # Importing it would call qualify.check again.
         in_suite = collection_path.is_relative_to(SUITE)
         unwanted = self._settings.adds_suite or collection_path.name == "test_saved_case.py"
         return (in_suite and unwanted) or None
@@ -130,6 +135,8 @@ class Collection:
         items[:] = [
             item for item in items if _parameters(item).get("qualify_entry", "") is not None
         ]
+        if self._calling_script:  # qualify.check asks about a model, and not the project's tests.
+            items[:] = filter(model_of, items)
         yield
         order = {name: at for at, name in enumerate(self._settings.entries)}
         items.sort(key=lambda item: order.get(model_of(item) or "", len(order)))

@@ -32,7 +32,8 @@ def _looks_ours(path: Path | None) -> bool:
     except OSError:
         return False
     signs = (rb"\bmodels\b", rb"\bcheckpoint\W*=", rb"\btask\W*=")
-    return all(re.search(sign, text) for sign in signs)
+    signs_of_a_lone_file = (rb"\bmodels\b", rb"\bonnx\W*=", rb"\btarget\W*=")
+    return any(all(re.search(sign, text) for sign in own) for own in (signs, signs_of_a_lone_file))
 
 
 def _given(option: str, args: Sequence[str]) -> bool:

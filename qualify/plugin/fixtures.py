@@ -29,8 +29,11 @@ def qualify_entry(request: pytest.FixtureRequest) -> Entry:
 @pytest.fixture(scope="session")
 def qualify_reference(request: pytest.FixtureRequest, qualify_entry: Entry) -> Iterator[Reference]:
     """The checkpoint, as eager FP32 PyTorch."""
+    from qualify.reference.lone_file import LoneFile
+
+    kind = qualify.Reference if qualify_entry.has_model else LoneFile
     with not_the_files_fault():
-        reference = qualify.Reference(qualify_entry, _running(request).run(qualify_entry.name))
+        reference = kind(qualify_entry, _running(request).run(qualify_entry.name))
     yield reference
     vars(reference).clear()  # Before the next model loads, whatever still refers to this one.
     give_back()

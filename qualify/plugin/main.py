@@ -6,6 +6,7 @@ from collections.abc import Generator
 import pytest
 
 from qualify.errors import ConfigError
+from qualify.plugin.project_root import RUNNING_MODELS
 
 _parser: list[pytest.Parser] = []  # Kept, to tell what was typed from what a setting added.
 
@@ -59,6 +60,10 @@ def pytest_configure(config: pytest.Config) -> None:
     from qualify.plugin.running import Running
     from qualify.plugin.transport import worker_link
 
+    held = (f"{entry.file}:{entry.family or name}" for name, entry in settings.entries.items())
+    environment = pytest.MonkeyPatch()
+    environment.setenv(RUNNING_MODELS, "\n".join(held))
+    config.add_cleanup(environment.undo)
     config.pluginmanager.import_plugin("qualify.plugin.fixtures")
     if hasattr(config, "workerinput"):
         link = worker_link(config)

@@ -1,6 +1,6 @@
 """The tensors that each call of a file takes and gives."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from qualify.calls import Axes, Wiring, in_order
 from qualify.cases.batches import build_batch
 from qualify.cases.space import Space
+from qualify.model_state import restored
 from qualify.portable.arrays import Shape
 from qualify.portable.judge.scale import Sizes
 from qualify.reference.decisions import StoredDecision
-from qualify.reference.state import restored
 from qualify.task import Task
 
 
@@ -33,6 +33,13 @@ class Tensor:
     def of(cls, array: np.ndarray, axes: Axes, **rest: Any) -> "Tensor":
         named = (*axes, *[None] * array.ndim)[: array.ndim]
         return cls(named, array.shape, str(array.dtype), **rest)
+
+    def as_one_row(self) -> "Tensor":
+        """The same without its first axis."""
+        class_axis = self.class_axis
+        if class_axis is not None and class_axis > 0:
+            class_axis -= 1
+        return replace(self, axes=self.axes[1:], dims=self.dims[1:], class_axis=class_axis)
 
     def dims_at(self, shape: Shape) -> list[int]:
         return [shape.get(axis or "", size) for axis, size in zip(self.axes, self.dims)]

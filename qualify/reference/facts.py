@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from qualify.calls import STEPS
+from qualify.calls import STEPS, Wiring, has_batch
 from qualify.cases.batches import Batch, build_batch
 from qualify.cases.case import Case
 from qualify.cases.space import TOKEN_BUDGET, Space
 from qualify.errors import Unjudged, ignoring_refusals
+from qualify.model_state import changed_by
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.constants import FP32_RTOL, STANDARD_ERRORS
@@ -24,10 +25,9 @@ from qualify.portable.judge.scale import learn_sizes
 from qualify.portable.runners.decoding import Decoding
 from qualify.reference.call_facts import CallFacts, Tensor, learn_calls
 from qualify.reference.decisions import store
-from qualify.reference.state import changed_by
 from qualify.reference.thresholds import Nudge
 from qualify.reference.work import WorkCounter
-from qualify.task import Output, Task
+from qualify.task import Output, Task, judged_outputs, unbatched_outputs
 
 Forward = Callable[..., Arrays]
 
@@ -53,11 +53,23 @@ class Facts:
     decoding: Decoding | None = None
     varied_contents: list[str] = field(default_factory=list)  # Those that change with the seed.
     has_thresholds: bool = False  # It compares values that rounding can move.
+    unbatched_outputs: list[str] = field(default_factory=list)  # The file's have no batch axis.
+    derived_axes: dict[str, tuple[str, int, int]] = field(default_factory=dict)
+    binds_by_order: bool = False  # A file's tensors need not have the task's names.
 
     @property
     def calls(self) -> list[CallFacts]:
         """Each kind of call of a file, in the order of their first use."""
-        return self.loop or [CallFacts(self.inputs, self.outputs)]
+        outputs = dict(self.outputs)
+        for name in self.unbatched_outputs:
+            outputs[name] = outputs[name].as_one_row()
+        return self.loop or [CallFacts(self.inputs, outputs, Wiring(derived=self.derived_axes))]
+
+    @property
+    def runs_samples_alone(self) -> bool:
+        """Whether putting real inputs in one batch would change them."""
+        shares_an_input = not all(has_batch(t.axes) for t in self.inputs.values() if not t.implied)
+        return shares_an_input or self.space.has_unpadded_range
 
     @property
     def has_mask(self) -> bool:
@@ -106,7 +118,8 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
     for more in (probe_batch(task, tokens) for tokens in (9, 11, 17, 15, 16, 18, 19)[:more_probes]):
         with ignoring_refusals():  # The case that needs such a shape reports it.
             probes.append((more, forward(more.inputs)))
-    for name, output in task.outputs.items():
+    _require_declared_batch(task, results, len(batch.rows))
+    for name, output in judged_outputs(task).items():
         learnt = _output(output, [(batch, results[name]) for batch, results in probes])
         outputs[name] = replace(
             learnt, stepped=loops and output.axes[1:2] in ((STEPS,), ("calls",))
@@ -136,8 +149,12 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
         decoding=task.decoding(),
         varied_contents=[content for content in space.contents if _varies(task, content)],
         has_thresholds=nudge.moved,
+        unbatched_outputs=unbatched_outputs(task),
+        derived_axes=dict(task.derived_axes),
+        binds_by_order=not task.knows_its_names,
     )
-    independent = task.rows_ignore_padding and _rows_agree(facts, batch, results, forward)
+    claimed = task.rows_ignore_padding and all(map(has_batch, task.inputs.values()))
+    independent = claimed and _rows_agree(facts, batch, results, forward)
     return replace(facts, rows_independent=independent)
 
 
@@ -149,6 +166,18 @@ def _require_no_nan_weights(model: Any, results: Arrays) -> None:
     if ruined:
         title = f"The checkpoint holds NaN in {', '.join(ruined[:3])}, so PyTorch's outputs are NaN"
         raise Unjudged(title, ["Give a checkpoint from before training diverged."], blocking=True)
+
+
+def _require_declared_batch(task: Task, results: Arrays, rows: int) -> None:
+    """An output's axes start with "batch" by default, which is wrong if the inputs have none."""
+    if any(map(has_batch, task.inputs.values())):
+        return
+    for name, values in results.items():
+        if values.shape[:1] != (rows,):
+            title = f"{type(task).__name__}.outputs does not fit the model"
+            found = f"{name} has shape {list(values.shape)}, so its first axis is not 'batch'."
+            advice = "Give its own axes, as in Output(axes=()) or Output(axes=('points',))."
+            raise Unjudged(title, [found, advice], blocking=True)
 
 
 def _varies(task: Task, content: str) -> bool:

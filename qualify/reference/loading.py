@@ -7,11 +7,12 @@ from itertools import takewhile
 from typing import Any
 
 from qualify.cache.usage import watching
-from qualify.calls import STEPS
+from qualify.calls import STEPS, has_batch, without_batch
 from qualify.cases.space import Space
 from qualify.config.entry import Entry
 from qualify.config.entry_rules import check_options
 from qualify.config.keys import TASKS
+from qualify.config.samples import read_samples
 from qualify.errors import (
     ConfigError,
     Unjudged,
@@ -19,6 +20,7 @@ from qualify.errors import (
     raise_if_the_machines_fault,
     suggest,
 )
+from qualify.model_state import for_inference
 from qualify.portable.judge.decision import Decision, short_names
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.quiet import quiet
@@ -47,14 +49,21 @@ def load(entry: Entry, checkpoint: Checkpoint, seed: int = 0) -> tuple[Task, Any
     import torch
 
     kind = task_class(entry)
+    written_axes = [name for name in entry.axes if name not in entry.default_axes]
+    samples = []
+    if kind.takes_entry_samples and entry.samples:
+        samples = [sample.value for sample in read_samples(entry, form=kind.sample_form).used]
     try:
         with quiet(), watching(), torch.random.fork_rng(devices=[]), _noting_unused() as unused:
             task = kind(checkpoint.path, dict(entry.options))
             task.tokenizer_folder, task.base_folder = checkpoint.tokenizer, checkpoint.base
             task.remote_code_allowed = entry.trust_remote_code
-            task.written_axes = [name for name in entry.axes if name not in entry.default_axes]
+            task.written_axes = {name: Axis.of(entry.axes[name]) for name in written_axes}
+            task.project_folder, task.entry_samples = entry.file.parent, samples
             torch.manual_seed(seed)
-            model = task.load().float().eval()
+            model = for_inference(task.load())
+    except Unjudged:
+        raise
     except Exception as error:
         raise _not_loaded(entry, error) from None
     _keep_declarations(task)
@@ -109,13 +118,17 @@ def _keep_declarations(task: Task) -> None:
 def _check_declarations(entry: Entry, task: Task) -> None:
     problems = [f"set `{name}`" for name in ("inputs", "outputs") if not getattr(task, name)]
     for name, axes in task.inputs.items():
-        if axes[:1] != ("batch",):
-            problems.append(f"the axes of input {name} must start with 'batch'")
-        unranged = [axis for axis in axes[1:] if axis and axis not in task.axes | entry.axes]
+        if "batch" in axes[1:]:
+            problems.append(f"input {name} has 'batch' after its first axis. Use another name")
+        sized = {*task.axes, *entry.axes, *task.derived_axes}
+        unranged = [axis for axis in without_batch(axes) if axis and axis not in sized]
         problems += [f"give a range for {axis!r} in `axes`" for axis in unranged]
     for name, axis in zip(task.axes, map(Axis.of, task.axes.values())):
         if axis.low > axis.high or axis.step < 1 or (axis.needs or [name])[0] not in task.axes:
             problems.append(f"axis {name}: mend its range, its step or the axis that it `needs`")
+    for name, (other, _, _) in task.derived_axes.items():
+        if other not in task.axes | entry.axes:
+            problems.append(f"axis {name} follows {other!r}, which has no range in `axes`")
     problems += _loop_problems(task) if task.carried else ()
     known = short_names()
     for name, output in task.outputs.items():
@@ -149,7 +162,8 @@ def _settle_axes(entry: Entry, task: Task) -> None:
     def wrong(axis: str, problem: str) -> Unjudged:
         return Unjudged(f"{entry.where(f'axes.{axis}')} is wrong: {problem}", blocking=True)
 
-    used = dict.fromkeys(axis for axes in task.inputs.values() for axis in axes if axis)
+    named = ["batch", *(axis for axes in task.inputs.values() for axis in axes if axis)]
+    used = dict.fromkeys(axis for axis in named if axis not in task.derived_axes)
     for name in entry.axes.keys() - used.keys() - {*entry.default_axes}:
         raise wrong(name, f"no input has that axis. {suggest(name, used)}")
     own, written = {"batch": (1, 8)} | task.axes, dict(entry.axes)
@@ -158,7 +172,14 @@ def _settle_axes(entry: Entry, task: Task) -> None:
             note = "This output holds one row, so only batch 1 of `axes` is qualified."
             task.signoff_caveats = [*task.signoff_caveats, note]
         written["batch"] = [1, 1]
+    if not any(map(has_batch, task.inputs.values())):
+        if "batch" in task.written_axes and task.written_axes["batch"].high > 1:
+            raise wrong("batch", "no input has a batch axis. Remove it.")
+        own["batch"] = written["batch"] = [1, 1]
     task.axes = {name: _ranged(own.get(name), written.get(name)) for name in used}
+    # All rows share an input that has no batch axis, so they share its sizes.
+    for axes in (axes for axes in task.inputs.values() if not has_batch(axes)):
+        task.axes |= {name: replace(task.axes[name], pads=False) for name in axes if name in used}
     for name, axis in task.axes.items():
         low, high = axis.low, axis.high
         start, step = (default := Axis.of(own.get(name, axis))).low, default.step

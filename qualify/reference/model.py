@@ -15,15 +15,15 @@ from qualify.cases.case import Case
 from qualify.config.entry import Entry
 from qualify.errors import Failure, Unjudged, brief, ignoring_refusals, raise_if_the_machines_fault
 from qualify.memory import long_lived
+from qualify.model_state import restored
 from qualify.portable.arrays import Arrays, Shape, describe_shape
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.facts import probe_batch
 from qualify.reference.loading import load
 from qualify.reference.quiet import quiet
-from qualify.reference.state import restored
 from qualify.reference.weights import fingerprint
 from qualify.run import Run, step
-from qualify.task import Task
+from qualify.task import Task, unbatched_outputs
 
 # Takes the input tensors and a pass of the model, and makes that pass in some special way.
 Around = Callable[[dict[str, Any], Callable[[], Any]], Any]
@@ -37,7 +37,8 @@ class Model:
         # A checkpoint's own files say all about it, unless other code comes in.
         open_ended = entry.runs_own_code
         self._task_module = entry.task.partition(":")[0] if open_ended else None
-        key = reference_key(entry, found.digest, fingerprint(self.module) if open_ended else "")
+        loaded = digest(fingerprint(self.module), self.task.entry_samples) if open_ended else ""
+        key = reference_key(entry, found.digest, loaded)
         if open_ended:
             with ignoring_refusals(), quiet():  # For the files that a pass reads.
                 self.forward(probe_batch(self.task).inputs)
@@ -102,7 +103,8 @@ class Model:
 
     def forward(self, inputs: Arrays, around: Around | None = None) -> Arrays:
         results = zip(self.task.outputs, self.tensors(inputs, around))
-        return {name: tensor.detach().numpy().copy() for name, tensor in results}
+        outputs = {name: tensor.detach().numpy().copy() for name, tensor in results}
+        return outputs | {name: outputs[name][None] for name in unbatched_outputs(self.task)}
 
     def runs(self, shape: Shape) -> bool:
         with ignoring_refusals(), contextlib.suppress(ValueError):
@@ -111,7 +113,8 @@ class Model:
 
     def shape_of(self, inputs: Arrays) -> Shape:
         sizes = (zip(axes, inputs[name].shape) for name, axes in self.task.inputs.items())
-        return {axis: size for pairs in sizes for axis, size in pairs if axis}
+        found = {axis: size for pairs in sizes for axis, size in pairs}
+        return {axis: found.get(axis, 1) for axis in self.task.axes}
 
 
 def _plainly(given: dict[str, Any], forward: Callable[[], Any]) -> Any:

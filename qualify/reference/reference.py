@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from qualify.cases.space import TOKEN_BUDGET, Space
 from qualify.config.entry import Entry
@@ -44,6 +45,9 @@ class Reference:
         if self.facts.state:
             text = self.facts.about_state
             raise Unjudged("Only a first call can be compared", [text[0].upper() + text[1:]])
+
+    def save_processor(self, folder: Path) -> None:
+        self.model.task.save_processor(folder)
 
     def text_of(self, rows: list[list[int]]) -> list[str]:
         """What a decoder's tokens spell."""
@@ -128,6 +132,7 @@ class Reference:
         facts, first = self.facts, next(iter(self.facts.outputs.values()))
         is_padded = facts.space.row_axes and not (facts.rows_independent or facts.loop)
         alone = self.samples.has_labels and is_padded and first.decision.name != "ranking"
+        alone = alone or facts.runs_samples_alone
         alone = alone or any(name in facts.space.axes for name in self.entry.unpadded_axes)
         return 1 if alone else facts.space.rows_of_samples(TOKEN_BUDGET)
 

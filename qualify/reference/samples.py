@@ -1,13 +1,17 @@
 """The real inputs that judge a file, and those that a conversion learns from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from qualify.array_files import LABEL, arrays_for, is_array_file, read_arrays, rows_of
 from qualify.cache.digest import digest
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case, sample_id
+from qualify.cases.space import Space
 from qualify.cases.storage import from_data, to_data
 from qualify.config.entry import Entry
 from qualify.config.samples import Sample, Samples, read_samples
@@ -17,6 +21,7 @@ from qualify.portable.judge.constants import LEAST_VALUES
 from qualify.reference.loading import task_class
 from qualify.reference.model import Model
 from qualify.reference.quiet import quiet
+from qualify.task import Task
 
 _EVERY = 3
 _MOST_TO_CALIBRATE = 128
@@ -53,6 +58,7 @@ def encoded(model: Model, samples: Sequence[Sample]) -> Batch:
 
 def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> SampleSets:
     """No input is in both, or twice in one, under any name. The files' order changes nothing."""
+    files = {key: _by_rows(found, getattr(entry, key).limit, model) for key, found in files.items()}
     samples, given = files.get("samples") or _built_in(model), files.get("calibration")
     judging, calibrating = _distinct(samples, model), {}
     if given:
@@ -72,6 +78,55 @@ def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> Sample
         replace(given, used=tuple(item.sample for item in calibrating.values())),
         rest[0].shape if rest else {},
     )
+
+
+def _by_rows(samples: Samples, limit: int, model: Model) -> Samples:
+    """The samples, with one for each row of an .npz file that holds a batch."""
+    if not any(is_array_file(sample.value) for sample in samples.used):
+        return samples
+    rows = list(each_row(samples.used, model))
+    found = samples.found + len(rows) - len(samples.used)
+    spread = np.linspace(0, len(rows) - 1, min(limit, len(rows))).round().astype(int)
+    return replace(samples, used=tuple(rows[at] for at in spread), found=found)
+
+
+def each_row(samples: Iterable[Sample], model: Model) -> Iterator[Sample]:
+    """The samples, with an .npz file that holds a batch taken apart. Only the task knows a row."""
+    ranks: dict[str, int] = {}
+    for sample in samples:
+        if not (is_array_file(sample.value) and _reads_array_files(model.task)):
+            yield sample
+            continue
+        ranks = ranks or _row_ranks(model)
+        held = read_arrays(sample.value)
+        if LABEL in ranks:
+            sample = replace(sample, label=None)
+        try:
+            arrays = arrays_for(list(ranks), held)
+            rows = rows_of(arrays, ranks)
+            labels = np.ravel(held.get(LABEL, []) if LABEL not in ranks else [])
+            if len(labels) not in (0, len(rows)):
+                raise ValueError(f"it has {len(labels)} values in {LABEL!r} for {len(rows)} rows")
+        except ValueError as problem:
+            title = f"The sample at {sample.place} does not fit the model: {problem}."
+            raise Unjudged(title, blocking=True) from None
+        if all(array.ndim == ranks[name] for name, array in arrays.items()):
+            yield sample
+            continue
+        for at, row in enumerate(rows):
+            label = str(labels[at]) if len(labels) else sample.label
+            yield Sample(row, label, f"{sample.place}, row {at + 1}")
+
+
+def _reads_array_files(task: Task) -> bool:
+    """A task with an `encode` of its own gets the file's path, and may read it in any way."""
+    return type(task).encode.__module__ in ("qualify.task", "qualify.tasks.module")
+
+
+def _row_ranks(model: Model) -> dict[str, int]:
+    task, space = model.task, Space.of(model.task)
+    batch = model.batch(Case(space.nearest(next(space.corners()))))
+    return {name: batch.row_of(name, axes, 0).ndim for name, axes in task.inputs.items()}
 
 
 def _built_in(model: Model) -> Samples:

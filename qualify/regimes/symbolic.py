@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from qualify.cache.usage import is_installed
+from qualify.calls import with_derived
 from qualify.errors import brief, out_of_memory
 from qualify.portable.arrays import Arrays, Shape
 from qualify.task import Task
@@ -81,7 +82,7 @@ class SymbolicModel:
         sizes = {
             a: n for key, axes in task.inputs.items() for a, n in zip(axes, example[key].shape)
         }
-        self.usual_cost = math.prod(size for axis, size in sizes.items() if axis)
+        self.usual_cost = math.prod(size for axis, size in sizes.items() if axis in task.axes)
         self._answers: dict[str, Any] = {}
         self._operators = 0
         for name in ("__bool__", "item", "tolist", *_TO_NUMBER):
@@ -101,6 +102,11 @@ class SymbolicModel:
         for owner in owners & sys.modules.keys():
             if owner.partition(".")[0] not in ("torch", "builtins", *sys.stdlib_module_names):
                 namespace = vars(sys.modules[owner])
+                namespace |= _KEEPING_SYMBOLS | namespace
+        # A class that was saved from a script or a notebook has globals of its own.
+        for part in model.modules():
+            if type(part).__module__ == "__main__":
+                namespace = getattr(type(part).forward, "__globals__", {})
                 namespace |= _KEEPING_SYMBOLS | namespace
 
     @property
@@ -149,11 +155,12 @@ class SymbolicModel:
 
         env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
         self._path = path = CodePath()
-        sizes: dict[str | None, Any] = {}
+        sizes: dict[Any, Any] = {}
         for axis, size in shape.items():
             source = ConstantSource(f"size{len(sizes)}")
             symbol = env.create_symbol(size, source, DimDynamic.DYNAMIC)
             sizes[axis], path.symbols[symbol] = env.create_symintnode(symbol, hint=size), axis
+        sizes = with_derived(sizes, self._task.derived_axes)
         mode = _CountingMode(shape_env=env, allow_non_fake_inputs=True)
         try:
             # Without Python's dispatcher, interpolation takes only plain sizes.
@@ -161,7 +168,7 @@ class SymbolicModel:
                 inputs = {}
                 for name, real in self._example.items():
                     axes = (*self._task.inputs[name], *[None] * real.ndim)
-                    dims = [sizes.get(axis, size) for axis, size in zip(axes, real.shape)]
+                    dims = [sizes.get(axis or "", size) for axis, size in zip(axes, real.shape)]
                     inputs[name] = torch.empty(dims, dtype=real.dtype)
                 self._task.forward(self._model, inputs)
         except Exception as error:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.result import MEASURED
+from qualify.report.inputs import BINS_IN_A_DECADE
 from qualify.report.stored import Signoff, StoredRun
 
 WIDTH, HEIGHT = 760, 270
@@ -31,6 +32,14 @@ class Patch(NamedTuple):
     regime: int
 
 
+class Bar(NamedTuple):
+    x: float
+    y: float
+    width: float
+    failed: bool
+    title: str
+
+
 class Chart(NamedTuple):
     x_label: str
     y_label: str
@@ -39,6 +48,7 @@ class Chart(NamedTuple):
     marks: list[Mark]
     limit: str = ""
     patches: Sequence[Patch] = ()
+    bars: Sequence[Bar] = ()
 
 
 @dataclass(frozen=True)
@@ -91,10 +101,14 @@ def _axis_scale(signoff: Signoff, axis: str, start: float, end: float) -> Scale:
     return Scale(min(sizes), max(sizes), start, end, log=max(sizes) > 16)
 
 
+def ranged_row_axes(signoff: Signoff) -> list[str]:
+    """The axes along which a row's size varies."""
+    return [name for name, (low, high) in signoff["axes"].items() if low < high and name != "batch"]
+
+
 def planes(signoff: Signoff) -> list[tuple[str, str]]:
     """The pairs of axes to draw, each as (across, up)."""
-    ranged = [name for name, (low, high) in signoff["axes"].items() if low < high]
-    along = [name for name in ranged if name != "batch"]
+    along = ranged_row_axes(signoff)
     sides = [(along[1], along[0])] if along[1:] else []
     return [*sides, *((name, "batch") for name in along or ["batch"])]
 
@@ -176,4 +190,27 @@ def error_by_step(signoff: Signoff) -> Chart:
             for call, ratio in points
         ],
         limit=f"{LEFT},{y(1)} {RIGHT},{y(1)}",
+    )
+
+
+def error_histogram(signoff: Signoff) -> Chart:
+    """How many inputs had each error, as a share of its limit."""
+    bins, widening = signoff["error_spread"], 10 ** (1 / BINS_IN_A_DECADE)
+    low = math.floor(math.log10(min(bins[0][0], 0.01)) + 1e-9)
+    high = math.ceil(math.log10(max(bins[-1][0] * widening, 10)) - 1e-9)
+    x = Scale(10.0**low, 10.0**high, LEFT + 12, RIGHT - 12)
+    y = Scale(0, int(max(count for _, count in bins)), BOTTOM, TOP + 8, log=False)
+    bars = []
+    for start, count in bins:
+        title = f"{count:g} inputs, up to {start * widening:.2g} of the limit"
+        width = round(x(start * widening) - x(start) - 2, 1)
+        bars.append(Bar(x(start) + 1, y(count), width, start >= 1, title))
+    return Chart(
+        x_label="an input's worst error / limit",
+        y_label="inputs",
+        x_ticks=[(x(10.0**power), f"{10.0**power:g}") for power in range(low, high + 1)],
+        y_ticks=[(y(count), f"{count:,}") for count in sorted({0, y.high // 2, y.high})],
+        marks=[],
+        limit=f"{x(1)},{TOP} {x(1)},{BOTTOM}",
+        bars=bars,
     )

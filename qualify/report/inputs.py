@@ -1,11 +1,17 @@
 """How many distinct inputs judged a file, and what that many can show."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator
 
 from qualify.evidence import Criteria, Evidence
 from qualify.portable.judge.constants import CHANCE
+from qualify.portable.judge.result import Result
 from qualify.portable.replay.plan import SavedCase
 from qualify.report.stored import StoredInputs
+
+BINS_IN_A_DECADE = 4
+_DECADES = (-4, 2)  # Errors beyond these shares of the limit are counted in the end bins.
 
 
 def count_inputs(evidence: Evidence) -> int:
@@ -35,3 +41,24 @@ def about_inputs(evidence: Evidence) -> StoredInputs:
 def _percent(share: float) -> str:
     """Rounded up, so that it claims no more than was shown."""
     return f"{math.ceil(round(1000 * share, 6)) / 10:g}%"
+
+
+def error_spread(results: list[Result]) -> list[list[float]]:
+    """A histogram of the inputs' errors. Each bin is its least share of the limit, and a count."""
+    lowest, highest = (decade * BINS_IN_A_DECADE for decade in _DECADES)
+    counts: Counter[int] = Counter()
+    for ratio in (ratio for result in results for ratio in _ratios_of_new_inputs(result)):
+        place = math.log10(max(ratio, 10.0 ** _DECADES[0])) * BINS_IN_A_DECADE
+        counts[min(max(math.ceil(min(place, highest)) - 1, lowest), highest - 1)] += 1
+    return [[10 ** (at / BINS_IN_A_DECADE), counts[at]] for at in sorted(counts)]
+
+
+def _ratios_of_new_inputs(result: Result) -> Iterator[float]:
+    """Each row's worst error as a share of its limit. A case counts only as many as were new."""
+    rows = result.shape["batch"]
+    each = [
+        own.row_ratios if len(own.row_ratios) == rows else [own.ratio if own.measured else math.inf]
+        for own in result.deviations
+    ]
+    ratios = [max(own[at % len(own)] for own in each) for at in range(rows)]
+    yield from sorted(ratios, reverse=True)[: result.new_inputs]

@@ -29,7 +29,7 @@ from qualify.portable.replay.plan import SavedCase
 from qualify.portable.runners.onnxruntime import CPU
 from qualify.regimes.partition import Regimes
 from qualify.report.git import commit_of
-from qualify.report.inputs import about_inputs
+from qualify.report.inputs import about_inputs, error_spread
 from qualify.report.ledger import Ledger
 from qualify.report.precisions import against_int8
 from qualify.report.scope import basis, caveats_of_the_run
@@ -94,6 +94,7 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
     signoff |= _details(evidence)  # type: ignore[typeddict-item]
     if results:
         signoff["inputs"] = about_inputs(evidence)
+        signoff["error_spread"] = error_spread(results)
     if entry.family:
         signoff["family"] = entry.family
     if advice := against_int8(signoff):

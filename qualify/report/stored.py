@@ -67,6 +67,7 @@ class Signoff(TypedDict, total=False):
     shapes: list[dict[str, int]]
     unjudged: list[dict[str, int]]
     inputs: StoredInputs
+    error_spread: list[list[float]]
     labels_read: dict[str, Any]
     runs: list[StoredRun]
     tests: list[StoredTest]

@@ -6,7 +6,6 @@ import tomllib
 
 import catalogue
 import pytest
-import torch
 from exporting import export, load, text_example
 from in_process import judge
 from project import SMALL
@@ -64,25 +63,6 @@ def test_lora_adapter_is_merged_with_its_head(init, tmp_path, checkpoints):
     for file, verdict in ((right, "qualified"), (plain, "rejected")):
         found = judge(tmp_path, **entry, onnx=str(file))
         assert found.verdict == verdict, found.told
-
-
-def test_bare_weights_get_a_task_to_fill_in(init, tmp_path):
-    layers = ("Conv1d(3, 4, 5)", "AdaptiveAvgPool1d(1)", "Flatten()")
-    network = f"torch.nn.Sequential({', '.join(f'torch.nn.{layer}' for layer in layers)})"
-    model = eval(network).eval()
-    weights = {f"net.{name}": tensor for name, tensor in model.state_dict().items()}
-    torch.save({"epoch": 3, "state_dict": weights}, tmp_path / "last.ckpt")
-    example, axes = {"signal": torch.randn(2, 3, 40)}, {0: "batch", 2: "time"}
-    export(tmp_path / "file/m.onnx", model, example, lambda net, signal: net(signal), axes=axes)
-
-    entry, told = init("last.ckpt", "--onnx", "file/m.onnx")
-    assert "Next: fill in network() in task_last.py" in told
-    found = judge(tmp_path, **entry)
-    assert found.verdict == "incomplete" and "fill in network()" in found.told
-    source = (tmp_path / "task_last.py").read_text()
-    (tmp_path / "filled.py").write_text(source.replace("raise NotImpl", f"return {network}  #"))
-    found = judge(tmp_path, **entry | {"task": "filled:Model"})
-    assert found.verdict == "qualified", found.told
 
 
 def test_fixed_file_gets_axes_and_a_first_test_that_fit(project, checkpoints):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays import HALF_MASK, HALF_MAX, Arrays
 from .agreement import Agreement
-from .constants import HUGE, TINY
+from .constants import HUGE, MOST_POSITIONS, TINY
 from .decision import Pair
 from .joint import Closeness, JointDecision
 from .limit import Limit
@@ -121,6 +121,8 @@ def _values(name: str, rule: Rule, limit: Limit, pair: Pair, scale: np.ndarray) 
     found = Deviation(
         name, fault, summary, error, ratio, most, of_row, misses=misses, by_row=measured
     )
+    if len(by_row) <= MOST_POSITIONS:
+        found = replace(found, row_ratios=by_row.tolist())
     if not rule.stepped:
         return found
     if limit.row is not None:  # The limit is on whole rows, so each step is held to it here.

@@ -30,6 +30,7 @@ class Deviation:
     sums: list[list[float]] = field(default_factory=list)
     first_step: int = 0  # In a loop: the first with a fault.
     by_stretch: list[float] = field(default_factory=list)  # And its `ratio` along the steps.
+    row_ratios: list[float] = field(default_factory=list)  # Each row's `ratio`, unless it has many.
 
     @property
     def measured(self) -> bool:

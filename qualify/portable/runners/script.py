@@ -25,6 +25,7 @@ class Binding:
     outputs: dict[str, str]  # Those that are judged.
     part: str = MODEL
     carried: dict[str, str] = field(default_factory=dict)  # Later calls' inputs, from its outputs.
+    unbatched: list[str] = field(default_factory=list)  # Outputs to judge as a batch of one row.
 
     def feed(self, values: Arrays) -> Arrays:
         return {theirs: values[ours] for ours, theirs in self.inputs.items()}
@@ -39,7 +40,10 @@ class Called(NamedTuple):
     @property
     def outputs(self) -> Arrays:
         names = self.binding.outputs.items()
-        return {ours: np.asarray(self.fetched[it]) for ours, it in names if it in self.fetched}
+        found = {ours: np.asarray(self.fetched[it]) for ours, it in names if it in self.fetched}
+        return {
+            n: array[None] if n in self.binding.unbatched else array for n, array in found.items()
+        }
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,25 @@
-"""Undoes what a forward pass changes in the model, so that no answer depends on an earlier one."""
+"""Readies a model for inference, and undoes what a pass changes in it."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
+
+
+def for_inference(model: Any) -> Any:
+    """The model in FP32 and eval mode."""
+    for part in model.modules():
+        # The module of a saved program refuses both calls, since its mode is part of its graph.
+        if hasattr(part, "graph") and "train" in vars(part):
+            del part.train, part.eval
+    return model.float().eval()
+
+
+def takes_hooks(module: Any) -> bool:
+    """False for TorchScript, which runs outside Python."""
+    import torch
+
+    return not isinstance(module, torch.jit.ScriptModule)
 
 
 @contextlib.contextmanager

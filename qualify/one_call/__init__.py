@@ -1,0 +1,1 @@
+"""`qualify.record` and `qualify.check`: from a model in a running script to an entry's verdict."""

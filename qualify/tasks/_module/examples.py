@@ -1,0 +1,96 @@
+"""Stand-ins for real calls, for a saved model that comes without samples."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from qualify.portable.arrays import Arrays
+from qualify.tasks._module.arguments import Arguments
+from qualify.tasks._module.mixing import is_one_run
+
+_ROWS = 32
+_TELLING_COUNT = 16  # Fewer values show no range.
+_PICTURE_SIDES = (224, 32, 28, 64, 96, 128, 256, 320, 512, 640)
+_SIGNAL_LENGTHS = (128, 1024, 16000)
+
+
+def program_calls(program: Any) -> list[Arguments]:
+    """The example of a torch.export program, and the same at both ends of each dynamic size."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    if program.example_inputs is None:
+        return []
+    leaves, structure = pytree.tree_flatten(program.example_inputs)
+    given = set(program.graph_signature.user_inputs)
+    nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in given]
+    declared = [node.meta["val"] for node in nodes if torch.is_tensor(node.meta.get("val"))]
+    tensors = {at: leaf for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)}
+    # For each dynamic dimension: which tensor and which of its dimensions, and its formula.
+    dynamic = [
+        (at, dim, size.node.expr)
+        for at, value in zip(tensors, declared)
+        for dim, size in enumerate(value.shape)
+        if isinstance(size, torch.SymInt)
+    ]
+    example = {}
+    for at, dim, size in dynamic:
+        for symbol in size.free_symbols:
+            plus = size.subs(symbol, 0)
+            example[symbol] = (tensors[at].shape[dim] - plus) // (size.subs(symbol, 1) - plus)
+
+    def resized(values: dict[Any, int]) -> Arguments:
+        changed = list(leaves)
+        for at, dim, size in dynamic:
+            places = torch.arange(int(size.subs(values))) % changed[at].shape[dim]
+            changed[at] = changed[at].index_select(dim, places)
+        return Arguments(*pytree.tree_unflatten(changed, structure))
+
+    calls = [resized(example)]
+    for symbol in sorted(example, key=str):
+        if bounds := program.range_constraints.get(symbol):
+            ends = [bounds.lower, bounds.upper] if bounds.upper.is_Integer else [bounds.lower]
+            calls += [resized(example | {symbol: max(1, int(end))}) for end in ends]
+    return calls
+
+
+def traced_calls(module: Any) -> list[Arguments]:
+    """The call that a TorchScript module was traced with, if its file has it."""
+    inputs = module._c._retrieve_traced_inputs()
+    return [Arguments(tuple(inputs["forward"]), {})] if "forward" in inputs else []
+
+
+def guessed_shapes(model: Any) -> Iterator[tuple[int, ...]]:
+    """The usual shapes for a model with one input, going by its first layer's weights."""
+    weight = next((own for own in model.parameters() if own.ndim > 1), None)
+    if weight is None:
+        return
+    width = weight.shape[1]
+    if weight.ndim == 2:
+        yield from ((1, width), (1, _SIGNAL_LENGTHS[0], width))
+    if weight.ndim == 3:
+        yield from ((1, width, length) for length in _SIGNAL_LENGTHS)
+    if weight.ndim in (2, 4):
+        channels = [width] if weight.ndim == 4 else [1, 3]
+        yield from ((1, own, side, side) for own in channels for side in _PICTURE_SIDES)
+
+
+def random_rows(examples: Sequence[Arrays]) -> list[Arrays]:
+    """Rows of the examples' shapes and types, with values drawn from the examples' ranges."""
+    rng = np.random.default_rng(0)
+    chosen = (examples[at % len(examples)] for at in range(_ROWS))
+    return [{name: _drawn_like(array, rng) for name, array in row.items()} for row in chosen]
+
+
+def _drawn_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if array.dtype.kind == "b" or (array.dtype.kind != "f" and is_one_run(array)):
+        return array
+    low, high = array.min(), array.max()
+    if array.dtype.kind != "f":
+        is_blank_picture = array.dtype == np.uint8 and low == high
+        low, high = (0, 255) if is_blank_picture else (low, high)
+        return np.asarray(rng.integers(low, high, array.shape, endpoint=True), array.dtype)
+    if low == high or array.size < _TELLING_COUNT:
+        return np.asarray(rng.standard_normal(array.shape), array.dtype)
+    return np.asarray(rng.choice(array.ravel(), array.shape), array.dtype)

@@ -1,0 +1,83 @@
+"""The folder in which `qualify.check` keeps a model and its calls."""
+
+import json
+import pickle
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qualify.tasks._module.arguments import CallForm
+from qualify.users_files import read_json
+
+FORMAT = 1
+
+
+def _python() -> str:
+    return ".".join(platform.python_version_tuple()[:2])
+
+
+@dataclass(frozen=True)
+class Recording:
+    folder: Path
+
+    @property
+    def model_file(self) -> Path:
+        return self.folder / "model.pt"
+
+    @property
+    def rows_folder(self) -> Path:
+        """It has an .npz file for each row of the calls."""
+        return self.folder / "calls"
+
+    @property
+    def _form_file(self) -> Path:
+        return self.folder / "call.pickle"
+
+    @property
+    def _notes_file(self) -> Path:
+        return self.folder / "recording.json"
+
+    @property
+    def exists(self) -> bool:
+        return self._notes_file.is_file()
+
+    @property
+    def entry_text(self) -> str:
+        """The entry as `qualify.check` last wrote it, to tell whether a person has edited it."""
+        return str(read_json(self._notes_file).get("entry", ""))
+
+    def write_notes(self, entry_text: str) -> None:
+        notes = {"format": FORMAT, "python": _python(), "entry": entry_text}
+        self._notes_file.write_text(json.dumps(notes, indent=1) + "\n")
+
+    def write_model(self, model: Any) -> None:
+        """A class that cannot be imported, such as a notebook's, is saved with its code."""
+        import cloudpickle
+        import torch
+
+        if isinstance(model, torch.jit.ScriptModule):
+            torch.jit.save(model, self.model_file)
+        else:
+            torch.save(model, self.model_file, pickle_module=cloudpickle)
+
+    def write_form(self, form: CallForm) -> None:
+        import cloudpickle
+
+        self._form_file.write_bytes(cloudpickle.dumps(vars(form)))
+
+    def read_form(self) -> CallForm:
+        return CallForm(**pickle.loads(self._form_file.read_bytes()))
+
+    def require_readable(self) -> None:
+        """Code that was saved by one version of Python can crash another."""
+        notes = read_json(self._notes_file)
+        if not notes:
+            raise ValueError(f"{self.folder} holds no recording. Call qualify.check again")
+        if notes["format"] > FORMAT:
+            raise ValueError(f"{self.folder} has format {notes['format']}. Upgrade qualify")
+        if notes["python"] != _python():
+            raise ValueError(
+                f"it was saved by Python {notes['python']}, and this is {_python()}. Use that "
+                "version, or call qualify.check again"
+            )
