@@ -57,7 +57,7 @@ def _range(axis: Axis) -> str:
 
 def _shared_by(axis: str, layout: Layout) -> str:
     users = [name for name in layout.dims if axis in layout.row_axes(name)]
-    return f", together in {' and '.join(users)}" if len(users) > 1 else ""
+    return f", together in {', '.join(users[:-1])} and {users[-1]}" if len(users) > 1 else ""
 
 
 def _advice(

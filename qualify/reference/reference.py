@@ -138,9 +138,12 @@ class Reference:
 
     @property
     def typical_shape(self) -> Shape:
-        """What TensorRT is to tune for: each axis's `opt`, or else the typical sample's size."""
+        """What TensorRT is to tune for: each axis's `opt`, the typical sample's size, or else the
+        middle of its range.
+        """
+        middle = {name: (low + high) // 2 for name, (low, high) in self.space.ranges.items()}
         written = {name: axis.opt for name, axis in self.space.axes.items() if axis.opt}
-        return self.space.nearest((self._sets.typical or self.space.usual) | written)
+        return self.space.nearest((self._sets.typical or middle | {"batch": 1}) | written)
 
     @step
     def _sets(self) -> SampleSets:

@@ -129,9 +129,7 @@ class Module(Task):
         if self._kind in (Kind.PROGRAM, Kind.TORCHSCRIPT):
             self.signoff_caveats = [_WAS_TRACED.format(self._kind.value)]
         if self._kind is Kind.TORCHSCRIPT:
-            module = torch.jit.load(path, "cpu")
-            traced = torch.jit.load(path, "cpu", _restore_shapes=True)
-            return module, examples.traced_calls(traced)
+            return torch.jit.load(path, "cpu"), examples.traced_calls(path)
         if self._kind is Kind.PROGRAM:
             from torch.export.passes import move_to_device_pass
 

@@ -16,7 +16,8 @@ from qualify.config.models_file import ModelsFile
 
 DOCS = REPOSITORY / "docs"
 PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))]
-EXAMPLES = sorted(path.parent for path in REPOSITORY.glob("examples/*/models.toml"))
+EXAMPLES = sorted(path.parent for path in REPOSITORY.glob("examples/*/README.md"))
+EXAMPLES.remove(REPOSITORY / "examples/yolo")  # test_yolo.py runs it, where Ultralytics is.
 
 
 def blocks(page, language):

@@ -1,6 +1,9 @@
 """Stand-ins for real calls, for a saved model that comes without samples."""
 
+import io
+import zipfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,9 +58,20 @@ def program_calls(program: Any) -> list[Arguments]:
     return calls
 
 
-def traced_calls(module: Any) -> list[Arguments]:
+def traced_calls(path: Path) -> list[Arguments]:
     """The call that a TorchScript module was traced with, if its file has it."""
-    inputs = module._c._retrieve_traced_inputs()
+    import torch
+
+    # PyTorch has no function that returns it, but stores it as torch.save would.
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(saved := io.BytesIO(), "w") as copy:
+        for name in archive.namelist():
+            inner = name.partition("/")[2]
+            if inner.startswith("traced_inputs") or inner in ("version", ".data/version"):
+                copy.writestr(f"call/{inner.replace('traced_inputs', 'data')}", archive.read(name))
+        if "call/data.pkl" not in copy.namelist():
+            return []
+    saved.seek(0)
+    inputs = torch.load(saved, "cpu", weights_only=False)
     return [Arguments(tuple(inputs["forward"]), {})] if "forward" in inputs else []
 
 
