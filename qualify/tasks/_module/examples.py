@@ -1,7 +1,5 @@
 """Stand-ins for real calls, for a saved model that comes without samples."""
 
-import io
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,20 +57,15 @@ def program_calls(program: Any) -> list[Arguments]:
 
 
 def traced_calls(path: Path) -> list[Arguments]:
-    """The call that a TorchScript module was traced with, if its file has it."""
+    """A call of the shapes that a TorchScript module was traced with, if its file has them."""
     import torch
 
-    # PyTorch has no function that returns it, but stores it as torch.save would.
-    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(saved := io.BytesIO(), "w") as copy:
-        for name in archive.namelist():
-            inner = name.partition("/")[2]
-            if inner.startswith("traced_inputs") or inner in ("version", ".data/version"):
-                copy.writestr(f"call/{inner.replace('traced_inputs', 'data')}", archive.read(name))
-        if "call/data.pkl" not in copy.namelist():
-            return []
-    saved.seek(0)
-    inputs = torch.load(saved, "cpu", weights_only=False)
-    return [Arguments(tuple(inputs["forward"]), {})] if "forward" in inputs else []
+    graph = torch.jit.load(path, "cpu", _restore_shapes=True).graph
+    kinds = [value.type() for value in graph.inputs()][1:]
+    if not all(isinstance(kind, torch.TensorType) and kind.dtype() for kind in kinds):
+        return []
+    # The file keeps no values. A one is a valid id, and a mask that hides nothing.
+    return [Arguments(tuple(torch.ones(own.sizes(), dtype=own.dtype()) for own in kinds), {})]
 
 
 def guessed_shapes(model: Any) -> Iterator[tuple[int, ...]]:
