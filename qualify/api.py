@@ -21,6 +21,7 @@ from qualify.errors import MISMATCH, Unjudged, assert_none
 from qualify.evidence import BundleFile, Caveat
 from qualify.handoff.interface import interface
 from qualify.handoff.known_answer import known_answer, known_case
+from qualify.handoff.objects import known_objects, postprocessing
 from qualify.handoff.recipe import recipe_of
 from qualify.portable.files import INTERFACE
 from qualify.portable.judge.predictions import predictions
@@ -173,6 +174,9 @@ class Export:
         described = interface(reference, candidate, recipe) | {
             "known_answer": {"input": next(iter(files), None)} | answer
         }
+        if steps := postprocessing(self._bench):
+            described["postprocessing"] = steps
+            described["known_answer"] |= known_objects(self._bench, case, result._trial)
         files |= tensors | recipe.files | {INTERFACE: json.dumps(described, indent=1).encode()}
         for name, blob in files.items():
             reference.run.send(BundleFile(name), blob)

@@ -16,6 +16,7 @@ from qualify.regimes.partition import Regimes
 
 # A test's outcome only ever moves up this list.
 _SEVERITY = ("unfinished", "passed", "not-applicable", "skipped", "error", "failure")
+MOST_DRAWN = 4  # Pictures on a page.
 
 
 @dataclass(frozen=True)
@@ -278,6 +279,7 @@ class Box:
     corners: list[float]  # As shares of the picture's sides.
     label: str
     score: float | None  # A label has none.
+    degrees: float = 0.0  # Of an oriented box's turn.
 
 
 @dataclass(frozen=True)
@@ -286,6 +288,7 @@ class Overlay:
 
     boxes: list[Box]
     mask: str  # A data URI.
+    joints: list[list[float]] = field(default_factory=list)  # Each is an x and a y, as shares.
 
 
 @dataclass(frozen=True)
@@ -297,7 +300,8 @@ class ShownRow:
     text: str
     picture: str = ""  # A data URI.
     size: tuple[int, int] = (0, 0)
-    sides: list[Overlay] = field(default_factory=list)  # PyTorch's and the file's, if they differ.
+    sides: list[Overlay] = field(default_factory=list)  # PyTorch's and the file's.
+    difference: float = 0.0  # How far apart those are. The page draws the rows that differ most.
 
 
 @dataclass(frozen=True)

@@ -94,10 +94,12 @@ class Marking:
     def metrics(self) -> dict[str, Metric]:
         """Those that fit the model's answers, the gated ones first."""
         entry, gates = self._entry, self._entry.gates
+        is_yolo = getattr(next(iter(self._bench.rules.values())).decider, "is_yolo", False)
         found = {
             name: normalised(metric, self._normaliser)
             for name, metric in built_in().items()
-            if self._kind in metric.kinds and (not metric.library or find_spec(metric.library))
+            if self._kind in metric.kinds and metric.is_for_yolo == is_yolo
+            if not metric.library or find_spec(metric.library)
         }
         if entry.metric:
             key = "max_metric" if "max_metric" in gates else "min_metric"

@@ -51,7 +51,10 @@ class Recorder:
         self.results[result.id] = result
         self.send([result, *_caveats(case, result, trial)])
         both = [trial.expectation.outputs, trial.actual]
-        rulings = {ruling.index[0]: ruling for ruling in reversed([*self._shown.wanted(result)])}
+        wanted = [*self._shown.wanted(result), *self._shown.most_different(result, rules)]
+        # Of several for one row, the last is kept, and those that are drawn come last.
+        wanted.sort(key=lambda ruling: {"apart": 1, "flip": 2}.get(ruling.outcome, 0))
+        rulings = {ruling.index[0]: ruling for ruling in wanted}
         self.send(
             shown_row(ruling, case, trial.batch, both, facts, rules) for ruling in rulings.values()
         )

@@ -4,6 +4,7 @@ import base64
 import io
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from qualify.calls import has_batch
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.config.samples import Sample
-from qualify.evidence import Box, Overlay, ShownLabel, ShownRow
+from qualify.evidence import MOST_DRAWN, Box, Overlay, ShownLabel, ShownRow
 from qualify.portable.answers import unpacked
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.agreement import KEPT_RULINGS, Ruling
+from qualify.portable.judge.decisions.keypoints import KeypointsDecision
 from qualify.portable.judge.decisions.objects import ObjectsDecision
+from qualify.portable.judge.details import visible
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Rule, as_decided
 from qualify.reference.facts import Facts
@@ -26,6 +29,8 @@ from qualify.tasks._shared.images import read_picture
 _SIDE = 320
 _LETTERS = 240
 _MOST_BOXES = 20
+_DRAWN = ObjectsDecision, KeypointsDecision
+_FLIP = 1e9  # A changed decision is further apart than any values.
 _PALETTE = (np.arange(256)[:, None] * [97, 171, 53] + [30, 120, 220]) % 256
 
 
@@ -33,6 +38,20 @@ class ShownRows:
     def __init__(self) -> None:
         self._margins: dict[bool, list[float]] = {True: [], False: []}
         self._flips: Counter[bool] = Counter()
+        self._differences: dict[bool, list[float]] = {True: [], False: []}
+
+    def most_different(self, result: Result, rules: dict[str, Rule]) -> Iterator[Ruling]:
+        """A ruling for each row with objects or joints that is among the furthest apart so far."""
+        for own in result.deviations:
+            can_be_drawn = own.output in rules and isinstance(rules[own.output].decider, _DRAWN)
+            if not (can_be_drawn and own.agreement.total):
+                continue
+            furthest = self._differences[result.sample]
+            for row, ratio in enumerate(own.row_ratios[: result.shape["batch"]]):
+                if len(furthest) < MOST_DRAWN or ratio > furthest[0]:
+                    furthest[:] = sorted([*furthest, ratio])[-MOST_DRAWN:]
+                    ruling = Ruling(own.output, [row], "", "", ratio, "apart")
+                    yield replace(ruling, case=result.id)
 
     def wanted(self, result: Result) -> Iterator[Ruling]:
         """The rulings that may end up on the page. Samples and other cases are ranked apart."""
@@ -86,8 +105,9 @@ def shown_row(
         _overlay(ruling.output, row, side, picture.shape[1::-1], facts.labels, rules)
         for side in sides
     )
-    drawn = list(filter(None, overlays)) if ruling.outcome == "flip" else []
-    return ShownRow(ruling.case, row, text, _uri(image, "jpeg"), image.size, drawn)
+    drawn = list(filter(None, overlays)) if ruling.outcome in ("flip", "apart") else []
+    difference = _FLIP if ruling.outcome == "flip" else ruling.margin or 0
+    return ShownRow(ruling.case, row, text, _uri(image, "jpeg"), image.size, drawn, difference)
 
 
 def labelled_picture(sample: Sample, label: Any) -> ShownLabel:
@@ -112,18 +132,11 @@ def _overlay(
 ) -> Overlay | None:
     turned, decision = as_decided(outputs, outputs, {}, rules)[0], rules[name].decider
     if isinstance(decision, ObjectsDecision):
-        found = decision.predict_rows(turned, {}, row + 1, labels)[row][:_MOST_BOXES]
-        in_pixels = any(max(item["box"]) > 2 for item in found)
-        sides = np.tile(size if in_pixels else (1, 1), 2)
-        boxes = [
-            Box(
-                (item["box"] / sides).clip(0, 1).round(4).tolist(),
-                str(item["label"]),
-                item["score"],
-            )
-            for item in found
-        ]
-        return Overlay(boxes, "")
+        return _objects_overlay(decision, turned, row, size, labels)
+    if isinstance(decision, KeypointsDecision):
+        joints = decision.joints(outputs[name][row])[:, :2]
+        cells = decision.heatmap_size(outputs[name][row])
+        return Overlay([], "", (joints / (size if cells is None else cells)).round(4).tolist())
     if turned[name].ndim != 4 or rules[name].class_axis is None:
         return None
     scores = turned[name][row]
@@ -133,6 +146,30 @@ def _overlay(
         else scores[..., 0] > getattr(decision, "level", 0)
     )
     return Overlay([], _uri(_thumbnail(_PALETTE[classes % 256], "NEAREST"), "png"))
+
+
+def _objects_overlay(
+    decision: ObjectsDecision, outputs: Arrays, row: int, size: Any, labels: list[str]
+) -> Overlay:
+    found = decision.reported(outputs, row)
+    found = found.take(np.arange(min(len(found.score), _MOST_BOXES)))
+    sides = np.array(size if found.box[:, :4].max(initial=0) > 2 else (1, 1))
+    boxes, joints = [], []
+    for item in decision.described(outputs, found, labels):
+        corners = (item["box"] / np.tile(sides, 2)).clip(-1, 2).round(4).tolist()
+        degrees = round(float(np.degrees(item.get("angle", 0))), 1)
+        boxes.append(Box(corners, str(item["label"]), item["score"], degrees))
+        own = np.array(item.get("keypoints", np.zeros((0, 2))))
+        joints += (own[visible(own), :2] / sides).round(4).tolist()
+    if not decision.masks:
+        return Overlay(boxes, "", joints)
+    height, width = outputs[decision.prototypes].shape[2:]
+    colours = np.zeros((height, width, 3))
+    corners = (found.box[:, :2] / decision.mask_stride).clip(min=0).round().astype(int)
+    for (left, top), kind, logits in zip(corners, found.kind, decision.mask_logits(outputs, found)):
+        rows, columns = np.nonzero(logits > 0)
+        colours[rows + top, columns + left] = _PALETTE[kind % 256]
+    return Overlay(boxes, _uri(_thumbnail(colours, "NEAREST"), "png"), joints)
 
 
 def _thumbnail(pixels: np.ndarray, smoothing: str) -> Any:

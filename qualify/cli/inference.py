@@ -41,10 +41,12 @@ _DEFAULT_LENGTH = 512
 class Guess:
     task: str
     reason: str
-    axes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    axes: dict[str, Any] = field(default_factory=dict)
     options: dict[str, object] = field(default_factory=dict)
     runs_code: bool = False  # Loading the checkpoint does.
     notes: list[str] = field(default_factory=list)
+    gate: str = ""  # Examples for the entry's comments, where the task's usual ones do not fit.
+    samples: str = ""
 
 
 def adapter_task(folder: Path) -> Guess | None:

@@ -10,6 +10,7 @@ from qualify.cli import supplied_file
 from qualify.cli.inference import Guess, adapter_task, guess
 from qualify.cli.pipelines import install_source, write_pipeline
 from qualify.cli.writing import addition, append, check_whole, create, ignore_reports, render
+from qualify.cli.yolo_entry import guess_yolo
 from qualify.config.entry import Entry
 from qualify.config.keys import TASKS
 from qualify.config.models_file import ModelsFile, check_name, read_toml
@@ -97,7 +98,7 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     model = folder
     if base := training.base_model(folder, Path.cwd()):
         model = configuration_folder(probe, base, revision=base_revision(folder))
-    if folder.is_file() and args.task in (None, "module"):
+    if folder.is_file() and args.task in (None, "module", "yolo"):
         found = _for_one_file(folder, args, outline)
     else:
         found = guess(model, args.checkpoint, args.task, adapter_task(folder))
@@ -111,7 +112,7 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     values = vars(args) | {
         "tokenizer": tokenizer,
         "inherits": inherits_target,
-        "gate": _gate(found.task),
+        "gate": found.gate or _gate(found.task),
     }
     if not found.task:
         values |= {"checkpoint": None, "onnx": args.checkpoint}
@@ -131,15 +132,24 @@ def _for_one_file(file: Path, args: Namespace, outline: Outline | None) -> Guess
     kind = kind_of(file)
     if kind is Kind.WEIGHTS:
         raise _bare_weights(file, args.checkpoint)
-    found = Guess("module", f"the file is {kind.value}", runs_code=True)
+    if args.task == "yolo" or (kind is Kind.ULTRALYTICS and not args.task):
+        found = guess_yolo(file, args.onnx and Path(args.onnx), bool(args.samples))
+    else:
+        found = _for_a_module(kind, outline, bool(args.samples))
+    found.runs_code = True
     found.notes.append(
         "wrote trust_remote_code = true, since loading this file runs code from it. If you do not "
         "trust it, remove the entry before you run pytest"
     )
+    return found
+
+
+def _for_a_module(kind: Kind, outline: Outline | None, has_samples: bool) -> Guess:
+    found = Guess("module", f"the file is {kind.value}")
     if outline:
         supplied_file.fit_module(found, outline)
         found.notes += _about_guessed_axes(found)
-    if not args.samples:
+    if not has_samples:
         found.notes.append("inputs will be random. For real ones, set `samples` to .npz files")
     return found
 
@@ -201,6 +211,7 @@ def _extras(entry: Entry) -> list[str]:
         "lora": (folder / "adapter_config.json").is_file(),
         "metrics": entry.gates.keys() - {"min_accuracy"},
         "parquet": entry.samples and entry.samples.path.lower().endswith(".parquet"),
+        "ultralytics": entry.task == "yolo",
         "tensorrt": entry.provider == "tensorrt",
         "timm": "pretrained_cfg" in config
         or config.get("use_timm_backbone")

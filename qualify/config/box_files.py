@@ -69,8 +69,18 @@ def voc(file: Path) -> Truth:
         raise SampleError(f"has {file.name}, which is not Pascal VOC: {error}. Mend it.") from None
 
 
-def yolo(file: Path | None, keys: SampleKeys, size: Size, class_list: tuple[str, ...]) -> Truth:
-    """A picture with no file has no objects."""
+def yolo(
+    file: Path | None,
+    keys: SampleKeys,
+    size: Size,
+    class_list: tuple[str, ...],
+    joint_numbers: int | None = None,
+) -> Truth:
+    """A picture with no file has no objects, and a line that repeats another counts once.
+
+    `joint_numbers` is how many numbers follow each box. Only a data.yaml tells that, and without
+    it a longer line could be an outline, a box with its joints, or a box with a score.
+    """
     height, width = size
     objects = []
     for number, line in enumerate(SampleFile(file, keys).lines() if file else (), 1):
@@ -78,19 +88,36 @@ def yolo(file: Path | None, keys: SampleKeys, size: Size, class_list: tuple[str,
             continue
         where = f"has {file and file.name}, whose line {number}"
         try:
-            x, y, across, down = shares = [float(field) for field in fields[1:]]
-            if not all(-_SLACK <= share <= 1 + _SLACK for share in shares):
-                raise ValueError
+            points = _yolo_points([float(field) for field in fields[1:]], joint_numbers)
         except ValueError:
             form = "a class, then a box's centre and size as four shares from 0 to 1"
+            if joint_numbers is not None:
+                form += f", then {joint_numbers} for joints" if joint_numbers else ", or an outline"
             raise SampleError(f"{where} is not {form}.") from None
-        if class_list and fields[0].isdecimal() and int(fields[0]) >= len(class_list):
+        label = fields[0].removesuffix(".0")
+        if class_list and label.isdecimal() and int(label) >= len(class_list):
             listed = f"the list of classes beside it has only {len(class_list)}"
-            raise SampleError(f"{where} has class {fields[0]}, and {listed}. Mend either.")
-        corners = (x - across / 2, y - down / 2, x + across / 2, y + down / 2)
-        box = [edge * side for edge, side in zip(corners, (width, height) * 2)]
-        objects.append({"label": fields[0], "box": box})
+            raise SampleError(f"{where} has class {label}, and {listed}. Mend either.")
+        across, down = [x * width for x, _ in points], [y * height for _, y in points]
+        item = {"label": label, "box": [min(across), min(down), max(across), max(down)]}
+        if len(points) == 4:  # It may be an oriented box.
+            item["outline"] = list(map(list, zip(across, down)))
+        if item not in objects:
+            objects.append(item)
     return Truth("objects", objects, class_list=class_list, in_shares=True)
+
+
+def _yolo_points(numbers: list[float], joint_numbers: int | None) -> list[tuple[float, float]]:
+    """Two corners of a line's box, or the points of its outline."""
+    is_box = len(numbers) == 4 + (joint_numbers or 0)
+    is_outline = joint_numbers == 0 and len(numbers) >= 6 and len(numbers) % 2 == 0
+    shares = numbers[:4] if is_box else numbers
+    if not (is_box or is_outline) or not all(-_SLACK <= own <= 1 + _SLACK for own in shares):
+        raise ValueError
+    if is_outline:
+        return list(zip(shares[::2], shares[1::2]))
+    x, y, across, down = shares
+    return [(x - across / 2, y - down / 2), (x + across / 2, y + down / 2)]
 
 
 def is_class_list(file: Path) -> bool:
@@ -108,7 +135,7 @@ def yolo_classes(labels: Path, keys: SampleKeys) -> tuple[str, ...]:
         folders.append(labels.parent.parent)
     for folder in folders:
         files = filter(is_class_list, sorted(folder.glob("[!.]*")))
-        lists = {file.name: _class_list(file, keys) for file in files if file.is_file()}
+        lists = {file.name: class_list_in(file, keys) for file in files if file.is_file()}
         lists = {name: names for name, names in lists.items() if names}
         if len(set(lists.values())) > 1:
             raise SampleError(
@@ -121,7 +148,7 @@ def yolo_classes(labels: Path, keys: SampleKeys) -> tuple[str, ...]:
     return ()
 
 
-def _class_list(file: Path, keys: SampleKeys) -> tuple[str, ...]:
+def class_list_in(file: Path, keys: SampleKeys) -> tuple[str, ...]:
     import yaml
 
     lines = list(SampleFile(file, keys).lines())

@@ -108,6 +108,7 @@ class SampleKeys(Keys):
     annotation_format: Literal["coco", "voc", "yolo"] | None = _key(
         "Which labels to read from a folder that holds several kinds."
     )
+    split: Text | None = _key("Which split of a YOLO data.yaml to read. Absent: val.")
     masks: Text | None = _key("A folder with each picture's mask, under the picture's name.")
     classes: list[Annotated[Any, PlainValidator(_class_label, str | int)]] | None = _key(
         "The file's label for each of the model's classes, in the model's order."

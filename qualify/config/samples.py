@@ -12,6 +12,7 @@ from typing import Any
 
 from qualify.array_files import LABEL, is_array_file, read_arrays
 from qualify.config.annotations import Truth
+from qualify.config.data_yaml import DataYaml, is_data_yaml
 from qualify.config.entry import Entry
 from qualify.config.folders import Folder
 from qualify.config.keys import TASKS, SampleKeys
@@ -193,6 +194,9 @@ class _Source:
             if is_array_file(path) and self._form == "record":
                 yield _array_sample(path, name, None)
                 return
+            if is_data_yaml(path) and self._form != "text" and not self.keys.format:
+                yield from self._data_set(path, name)
+                return
             if is_media(path) and self._form != "text":
                 path.stat()
                 require_known_format(path)
@@ -205,6 +209,14 @@ class _Source:
             self.columns |= rows.taken
             if rows.kind != "parquet" and not file.encoding.lower().startswith("utf"):
                 self.code_page = file.encoding
+
+    def _data_set(self, path: Path, name: str) -> Iterator[Sample]:
+        data = DataYaml(path, self.keys, self._entry.file.parent)
+        for picture in data.pictures():
+            place = f"{name}, {data.split}: {picture.parent.name}/{picture.name}"
+            with self.naming(place):
+                require_readable(picture, audio=False)
+            yield Sample(picture, None, place, data.truth_of(picture))
 
     def _folder(self, root: Path, name: str) -> Iterator[Sample]:
         folder = Folder(root, self.keys)

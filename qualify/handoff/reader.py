@@ -4,6 +4,7 @@ It stands for the program on the device, so it uses neither transformers nor any
 """
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,14 @@ def _picture(recipe: Recipe, given: Path) -> Arrays:
 
     with Image.open(given) as file:
         picture = file.convert("L" if recipe["channel_order"] == "grey" else "RGB")
-    if recipe["resize"]:
+    if box := recipe.get("letterbox"):
+        picture = Image.fromarray(_letterboxed(np.atleast_3d(np.asarray(picture)), box).squeeze())
+    if recipe.get("resize"):
         method = Image.Resampling[recipe["resample"].partition(",")[0].upper()]
         picture = picture.resize(_resized(recipe["resize"], *picture.size), method)
-    if crop := recipe["centre_crop"]:
-        left, top = (picture.width - crop["width"]) // 2, (picture.height - crop["height"]) // 2
+    if crop := recipe.get("centre_crop"):
+        margins = (picture.width - crop["width"]) / 2, (picture.height - crop["height"]) / 2
+        left, top = (round(own) if "crop_margin" in recipe else math.floor(own) for own in margins)
         picture = picture.crop((left, top, left + crop["width"], top + crop["height"]))
     pixels = np.atleast_3d(np.asarray(picture))
     pixels = pixels[..., ::-1] if recipe["channel_order"] == "BGR" else pixels
@@ -60,7 +64,22 @@ def _picture(recipe: Recipe, given: Path) -> Arrays:
         mask = np.pad(mask, more)
         pixels = np.where(mask[..., None], np.pad(pixels, (*more, (0, 0))), pad["value"])
     pixels = pixels if recipe["channels_last"] else np.moveaxis(pixels, -1, 0)
-    return {"pixel_values": pixels, "pixel_mask": mask}
+    return {recipe.get("input", "pixel_values"): pixels, "pixel_mask": mask}
+
+
+def _letterboxed(pixels: np.ndarray, box: dict[str, int]) -> np.ndarray:
+    """Scaled to fit the box with a plain bilinear filter, and padded on both sides."""
+    scale = min(box["height"] / pixels.shape[0], box["width"] / pixels.shape[1])
+    padding = []
+    for axis, whole in enumerate((box["height"], box["width"])):
+        before = pixels.shape[axis]
+        after = max(round(before * scale), 1)
+        places = ((np.arange(after) + 0.5) * before / after - 0.5).clip(0, before - 1)
+        lower, upper = (pixels.take(side(places).astype(int), axis) for side in (np.floor, np.ceil))
+        shares = (places % 1).reshape(-1, *[1] * (2 - axis))
+        pixels = lower * (1 - shares) + upper * shares
+        padding.append(((whole - after) // 2, (whole - after + 1) // 2))
+    return np.pad(pixels.round(), (*padding, (0, 0)), constant_values=box["fill"]).astype(np.uint8)
 
 
 def _resized(rule: dict[str, int], width: int, height: int) -> tuple[int, int]:

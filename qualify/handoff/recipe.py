@@ -118,7 +118,7 @@ def _inputs(task: Task, folder: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _limit(name: str, steps: dict[str, Any]) -> float:
-    if name != "pixel_values":
+    if name != steps.get("input", "pixel_values"):
         return _CLOSE
     return float(_GREY_LEVELS * steps["scale"] / min(steps["deviation"]))
 

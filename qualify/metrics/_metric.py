@@ -19,6 +19,7 @@ class Metric:
     by_class: Callable[[list[Any]], dict[str, float]] = lambda _: {}
     is_share: bool = True
     library: str = ""  # The module that it needs from the extra [metrics].
+    is_for_yolo: bool = False  # It takes the place of another, for the task `yolo`.
 
     @property
     def sign(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from .arrays import Arrays
-from .judge.decision import as_text, labelled
+from .judge.decision import as_text
 from .judge.decisions.objects import ObjectsDecision
 from .judge.decisions.span import SpanDecision
 from .judge.predictions import predictions
@@ -82,11 +82,22 @@ def _objects(
 ) -> Any:
     found = decision.reported(outputs, row, _LEAST_SCORE)
     scale, shift = np.reshape(context["placement"], (2, 2))
-    if "input_size" in context and found.box[:1].max(initial=0) > _MOST_SHARE:
+    if "input_size" in context and found.box[:1, :4].max(initial=0) > _MOST_SHARE:
         scale = scale / context["input_size"][::-1]
-    boxes = (found.box * np.tile(scale, 2) + np.tile(shift, 2)).tolist()
-    each = zip(map(str, labelled(found.kind, labels)), found.score.tolist(), boxes)
-    return [{"label": label, "score": score, "box": box} for label, score, box in each]
+    return placed(decision.described(outputs, found, labels), scale, shift, with_joints=False)
+
+
+def placed(objects: list[Any], scale: Any, shift: Any, with_joints: bool = True) -> list[Any]:
+    """The objects with their coordinates scaled and shifted, each by an x and a y."""
+    for item in objects:
+        item["label"] = str(item["label"])
+        item["box"] = (np.reshape(item["box"], (2, 2)) * scale + shift).ravel().tolist()
+        joints = item.pop("keypoints", None)
+        if joints and with_joints:
+            moved = np.array(joints)
+            moved[:, :2] = moved[:, :2] * scale + shift
+            item["keypoints"] = moved.tolist()
+    return objects
 
 
 def _span(decision: Any, outputs: Arrays, valid: Arrays, row: int, context: Any, _: object) -> str:

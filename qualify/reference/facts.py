@@ -230,6 +230,8 @@ def _check_decisions(task: Task, tensors: dict[str, Tensor], results: Arrays) ->
         if t.class_axis is not None
         and not (0 < t.class_axis < len(t.dims) or -len(t.dims) < t.class_axis < 0)
     ]
+    misfits = {name: rule.decider.misfit(results[name]) for name, rule in rules.items()}
+    problems += [f"{name}: {misfit}" for name, misfit in misfits.items() if misfit]
     if not problems and any(isinstance(rule.decider, JointDecision) for rule in rules.values()):
         found = compare(Expectation(results, {}), results, rules).worst
         problems += [found.summary] * (found.fault == "shape")

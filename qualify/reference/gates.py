@@ -14,6 +14,7 @@ from qualify.reference.labels import Labels
 from qualify.reference.loading import task_class
 from qualify.tasks._shared.generation import GenerationTask
 from qualify.tasks._shared.generation_settings import not_followed
+from qualify.tasks._yolo.files import read_checkpoint
 from qualify.users_files import read_json
 
 
@@ -31,9 +32,12 @@ def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
     samples = list(every_sample(entry, task.sample_form))
     by_id = config.get("id2label", {}) if entry.task in TASKS else {}
     names = list(map(str, task.labels or [by_id[at] for at in sorted(by_id, key=int)]))
+    if is_yolo := issubclass(task, TASKS["yolo"]):
+        names = read_checkpoint(checkpoint.path).names
     for key in keys:
         kind = _likely_kind(entry, key, config, samples)
-        _require_libraries(entry, kind)
+        if not (is_yolo and kind == "objects"):
+            _require_libraries(entry, kind)
         labels = Labels(entry, checkpoint, kind, names, samples)
         if not sum(labels.of(sample) is not None for sample in samples):  # Each must fit.
             advice = "No sample has a label for it. The manual's page on metrics has the forms."

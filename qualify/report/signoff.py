@@ -35,7 +35,6 @@ from qualify.report.precisions import against_int8
 from qualify.report.scope import basis, caveats_of_the_run
 from qualify.report.stored import Signoff, StoredRun, StoredTest
 
-_MOST_DRAWN = 4
 # Records that are stored as they are.
 _KEYS: dict[str, type[records.Record]] = {
     "checkpoint": records.Source,
@@ -170,8 +169,9 @@ def _tolerances(rules: dict[str, Rule]) -> dict[str, dict[str, object]]:
 def _shown_rows(evidence: Evidence, total: Agreement) -> list[dict[str, object]]:
     """The rows that the listed calls are about, and a few on which the sides are drawn."""
     rows = {(call.case, call.index[0]) for call in (*total.closest, *total.flipped)}
-    found = sorted(evidence.all(ShownRow), key=lambda item: item.text.startswith("generated"))
-    drawn = [item for item in found if item.sides][:_MOST_DRAWN]
+    found = sorted(evidence.all(ShownRow), key=lambda item: -item.difference)
+    found.sort(key=lambda item: item.text.startswith("generated"))
+    drawn = [item for item in found if item.sides][: records.MOST_DRAWN]
     listed = (replace(e, sides=[]) for e in found if e not in drawn and (e.case, e.row) in rows)
     return list(map(asdict, [*drawn, *listed]))
 

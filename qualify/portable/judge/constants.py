@@ -58,5 +58,6 @@ MOST_POSITIONS = 1024  # Of an axis or a list of objects, to bound time and the 
 SAME_BOX = 0.9  # Below this overlap, suppression may have kept a neighbour instead.
 FINEST_TIE = 1e-3  # Of a score from 0 to 1, or of an overlap.
 
+SAME_JOINT = 2.0  # Pixels. The cells of a pose network's finest map have 4.
 USUAL_NMS = 0.7  # The overlap at which YOLO's own validation suppresses boxes.
 USUAL_OBJECTS = 100  # In one picture, as COCO's evaluation is usually fed.

@@ -59,6 +59,10 @@ class Decision:
         """What one row of the output means. It comes without its padding."""
         raise NotImplementedError(f"{type(self).__name__} must define decide()")
 
+    def misfit(self, outputs: np.ndarray) -> str:
+        """Why the decision cannot be read from a batch of PyTorch's outputs, if it cannot."""
+        return ""
+
     def predict(self, row: np.ndarray, labels: Sequence[str]) -> Any:
         """The decision, in the words of the task's labels."""
         return self.decide(row)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from ..constants import (
     FINEST_TIE,
     HUGE,
     MARGIN,
+    MOST_POSITIONS,
+    SAME_JOINT,
     STANDARD_ERRORS,
     USUAL_NMS,
     USUAL_OBJECTS,
     WIDEST_TIE,
 )
-from ..decision import labelled
+from ..decision import Rulings, labelled
+from ..details import joint_rulings, mask_rulings, together
 from ..joint import Closeness, Joined, JointDecision
 from ..matching import Marks, match
 
@@ -42,6 +45,13 @@ class ObjectsDecision(JointDecision):
     objectness = ""  # A factor on the scores.
     rows = ""  # For a flat list: each object's place in the batch.
     count = ""  # For padded lists: how many objects each row has.
+    angle = ""  # For oriented boxes: the turn about the centre, in radians.
+    keypoints = ""  # Each joint's x and y in pixels and, if `joint_size` is 3, its score.
+    joint_size = 3
+    pixels = SAME_JOINT  # How far a joint may move.
+    masks = ""  # For instance masks: each object's weights on `prototypes`.
+    prototypes = ""  # An output of [batch, weights, height, width].
+    mask_stride = 4  # Pixels in one cell of that.
     box_format = "xyxy"
     activation: str | None = None  # What is still to be applied to the scores.
     background: int | None = None  # The column that means "no object".
@@ -51,12 +61,14 @@ class ObjectsDecision(JointDecision):
     # For a metric: the overlap at which a caller suppresses a raw head's boxes, if it does so.
     nms_after: float | None = USUAL_NMS
     most = USUAL_OBJECTS  # For a metric: how many objects a caller keeps of one picture.
+    # As in Ultralytics: predictions are suppressed, and mAP is worked out as its val() does it.
+    is_yolo = False
 
     class_mark = 0.5
 
     @property
     def needs_rulings(self) -> bool:  # type: ignore[override]
-        return self.nms is not None
+        return self.nms is not None or self.is_yolo
 
     @property
     def least_scale(self) -> float:  # type: ignore[override]
@@ -64,13 +76,13 @@ class ObjectsDecision(JointDecision):
 
     @property
     def _columns(self) -> list[str]:
-        return [*filter(None, (self.boxes, self.scores, self.classes, self.objectness, self.rows))]
+        own = self.boxes, self.scores, self.classes, self.objectness, self.rows
+        return [*filter(None, (*own, self.angle, self.keypoints, self.masks))]
 
     @property
     def reads(self) -> list[str]:
-        return [
-            *dict.fromkeys(_parsed(source)[0] for source in (*self._columns, self.count) if source)
-        ]
+        sources = (*self._columns, self.count, self.prototypes)
+        return [*dict.fromkeys(_parsed(source)[0] for source in sources if source)]
 
     def _tables(self, outputs: Arrays) -> tuple[tuple[int, ...], Arrays]:
         """The leading axes, and each output with one line for each entry."""
@@ -88,13 +100,19 @@ class ObjectsDecision(JointDecision):
         """Every entry that is not padding, whatever its score."""
         return self._scored(outputs)[0]
 
-    def reported(self, outputs: Arrays, row: int, least_score: float) -> Detections:
-        """One row's objects as a caller's post-processing leaves them, the best first."""
+    def reported(self, outputs: Arrays, row: int, least_score: float | None = None) -> Detections:
+        """One row's objects as a caller's post-processing leaves them, the best first.
+
+        A metric gives a `least_score`. Without one they are those at the decision's threshold.
+        """
         found, scores = self._scored(outputs)
         found = found.take(found.row == row)
         is_raw = self.nms is None and not self.classes
         has_rival_classes = self.activation == "softmax" or self.background is not None
-        if is_raw and self.nms_after is None and not has_rival_classes:
+        by_class = self.nms_after is None and not has_rival_classes
+        by_class |= self.is_yolo and least_score is not None
+        least_score = self.threshold if least_score is None else least_score
+        if is_raw and by_class:
             # As RT-DETR ranks them: an entry is an object of each class that scores well.
             entries, kinds = np.nonzero(scores[found.place] >= least_score)
             found = found.take(entries)
@@ -128,7 +146,10 @@ class ObjectsDecision(JointDecision):
         row = part(self.rows)[:, 0].astype(int) if self.rows else place // max(lead[-1], 1)
         kind = part(self.classes)[:, 0].round().astype(int) if self.classes else scores.argmax(1)
         ahead = best[:, 0] - best[:, 1] if best.shape[1] > 1 else np.full(len(best), np.inf)
-        found = Detections(place, row, corners(boxes, self.box_format), best[:, 0], kind, ahead)
+        boxes = corners(boxes, self.box_format)
+        if self.angle:
+            boxes = np.column_stack([boxes, part(self.angle)[:, 0]])
+        found = Detections(place, row, boxes, best[:, 0], kind, ahead)
         if self.count:
             found = found.take(place % max(lead[-1], 1) < outputs[self.count].ravel()[row])
         return found, scores
@@ -141,12 +162,44 @@ class ObjectsDecision(JointDecision):
     def predict_rows(
         self, outputs: Arrays, valid: Arrays, rows: int, labels: Sequence[str]
     ) -> list[Any]:
+        if self.is_yolo:
+            return [self.described(outputs, self.reported(outputs, r), labels) for r in range(rows)]
         found = self.detections(outputs)
         found = found.take(np.argsort(-found.score, kind="stable"))
         found = found.take(found.score >= self.threshold)
-        objects = zip(labelled(found.kind, labels), found.score.tolist(), found.box.tolist())
-        listed = [dict(zip(("label", "score", "box"), entry)) for entry in objects]
-        return [[listed[at] for at in np.flatnonzero(found.row == row)] for row in range(rows)]
+        return [self.described(outputs, found.take(found.row == r), labels) for r in range(rows)]
+
+    def described(self, outputs: Arrays, found: Detections, labels: Sequence[str]) -> list[Any]:
+        """Each object as a dict of plain data."""
+        columns = {
+            "label": labelled(found.kind, labels),
+            "score": found.score.tolist(),
+            "box": found.box[:, :4].tolist(),
+        }
+        if self.angle:
+            columns["angle"] = found.box[:, 4].tolist()
+        if self.keypoints:
+            columns["keypoints"] = self._joints(outputs, found.place).tolist()
+        return [dict(zip(columns, values)) for values in zip(*columns.values())]
+
+    def _part(self, outputs: Arrays, source: str, places: np.ndarray) -> np.ndarray:
+        name, columns = _parsed(source)
+        return np.nan_to_num(self._tables(outputs)[1][name][places][:, columns].astype(float))
+
+    def _joints(self, outputs: Arrays, places: np.ndarray) -> np.ndarray:
+        numbers = self._part(outputs, self.keypoints, places)
+        return numbers.reshape(len(places), numbers.shape[1] // self.joint_size, self.joint_size)
+
+    def mask_logits(self, outputs: Arrays, found: Detections) -> list[np.ndarray]:
+        """Each object's mask within its box, in the cells of the prototypes."""
+        logits = []
+        weights = self._part(outputs, self.masks, found.place)
+        for own, row, box in zip(weights, found.row, found.box / self.mask_stride):
+            left, top, right, bottom = np.clip(box[:4], 0, HUGE**0.5).round().astype(np.int64)
+            logits.append(
+                np.tensordot(own, outputs[self.prototypes][row, :, top:bottom, left:right], 1)
+            )
+        return logits
 
     def worded(self, choice: Any, labels: Sequence[str]) -> str:
         def name(found: re.Match[str]) -> str:
@@ -177,17 +230,60 @@ class ObjectsDecision(JointDecision):
         if self.nms is None:
             pairs, usual = self._every_entry(ours, theirs, lead[-1]), {}
         else:
+            if (
+                self.nms >= 1
+            ):  # Nothing was suppressed, so the list's tail is the best of the noise.
+                pairs = pairs[
+                    np.isin(pairs[:, 0], expected.place[expected.score >= self.threshold])
+                ]
             usual = self._usual(ours, expected, wanted, len(lead))
             for name, table in theirs.items():
                 if not np.isfinite(table[actual.place]).all():
                     raise ValueError(f"{name} holds values that are not finite")
+        details = list(self._details(wanted, got, (expected, actual), pairs, band))
         ordered, counted = dict(wanted), {name: np.array(False) for name in wanted}
+        if self.prototypes:
+            ordered[self.prototypes] = got[self.prototypes]
+            counted[self.prototypes] = valid[self.prototypes]
         for name, table in theirs.items():
             values, kept = np.zeros(ours[name].shape, table.dtype), np.zeros(ours[name].shape, bool)
             values[pairs[:, 0]], kept[pairs[:, 0]] = table[pairs[:, 1]], True
+            # Rounding may keep a neighbour with the same box, and other numbers beside it.
+            for source in (self.angle, self.keypoints, self.masks):
+                if _parsed(source)[0] == name and self.nms is not None and band > FINEST_TIE:
+                    kept[:, _parsed(source)[1]] = False
             ordered[name] = values.reshape(wanted[name].shape)
             counted[name] = kept.reshape(wanted[name].shape) & valid[name]
-        return Joined(rulings, ordered, counted, usual)
+        return Joined(together(rulings, *details), ordered, counted, usual)
+
+    def _details(
+        self,
+        wanted: Arrays,
+        got: Arrays,
+        sides: tuple[Detections, Detections],
+        pairs: np.ndarray,
+        band: float,
+    ) -> Iterator[Rulings]:
+        """The rulings on the joints and masks of the objects that stand for each other."""
+        if not (self.keypoints or self.masks):
+            return
+        pairs = pairs[np.isin(pairs[:, 0], sides[0].place) & np.isin(pairs[:, 1], sides[1].place)]
+        ours, theirs = (
+            side.take(np.searchsorted(side.place, own)) for side, own in zip(sides, pairs.T)
+        )
+        is_judged = ours.score >= self.threshold
+        if self.nms is not None:  # A box that has moved may be a neighbour's, with its own joints.
+            is_judged &= np.abs(ours.box - theirs.box)[:, :4].max(axis=1) <= self.pixels / 2
+        chosen = np.flatnonzero(is_judged)[:MOST_POSITIONS]
+        ours, theirs = ours.take(chosen), theirs.take(chosen)
+        places = np.column_stack([ours.row, ours.place % max(self._tables(wanted)[0][-1], 1)])
+        if self.keypoints:
+            joints = self._joints(wanted, ours.place), self._joints(got, theirs.place)
+            yield joint_rulings(places, *joints, self.pixels, band)
+        if self.masks and wanted[self.prototypes].shape == got[self.prototypes].shape:
+            in_our_boxes = ours._replace(place=theirs.place)
+            logits = self.mask_logits(wanted, ours), self.mask_logits(got, in_our_boxes)
+            yield mask_rulings(places, *logits, band)
 
     def _counts_right(self, outputs: Arrays, found: Detections) -> bool:
         return bool(np.abs(outputs[self.count].astype(float)).sum() == (found.score > 0).sum())
@@ -215,6 +311,9 @@ class ObjectsDecision(JointDecision):
     ) -> dict[str, list[float]]:
         """A coordinate near zero is as uncertain as the largest, and a score is at most 1."""
         sizes = {name: np.ones(table.shape[1]) for name, table in tables.items()}
+        for name, columns in map(_parsed, filter(None, (self.keypoints, self.masks))):
+            largest = np.abs(tables[name][:, columns]).max(axis=0, initial=0)
+            sizes[name][columns] = np.where(largest > 1, largest.max(), 1)
         name, columns = _parsed(self.boxes)
-        sizes[name][columns] = np.abs(found.box).max(initial=0) or 1
+        sizes[name][columns] = np.abs(found.box[:, :4]).max(initial=0) or 1
         return {n: own.tolist() if outputs[n].ndim > lead else [1.0] for n, own in sizes.items()}

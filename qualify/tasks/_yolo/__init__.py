@@ -1,0 +1,1 @@
+"""The parts of the task `yolo`. Only `library.py` imports Ultralytics."""
