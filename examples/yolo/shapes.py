@@ -97,6 +97,8 @@ def main():
     model = YOLO(args.network or f"yolo11n{SUFFIXES[args.task]}.yaml", task=args.task)
     settings = {"optimizer": "AdamW", "lr0": 0.003, "nbs": 16, "warmup_epochs": 0, "amp": False}
     settings |= {"mosaic": 0, "fliplr": 0, "scale": 0.2, "val": False, "plots": False, "workers": 0}
+    if args.task == "classify":  # These would hide the one small shape.
+        settings |= {"auto_augment": None, "erasing": 0}
     runs = Path("runs").absolute()
     model.train(data=str(data), imgsz=args.size, epochs=args.epochs, project=runs, **settings)
     Path(model.trainer.best).replace("best.pt")

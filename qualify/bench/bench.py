@@ -58,6 +58,8 @@ class Bench:
         whole, *graph = (trials.run(case, sample, drawn=drawn) for trials in self.trials)
         batch = whole.batch
         nan = any(a.dtype.kind == "f" and np.isnan(a).any() for a in batch.inputs.values())
+        # A depth map may have holes, so NaN is unusual only if the model's own inputs lack it.
+        nan = nan and not (sample or (case.shape and case.content == "natural"))
         result = replace(
             whole.result,
             shape=batch.shape,

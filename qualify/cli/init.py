@@ -136,6 +136,7 @@ def _for_one_file(file: Path, args: Namespace, outline: Outline | None) -> Guess
         found = guess_yolo(file, args.onnx and Path(args.onnx), bool(args.samples))
     else:
         found = _for_a_module(kind, outline, bool(args.samples))
+        found.options["network"] = args.checkpoint  # For other weights from --checkpoint.
     found.runs_code = True
     found.notes.append(
         "wrote trust_remote_code = true, since loading this file runs code from it. If you do not "

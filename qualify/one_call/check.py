@@ -117,6 +117,7 @@ def _save(model: Any, inputs: Any, name: str, given: Mapping[str, Any], file: Pa
     with tempfile.TemporaryDirectory(prefix=".qualify-", dir=file.parent) as scratch:
         staged = Recording(Path(scratch, "new"))
         found = _stage(staged, model, calls, signature, [file.parent, *folders])
+        entry.require_fit(found.layout.dims)
         table = _table(entry, recording, found, folders, keys)
         text = recording.entry_text if entry.is_edited else entry_text(name, table)
         content = None if entry.is_edited else entry.bytes_with(text)

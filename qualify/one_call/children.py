@@ -9,7 +9,6 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,12 @@ from qualify.calls import Axes
 from qualify.errors import brief, raise_if_the_machines_fault
 from qualify.model_state import for_inference
 from qualify.one_call.errors import CheckError
+from qualify.one_call.selection import Selection
 from qualify.portable.arrays import Arrays
 from qualify.portable.children import Bounds, Child, ChildFailure, end_with_parent
 from qualify.task import Axis
 from qualify.tasks._module import saved
+from qualify.tasks._module.arguments import Arguments
 from qualify.tasks._module.layout import Layout
 from qualify.tasks._module.learning import learn
 from qualify.tasks._module.mixing import Mixer
@@ -30,7 +31,8 @@ from qualify.tasks._module.output_axes import output_axes
 from qualify.tasks._module.recording import Recording
 from qualify.tasks._module.running import Caller
 
-MOST_ROWS = 256
+_LEAST_LENGTH = 16  # A smaller size is most likely a number of channels.
+_SIZES_TRIED = 3
 _MOST_ROW_BYTES = 256 << 20
 _BOUNDS = Bounds(seconds=24 * 3600)
 
@@ -45,6 +47,7 @@ class Findings:
     first_outputs: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
     rows: int = 0
     notes: list[str] = field(default_factory=list)
+    widenable: tuple[int, int] | None = None  # The place and the size of a fixed dimension.
     load_error: str = ""
     call_error: str = ""
 
@@ -109,21 +112,30 @@ def learn_and_save_rows(recording: Recording, calls: list[Arrays], paths: list[s
 def _learn(caller: Caller, calls: list[Arrays], recording: Recording) -> Findings:
     first = {name: (str(a.dtype), a.shape) for name, a in caller.outputs(calls[0]).items()}
     learnt = learn(caller, calls)
-    rows = _chosen_rows([learnt.layout.rows_of(call) for call in learnt.calls])
+    selection = Selection(_MOST_ROW_BYTES)
+    for row in (row for call in learnt.calls for row in learnt.layout.rows_of(call)):
+        selection.offer(Arguments((), row))
+    rows = [kept.kwargs for kept in selection.calls]
     recording.rows_folder.mkdir()
     for number, row in enumerate(rows):
         np.savez(recording.rows_folder / f"{number:03}.npz", allow_pickle=False, **row)
     outputs = output_axes(caller, learnt.layout, learnt.axes, Mixer(rows, learnt.layout).row)
-    return Findings(learnt.layout, learnt.axes, outputs, first, len(rows), list(learnt.notes))
+    widenable = _widenable_size(caller, learnt.calls[0], learnt.layout)
+    notes = list(learnt.notes)
+    return Findings(learnt.layout, learnt.axes, outputs, first, len(rows), notes, widenable)
 
 
-def _chosen_rows(rows_by_call: list[list[Arrays]]) -> list[Arrays]:
-    """The first row of every call, then the second of each, and so on while there is room."""
-    rows: list[Arrays] = []
-    size = 0
-    for row in (row for layer in zip_longest(*rows_by_call) for row in layer if row is not None):
-        if len(rows) == MOST_ROWS or size > _MOST_ROW_BYTES:
-            break
-        rows.append(row)
-        size += sum(array.nbytes for array in row.values())
-    return rows
+def _widenable_size(caller: Caller, call: Arrays, layout: Layout) -> tuple[int, int] | None:
+    """A fixed dimension that the model also runs at twice its size: its place, and its size."""
+    fixed = {
+        (at, dim)
+        for dims in layout.dims.values()
+        for at, dim in enumerate(dims)
+        if isinstance(dim, int) and dim >= _LEAST_LENGTH
+    }
+    for at, size in sorted(fixed, key=lambda place: (-place[1], place[0]))[:_SIZES_TRIED]:
+        names = [name for name, dims in layout.dims.items() if dims[at : at + 1] == [size]]
+        doubled = {name: np.concatenate([call[name]] * 2, at) for name in names}
+        if caller.outputs_if_it_runs(call | doubled) is not None:
+            return at, size
+    return None

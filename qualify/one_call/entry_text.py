@@ -79,6 +79,22 @@ class EntryInFile:
                 ]
                 raise CheckError(f"{where} was edited, so it is left as it is", facts)
 
+    def require_fit(self, learnt: Mapping[str, list[int | str]]) -> None:
+        """An edited entry must still describe the calls, or it could not run the new recording."""
+        written = (self.table or {}).get("options", {}).get("inputs")
+        if not (self.is_edited and written):
+            return
+        for name in sorted({*learnt, *written}):
+            ours, theirs = learnt.get(name), written.get(name)
+            if ours is None or theirs is None or not _describes(theirs, ours):
+                facts = [
+                    ("entry", f"{name} is {toml(theirs) if theirs is not None else 'not there'}"),
+                    ("calls", f"{name} is {toml(ours) if ours is not None else 'not there'}"),
+                    ("fix", "Mend `options.inputs`, or remove the entry to have it written anew."),
+                ]
+                where = f"{self._file.name}: models.{self._name}"
+                raise CheckError(f"{where} was edited, and does not fit these calls", facts)
+
     def relative(self, path: str | os.PathLike[str]) -> str:
         """A path as the entry writes it."""
         return Path(os.path.relpath(path, self._file.parent)).as_posix()
@@ -108,3 +124,10 @@ def _holds(written: Any, given: Any) -> bool:
     if isinstance(written, dict) and isinstance(given, dict):
         return all(_holds(written.get(key), value) for key, value in given.items())
     return bool(written == given)
+
+
+def _describes(written: list[int | str], learnt: list[int | str]) -> bool:
+    """Whether an input's written axes allow those of the calls. A name allows any size."""
+    if len(written) != len(learnt):
+        return False
+    return all(isinstance(own, str) or own == other for own, other in zip(written, learnt))

@@ -136,20 +136,20 @@ def _require_alike(
     apart = "One file serves one kind of call. Check each kind under a name of its own."
     (form, arrays), (other_form, other_arrays) = first, other
     constants = form.constants, other_form.constants
-    if unshared := sorted({*arrays, *constants[0]} ^ {*other_arrays, *constants[1]}):
+    if unshared := sorted(arrays.keys() ^ other_arrays.keys()):
         raise CheckError(f"only one of {which} gives {', '.join(unshared)}", [("fix", apart)])
-    for name in [*arrays, *constants[0]]:
+    for name in [*arrays, *constants[0], *constants[1]]:
         kinds = [_kind(name, *own) for own in (first, other)]
         if kinds[0] != kinds[1]:
             as_tensor = "A plain value is frozen into the file. If it must vary, pass a tensor."
-            fixes = [as_tensor, apart] if name in constants[0] else [apart]
+            fixes = [as_tensor, apart] if name not in arrays else [apart]
             title = f"{which} differ in {name}: {kinds[0]}, and {kinds[1]}"
             raise CheckError(title, [("fix", " ".join(fixes))])
 
 
 def _kind(name: str, form: CallForm, arrays: Arrays) -> str:
-    if name in form.constants:
-        return form.constants[name]
+    if name not in arrays:
+        return form.constants.get(name, "its default")
     return f"{arrays[name].dtype} with {arrays[name].ndim} axes"
 
 

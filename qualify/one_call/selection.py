@@ -4,10 +4,13 @@ import random
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qualify.tasks._module.arguments import Arguments
 
 MOST_CALLS = 256
 MOST_BYTES = 512 << 20
+_MOST_IDS = 64  # More are tokens or pixels, and not modes or tasks.
 
 
 class _Kept(NamedTuple):
@@ -17,15 +20,21 @@ class _Kept(NamedTuple):
 
 
 class Selection:
-    """A seeded random choice of the calls, with those that hold the ends of each size's range."""
+    """A seeded random choice of the calls, and those that are unlike the rest.
 
-    def __init__(self) -> None:
+    Those hold the least or the greatest size or value of a tensor, or the first of an id.
+    """
+
+    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
+        self._most_bytes = most_bytes
         self.calls: list[Arguments] = []
         self.offered = 0
         self._kept: list[_Kept] = []
         self._random = random.Random(0)
-        # For each end of each dimension of each tensor: the furthest size, and its call's number.
-        self._ends: dict[tuple[int, int, int], tuple[int, int]] = {}
+        # For each end of each range of each tensor: how far it reaches, and its call's number.
+        self._ends: dict[tuple[int, object, int], tuple[float, int]] = {}
+        # For each tensor of whole numbers: the first call with each value, while those are few.
+        self._firsts: dict[int, dict[int, int]] = {}
 
     @property
     def numbers(self) -> list[int]:
@@ -40,11 +49,7 @@ class Selection:
         call = Arguments(_plain(call.args), _plain(call.kwargs))
         arrays = [leaf for leaf in pytree.tree_leaves(tuple(call)) if _is_array(leaf)]
         for at, array in enumerate(arrays):
-            for dim, size in enumerate(array.shape):
-                for sign in (-1, 1):
-                    end = self._ends.get((at, dim, sign))
-                    if end is None or sign * size > sign * end[0]:
-                        self._ends[at, dim, sign] = size, self.offered
+            self._note(at, array)
         size = sum(array.nbytes for array in arrays)
         self._kept.append(_Kept(self._random.random(), size, self.offered))
         self.calls.append(call)
@@ -52,10 +57,30 @@ class Selection:
         if self._kept[-1].number == self.offered:  # The model may change its inputs in place.
             self.calls[-1] = Arguments(*pytree.tree_map(_copied, tuple(call)))
 
+    def _note(self, at: int, array: Any) -> None:
+        """Note what this tensor of the latest call holds that no earlier call did."""
+        import torch
+
+        values = torch.as_tensor(array.copy() if isinstance(array, np.ndarray) else array).detach()
+        measures: list[tuple[object, float]] = list(enumerate(values.shape))
+        if values.numel() and values.layout == torch.strided and not values.is_complex():
+            finite = values.float().nan_to_num(0, 0, 0)
+            measures += [("value", finite.min().item()), ("value", finite.max().item())]
+            firsts = self._firsts.setdefault(at, {})
+            if not values.is_floating_point() and len(firsts) <= _MOST_IDS:
+                firsts |= dict.fromkeys(values.unique().tolist(), self.offered) | firsts
+        for key, measure in measures:
+            for sign in (-1, 1):
+                end = self._ends.get((at, key, sign))
+                if end is None or sign * measure > sign * end[0]:
+                    self._ends[at, key, sign] = measure, self.offered
+
     def _make_room(self) -> None:
-        at_an_end = {number for _, number in self._ends.values()}
-        while len(self._kept) > MOST_CALLS or sum(kept.size for kept in self._kept) > MOST_BYTES:
-            spare = [kept for kept in self._kept if kept.number not in at_an_end]
+        unusual = {number for _, number in self._ends.values()}
+        for firsts in self._firsts.values():
+            unusual.update(firsts.values() if len(firsts) <= _MOST_IDS else ())
+        while len(self._kept) > MOST_CALLS or sum(k.size for k in self._kept) > self._most_bytes:
+            spare = [kept for kept in self._kept if kept.number not in unusual]
             if not spare:
                 return
             at = self._kept.index(max(spare))
@@ -63,7 +88,8 @@ class Selection:
 
 
 def _is_array(value: Any) -> bool:
-    return type(value).__name__ == "ndarray" or hasattr(value, "detach")
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return is_numbers or hasattr(value, "detach")
 
 
 def _plain(value: Any) -> Any:

@@ -9,8 +9,6 @@ from qualify.one_call.inputs import MOST_CALLS_READ, Calls
 from qualify.task import Axis
 from qualify.tasks._module.layout import Layout
 
-_LEAST_LENGTH = 16  # A smaller size is most likely a number of channels.
-
 
 def summary(name: str, calls: Calls, found: Findings, table: Mapping[str, Any]) -> Iterator[str]:
     """`table` is the entry that will run, whose own words stand over what was learnt."""
@@ -67,22 +65,14 @@ def _advice(
     if batch and (batch.low > 1 or batch.high == 1):
         wider = json.dumps({"batch": [1, batch.high if batch.high > 1 else 8]})
         yield f"The engine will take only these batches. To widen that, pass axes={wider}"
-    fixed = [
-        (name, at)
-        for name, dims in layout.dims.items()
-        for at, dim in enumerate(dims)
-        if isinstance(dim, int) and dim >= _LEAST_LENGTH
-    ]
-    if fixed:
-        name, at = max(fixed, key=lambda place: int(layout.dims[place[0]][place[1]]))
-        dims = list(layout.dims[name])
-        size, dims[at] = int(dims[at]), "size"
-        options, ranges = (
-            json.dumps({"inputs": {name: dims}}),
-            json.dumps({"size": [size, 2 * size]}),
-        )
+    at, size = found.widenable or (0, 0)
+    if names := [name for name, dims in layout.dims.items() if dims[at : at + 1] == [size]]:
+        inputs = {
+            name: [*layout.dims[name][:at], "size", *layout.dims[name][at + 1 :]] for name in names
+        }
+        ranges = {"size": {"min": size, "max": 2 * size, "step": size}}
         yield "A size that no call changed is fixed. To widen one, add such calls, or name it:"
-        yield f"  options={options}, axes={ranges}"
+        yield f"  options={json.dumps({'inputs': inputs})}, axes={json.dumps(ranges)}"
     if not decisions:
         options = json.dumps({"decisions": {next(iter(found.outputs)): "argmax"}})
         yield f"To judge a decision too, name it, as in options={options}"

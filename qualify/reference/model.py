@@ -88,9 +88,14 @@ class Model:
         self.checkpoint.require_unchanged()
         torch.set_num_threads(self.threads)
         given = {name: torch.from_numpy(array.copy()) for name, array in inputs.items()}
+
+        def one_pass() -> Any:
+            # A model may change its inputs in place, and `around` may make several passes.
+            return task.forward(module, {name: tensor.clone() for name, tensor in given.items()})
+
         try:
             with quiet(), watching(), restored(module, task), torch.no_grad():
-                results = (around or _plainly)(given, lambda: task.forward(module, given))
+                results = (around or _plainly)(given, one_pass)
         except Failure:
             raise
         except Exception as error:

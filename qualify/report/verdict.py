@@ -91,7 +91,10 @@ def _paths_not_run(evidence: Evidence) -> Iterator[str]:
 def _too_few_inputs(evidence: Evidence) -> Iterator[str]:
     file, count = evidence.last(FileUnderTest), count_inputs(evidence)
     if file and count < file.policy.min_inputs:
-        fix = "Give more in `samples`, or have the task's generate() draw each row from its `rng`"
+        fix = (
+            "Give more `samples` or more calls to qualify.check, "
+            "or have a task's generate() draw each row from its `rng`"
+        )
         if count:
             fix += f". If the model has no more, write tolerance = {{ min_inputs = {count} }}"
         yield (

@@ -11,20 +11,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qualify.array_files import LABEL, arrays_for, is_array_file, read_arrays, rows_of
+from qualify.calls import Axes
 from qualify.errors import Unjudged, brief, suggest
 from qualify.model_state import for_inference
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.decision import Decision
 from qualify.task import Axis, Output, Row, Task
 from qualify.tasks._module import examples, saved
-from qualify.tasks._module.arguments import Arguments, CallForm, as_array, signature_of, split
+from qualify.tasks._module.arguments import (
+    Arguments,
+    CallForm,
+    as_array,
+    exactly_as_in,
+    signature_of,
+    split,
+)
 from qualify.tasks._module.layout import Layout
 from qualify.tasks._module.learning import learn
 from qualify.tasks._module.mixing import Mixer
 from qualify.tasks._module.output_axes import output_axes
 from qualify.tasks._module.padding import Padding
 from qualify.tasks._module.recording import Recording
-from qualify.tasks._module.running import Caller, named_outputs
+from qualify.tasks._module.running import Caller, named_outputs, without_fused_layers
 from qualify.tasks._module.saved import Kind
 
 if TYPE_CHECKING:
@@ -45,6 +53,8 @@ class Module(Task):
         "outputs": list[str],
         "decisions": dict[str, str | dict[str, Any]],
         "labels": list[str],
+        "ignore_padding": bool,
+        "network": str,
         "recording": str,
         "import_from": list[str],
     }
@@ -92,15 +102,8 @@ class Module(Task):
         return named_outputs(model, self._form, inputs)
 
     def forward_for_export(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
-        import torch
-
-        # Neither exporter knows the fused kernels that nn.Transformer's layers use in eval mode.
-        before = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
+        with without_fused_layers():
             return self.forward(model, inputs)
-        finally:
-            torch.backends.mha.set_fastpath_enabled(before)
 
     @property
     def _recording(self) -> Recording | None:
@@ -113,12 +116,15 @@ class Module(Task):
             self._recording.require_readable()
         if saved.kind_of(self.checkpoint) is not Kind.WEIGHTS:
             return self._load_file(self.checkpoint)
-        if not self._recording:
+        if self._recording:
+            model, calls = self._load_file(self._recording.model_file)
+        elif "network" in self.options:
+            model, calls = self._load_file(self.project_folder / self.options["network"])
+        else:
             raise ValueError(
-                "it holds weights without their network. Build the model in a script, and call "
-                "qualify.check(model, inputs, name=...)"
+                "it holds weights without their network. Name a saved model in `options.network`, "
+                "or build the model in a script and call qualify.check(model, inputs)"
             )
-        model, calls = self._load_file(self._recording.model_file)
         self.weights_not_found = saved.load_weights(model, self.checkpoint)
         return model, calls
 
@@ -142,6 +148,8 @@ class Module(Task):
     def _settle_inputs(self, model: Any, saved_calls: list[Arguments]) -> list[Arrays]:
         """Set the call's form, the layout and the axes. Returns the rows to make new ones from."""
         signature, written = signature_of(model), self.options.get("inputs")
+        if saved_calls and self._kind is Kind.PROGRAM:
+            signature = exactly_as_in(saved_calls[0], signature)
         parts = [split(call, signature) for call in saved_calls]
         calls = [arrays for _, arrays in parts]
         if self._recording:
@@ -247,7 +255,29 @@ class Module(Task):
         for key, names, known in (("outputs", chosen, found), ("decisions", decisions, chosen)):
             for name in (name for name in names if name not in known):
                 raise ValueError(f"`options.{key}`: no output {name!r}. {suggest(name, known)}")
+        found = self._with_padding_compared(found, caller.model)
         self.outputs = {name: _output(found[name], decisions.get(name)) for name in chosen}
+
+    def _with_padding_compared(self, found: dict[str, Axes], model: Any) -> dict[str, Axes]:
+        """The outputs' axes. Padding is left out only along one that has a padded axis's name."""
+        padded = self._padding.masks.keys()
+        # PyTorch's own encoder writes zeros there in eval mode, and no export does.
+        has_encoder = any(getattr(part, "use_nested_tensor", False) for part in model.modules())
+        if not self.options.get("ignore_padding", has_encoder):
+            return {
+                name: tuple(
+                    f"{name}_{at}" if axis in padded else axis for at, axis in enumerate(axes)
+                )
+                for name, axes in found.items()
+            }
+        if names := [name for name, axes in found.items() if padded & set(axes)]:
+            masks = " and ".join(mask.name for mask in self._padding.masks.values())
+            text = (
+                f"Where {masks} shows padding, {' and '.join(names)} is not compared. If those "
+                "positions matter, write options.ignore_padding = false."
+            )
+            self.signoff_caveats = [*self.signoff_caveats, text]
+        return found
 
 
 def _output(axes: tuple[str | None, ...], written: str | dict[str, Any] | None) -> Output:

@@ -134,6 +134,25 @@ class Graph(nn.Module):
         return [(torch.randn(nodes, 3), torch.randint(nodes, (2, edges))) for nodes, edges in sizes]
 
 
+class Chooser(nn.Module):
+    """It scores candidates, bars those that are not valid, and changes its input in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = nn.utils.parametrizations.weight_norm(nn.Linear(3, 1))
+
+    def forward(self, candidates, valid):
+        candidates -= 0.5
+        return self.score(candidates.nan_to_num())[..., 0].masked_fill(~valid, -1e4)
+
+    @staticmethod
+    def calls():
+        valid = [torch.arange(max(own)) < torch.tensor(own)[:, None] for own in ([9, 2], [3, 14])]
+        calls = [(torch.rand(*own.shape, 3) * own[..., None], own) for own in valid]
+        calls[0][0][0, 1, 2] = torch.nan
+        return calls
+
+
 def classifier():
     layers = nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(), nn.Linear(8, 4))

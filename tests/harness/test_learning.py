@@ -164,6 +164,12 @@ def test_one_call_may_be_spelt_in_any_way():
     assert read_calls(X, inspect.signature(forward)).arrays[0]["image"].shape == (2, 3)
 
 
+def test_rare_id_is_among_the_calls_that_are_kept():
+    calls = [torch.tensor([2 if at == 444 else at % 2 * 5]) for at in range(900)]
+    kept = read_calls(calls, inspect.signature(forward)).arrays
+    assert {call["image"].item() for call in kept} == {0, 2, 5}
+
+
 def test_record_copies_inputs_and_keeps_the_ends_of_a_long_run():
     model = nn.ReLU(inplace=True)
     with record(model) as calls:

@@ -91,6 +91,11 @@ FILES = {
         lambda model, points: (model(points[:256])[0], model(points)[1]),
         [BATCH],
     ),
+    "Chooser": (
+        lambda model, candidates, valid: model(candidates.clone(), valid),
+        lambda model, candidates, valid: model(candidates.clone(), valid | ~valid),
+        [{0: "n", 1: "k"}] * 2,
+    ),
 }
 
 
@@ -216,6 +221,8 @@ def test_entry_is_rewritten_until_a_person_edits_it(tmp_path, encoding):
     for keys, told in (({"precision": "int8"}, "was edited"), ({"name": "other"}, "is yours")):
         with pytest.raises(CheckError, match=told):
             one_call.check(nn.Linear(4, 2), calls, **{"name": "m"} | keys)
+    with pytest.raises(CheckError, match="does not fit these calls"):
+        saved(nn.Linear(6, 2), [torch.randn(2, 6)])
     assert file.read_bytes() == edited
 
 
@@ -238,7 +245,8 @@ def save_as(kind, model, path):
     example = torch.randn(2, 3, 16, 16)
     if kind == "program":
         batch = {0: torch.export.Dim("batch", min=1, max=6)}
-        torch.export.save(torch.export.export(model, (example,), dynamic_shapes=[batch]), path)
+        program = torch.export.export(model, (), {"input": example}, dynamic_shapes=[batch])
+        torch.export.save(program, path)
     elif kind == "pickled":
         torch.save({"epoch": 3, "model": model}, path)
     else:

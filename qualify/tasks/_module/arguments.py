@@ -65,6 +65,14 @@ def _parameter(argument: Any) -> inspect.Parameter:
     return Parameter(argument.name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
 
 
+def exactly_as_in(call: Arguments, signature: inspect.Signature) -> inspect.Signature:
+    """A signature that keeps this call's keywords as keywords, as a saved program demands."""
+    names = _positional_names(signature, len(call.args))
+    positional = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
+    keywords = [Parameter(name, Parameter.KEYWORD_ONLY) for name in call.kwargs]
+    return inspect.Signature([*positional, *keywords])
+
+
 def split(call: Arguments, signature: inspect.Signature) -> tuple[CallForm, Arrays]:
     """The call's form, and its tensors by name.
 

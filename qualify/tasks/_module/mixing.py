@@ -144,7 +144,10 @@ def is_one_run(array: np.ndarray) -> bool:
 def _never_changes(column: list[np.ndarray]) -> bool:
     """Whether every row holds the start of the largest one, as positions and grids do."""
     largest = max(column, key=np.size)
-    return all(np.array_equal(array, largest[tuple(map(slice, array.shape))]) for array in column)
+    return all(
+        np.array_equal(array, largest[tuple(map(slice, array.shape))], array.dtype.kind == "f")
+        for array in column
+    )
 
 
 def _has_one_unit(array: np.ndarray, axis: int) -> bool:

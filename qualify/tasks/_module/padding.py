@@ -63,13 +63,18 @@ class Padding:
         self.values: dict[str, int] = {}  # By input.
         for mask in find_masks(rows):
             axes = [axis for axis in layout.row_axes(mask.name) if axis]
-            if len(axes) == 1 and self._can_be_padded(axes[0]):
-                self.masks.setdefault(axes[0], mask)
-        for axis, mask in self.masks.items():
-            for name in (name for name in layout.dims if axis in layout.row_axes(name)):
-                value = padding_value(rows, mask, name, layout.row_axes(name).index(axis))
-                if value is not None and value.is_integer():
-                    self.values[name] = int(value)
+            if len(axes) != 1 or axes[0] in self.masks or not self._can_be_padded(axes[0]):
+                continue
+            dims = {name: layout.row_axes(name) for name in layout.dims}
+            values = {
+                name: padding_value(rows, mask, name, own.index(axes[0]))
+                for name, own in dims.items()
+                if axes[0] in own
+            }
+            # Where an input holds data behind the mask, that is no padding.
+            if all(value is not None and value.is_integer() for value in values.values()):
+                self.masks[axes[0]] = mask
+                self.values |= {name: int(value or 0) for name, value in values.items()}
 
     def _can_be_padded(self, axis: str) -> bool:
         layout = self._layout

@@ -1,11 +1,13 @@
 """The folder in which `qualify.check` keeps a model and its calls."""
 
+import contextlib
 import json
 import pickle
 import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from qualify.tasks._module.arguments import CallForm
 from qualify.users_files import read_json
@@ -58,7 +60,12 @@ class Recording:
 
         if isinstance(model, torch.jit.ScriptModule):
             torch.jit.save(model, self.model_file)
-        else:
+            return
+        with contextlib.ExitStack() as patches:
+            # PyTorch refuses to pickle these, since pickle itself could not save their classes.
+            for part in filter(torch.nn.utils.parametrize.is_parametrized, model.modules()):
+                state = torch.nn.Module.__getstate__
+                patches.enter_context(mock.patch.object(type(part), "__getstate__", state))
             torch.save(model, self.model_file, pickle_module=cloudpickle)
 
     def write_form(self, form: CallForm) -> None:

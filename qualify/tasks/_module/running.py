@@ -1,5 +1,6 @@
 """Calls a plain module with named arrays, and names the tensors that it returns."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,6 +33,19 @@ class Caller:
         except Exception as error:
             raise_if_the_machines_fault(error)
             return None
+
+
+@contextlib.contextmanager
+def without_fused_layers() -> Iterator[None]:
+    """Turn off the kernels that nn.Transformer's layers use in eval mode. No exporter has them."""
+    import torch
+
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def named_outputs(model: Any, form: CallForm, tensors: Mapping[str, Any]) -> dict[str, Any]:
