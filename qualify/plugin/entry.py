@@ -56,7 +56,11 @@ def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
     ours = _given("--models-file", args) or _looks_ours(find_models_file(early_config))
-    if ours:  # Keep conftest.py files beside a checkpoint or an ONNX file from being loaded.
+    if ours:
+        # A thread that spins takes the core from the one that it waits for. OpenMP reads this
+        # when torch is imported, which a conftest.py may do.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # Keep conftest.py files beside a checkpoint or an ONNX file from being loaded.
         known = early_config.known_args_namespace
         known.file_or_dir = parser.parse_known_args(_joined(args)).file_or_dir
     try:

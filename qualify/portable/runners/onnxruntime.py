@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Any, Collection, Sequence
@@ -23,6 +24,8 @@ def session_options(threads: int = 0, optimise: bool = True) -> Any:
     options.intra_op_num_threads = threads
     # Idle threads that spin would take cores from PyTorch.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE":  # One setting serves both.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Its integer kernels saturate on some x86 processors, which says nothing of a Jetson.
     options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimise:
