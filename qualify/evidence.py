@@ -350,6 +350,15 @@ class EngineBuild:
     refusal: Refusal | None = None
     in_fp16: "EngineBuild | None" = None  # Of an INT8 file: the same with FP16 for its pairs.
     profile_warnings: list[str] = field(default_factory=list)  # A corner cannot be run.
+    # The GPU memory that it planned for the profile's largest shape, or 0 if its log does not say.
+    weight_bytes: int = 0
+    activation_bytes: int = 0
+
+    @property
+    def has_memory_figures(self) -> bool:
+        """Whether the two figures are known, and are those of the whole file."""
+        is_whole = bool(self.engine_bytes) and not self.left_out
+        return is_whole and bool(self.weight_bytes or self.activation_bytes)
 
 
 @dataclass(frozen=True)

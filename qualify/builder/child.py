@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorrt_rtx as trt
 
-from qualify.builder.log import compiled_plan, plain
+from qualify.builder.log import compiled_plan, plain, planned_memory
 from qualify.evidence import CompiledPlan, EngineBuild, Refusal
 from qualify.portable.children import end_with_parent
 from qualify.portable.files import write_json
@@ -42,15 +42,15 @@ class _Logger(trt.ILogger):
         super().__init__()
         self.errors: list[str] = []
         self.profile_warnings: list[str] = []
-        self.layers = ""
+        self.about_the_plan = ""
 
     def log(self, severity: Any, message: str) -> None:
         if int(severity) <= int(trt.ILogger.ERROR):
             self.errors.append(message)
         elif "not self-consistent" in message:
             self.profile_warnings.append(message)
-        elif "LayerType: " in message:
-            self.layers += f"{message}\n"
+        elif "LayerType: " in message or " Memory: " in message:
+            self.about_the_plan += f"{message}\n"
 
 
 _LOGGER = _Logger()  # TensorRT goes on using the first that it is given.
@@ -80,9 +80,17 @@ def _compile(path: str, job: BuildJob) -> EngineBuild:
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise Refused(plain("\n".join(_LOGGER.errors[:2])))
-    plan, _LOGGER.layers = compiled_plan(_LOGGER.layers), ""
-    built = EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu, engine.nbytes, plan)
-    return replace(built, profile_warnings=list(map(plain, _LOGGER.profile_warnings)))
+    log, _LOGGER.about_the_plan = _LOGGER.about_the_plan, ""
+    weight_bytes, activation_bytes = planned_memory(log)
+    return EngineBuild(
+        f"TensorRT-RTX {trt.__version__}",
+        job.gpu,
+        engine.nbytes,
+        compiled_plan(log),
+        profile_warnings=list(map(plain, _LOGGER.profile_warnings)),
+        weight_bytes=weight_bytes,
+        activation_bytes=activation_bytes,
+    )
 
 
 def _in_fp16(job: BuildJob, scratch: Path) -> EngineBuild | None:
@@ -154,6 +162,8 @@ def _added(first: EngineBuild, second: EngineBuild) -> EngineBuild:
         first,
         engine_bytes=0 if refusal else first.engine_bytes + second.engine_bytes,
         plan=plan,
+        weight_bytes=first.weight_bytes + second.weight_bytes,
+        activation_bytes=first.activation_bytes + second.activation_bytes,
         left_out=first.left_out + second.left_out,
         refusal=refusal,
         profile_warnings=first.profile_warnings + second.profile_warnings,

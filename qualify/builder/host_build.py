@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from qualify.cache.keys import about_file, own_code, version_of
 from qualify.candidate.candidate import Candidate
 from qualify.candidate.profiles import impossible_profile
+from qualify.config.entry import Entry
 from qualify.errors import Failure, labelled
 from qualify.evidence import Caveat, EngineBuild
 from qualify.portable.children import ChildFailure
+from qualify.portable.modules import MODULES, THOR
 from qualify.reference.reference import Reference
 from qualify.run import step
 
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
     from qualify.builder.process import BuilderProcess
 
 INSTALL = "NVIDIA's builder is not installed. Get it with the extra: pytest-qualify[tensorrt]"
+
+
+def builder_gpu(entry: Entry, precision: str) -> str:
+    """The GPU to build for: the nearest that the builder offers to the oldest in the fleet.
+
+    Without `modules`, the fleet is every module that runs the target and this precision.
+    """
+    fleet = entry.fleet
+    if not fleet and entry.profile:
+        fleet = list(filter(entry.profile.runs_on, MODULES.values()))
+        fleet = [module for module in fleet if precision in module.chip.formats] or fleet
+    return "SM120" if {module.chip for module in fleet} == {THOR} else "SM86"
 
 
 class HostBuild:
@@ -43,8 +57,7 @@ class HostBuild:
         return {
             name: {
                 "profile": part.profile,
-                # It offers no Jetson's GPU. These are the nearest to Orin's and to Thor's.
-                "gpu": "SM86" if target.before("10.13") else "SM120",
+                "gpu": builder_gpu(self._entry, file.precision),
                 "plugins": target.plugins,
                 "own_export": not self._entry.onnx,
                 "has_pairs": part.graph.has_qdq,
@@ -90,6 +103,14 @@ class HostBuild:
         plan = None if self._entry.engine == "fp16" else built.plan
         attentions = sum(part.graph.attentions for part in self._candidate.parts.values())
         return replace(built, plan=plan, attentions=attentions)
+
+    @property
+    def result_if_any(self) -> EngineBuild | None:
+        """None if there is no build, or it did not finish. `assert_builds` then says why."""
+        try:
+            return None if self.why_not else self.result
+        except Failure:
+            return None
 
     def assert_builds(self) -> None:
         built = self.result

@@ -6,6 +6,7 @@ from collections import Counter
 from qualify.evidence import CompiledPlan
 
 _KERNEL = re.compile(r"^Name: (.*?), LayerType: (\w+), Inputs: (.*)$", re.MULTILINE)
+_MEMORY = re.compile(r"^Total (Weights|Activation|\w+ Persistent) Memory: (\d+)", re.MULTILINE)
 _IDLE = ("wait", "signal", "shape_call")
 _PRODUCTS = ("gemm", "correlation", "runtime_fusion")
 _PRECISIONS = {"Float": "fp32", "Half": "fp16", "BFloat16": "bf16"}
@@ -37,3 +38,9 @@ def compiled_plan(log: str) -> CompiledPlan | None:
         if (kind := re.search(r"Datatype: (\w+)", kernel[2]))
     )
     return CompiledPlan(len(kernels), dict(products.most_common()), len(fused)) if kernels else None
+
+
+def planned_memory(log: str) -> tuple[int, int]:
+    """The bytes of weights, and of activations and other state, that the log gives."""
+    totals = {kind: int(count) for kind, count in _MEMORY.findall(log)}
+    return totals.pop("Weights", 0), sum(totals.values())

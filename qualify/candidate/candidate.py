@@ -15,7 +15,7 @@ from qualify.candidate.signature import Signature
 from qualify.candidate.supplied import gather, supplied_files
 from qualify.candidate.work_shares import record_work
 from qualify.errors import Failure, Unjudged, assert_none
-from qualify.evidence import FileUnderTest
+from qualify.evidence import EngineBuild, FileUnderTest
 from qualify.portable.files import sha256
 from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
@@ -165,11 +165,15 @@ class Candidate:
                 at = next(at for at, label in enumerate(ours) if label != theirs[at])
                 yield f"{file} calls class {at} {theirs[at]!r}, not {ours[at]!r}"
 
-    def target_problems(self, check: str) -> list[str]:
-        """What one of the target's checks says cannot load. Its other findings become caveats."""
+    def target_problems(self, check: str, built: EngineBuild | None = None) -> list[str]:
+        """What one of the target's checks says cannot load. Its other findings become caveats.
+
+        The check "memory" goes by `built`, the host's engine, where there is one.
+        """
         if check in target_fit.NEED_SIZES:
             self.assert_names()
-        return target_fit.problems(check, list(self.parts.values()), self.about, self._reference)
+        parts = list(self.parts.values())
+        return target_fit.problems(check, parts, self.about, self._reference, built)
 
     def record_gains(self) -> None:
         """Note what share of the work is in low precision, and reject a file with too little."""

@@ -31,8 +31,8 @@ class Findings:
 
         try:
             return ModelFile(self._path)
-        except NotOnnx:
-            problem = "is not an ONNX model, or is cut short. Export or copy it again."
+        except NotOnnx as fault:
+            problem = f"{fault}. Export or copy it again."
             where = self._reference.entry.where("onnx")
             raise Failure(f"{where}: {self._path} {problem}", blocking=True) from None
 
@@ -99,8 +99,8 @@ class Findings:
         key = about_file(self._digest, "kept", entry.keep_fp32, bool(entry.onnx))
         return self._memo.value(key, list[str], find)
 
-    def on_target(self, check: str, sizes: Callable[[], Footprint], *more: object) -> list[Finding]:
-        """`more` is anything that the sizes hold besides this file's own."""
+    def on_target(self, check: str, sizes: Callable[[], Footprint]) -> list[Finding]:
+        """What one of the target's checks finds in the file."""
         entry = self._reference.entry
 
         def read() -> list[Finding]:
@@ -108,9 +108,9 @@ class Findings:
 
             assert entry.profile is not None
             checks = TargetChecks(
-                self.file, entry.profile, cache(sizes), entry.memory_gb, entry.runtime
+                self.file, entry.profile, cache(sizes), entry.runtime, entry.fleet
             )
             return list(getattr(checks, check)())
 
-        key = about_file(self._digest, check, repr(entry.profile), entry.as_written, repr(more))
+        key = about_file(self._digest, check, repr(entry.profile), entry.as_written)
         return self._memo.value(key, list[Finding], read)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from qualify.candidate.memory_fit import memory_findings
 from qualify.candidate.part import Part
-from qualify.evidence import TargetCheck
+from qualify.evidence import EngineBuild, TargetCheck
 from qualify.graph.outline import Footprint
 from qualify.reference.reference import Reference
 
@@ -13,8 +14,14 @@ NEED_SIZES = ("tensor_volume", "memory")
 
 
 def problems(
-    check: str, parts: list[Part], about: Callable[[Part, str], str], reference: Reference
+    check: str,
+    parts: list[Part],
+    about: Callable[[Part, str], str],
+    reference: Reference,
+    built: EngineBuild | None,
 ) -> list[str]:
+    """The check's fatal findings. The others become caveats."""
+
     def own(part: Part) -> Footprint:
         return part.findings.footprint(part.largest_dims)
 
@@ -27,7 +34,7 @@ def problems(
     if check in NEED_SIZES:
         run.send(together())
     if check == "memory":
-        findings = parts[-1].findings.on_target(check, together, together())
+        findings = list(memory_findings(reference.entry, together(), built))
     else:
         findings = [
             replace(finding, text=about(part, finding.text))

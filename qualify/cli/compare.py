@@ -9,7 +9,7 @@ from qualify.portable.files import read_answers, read_signoff, tampering, well_f
 from qualify.portable.junit import printable
 from qualify.portable.seal import disagreements
 from qualify.report import precisions, scores, terminal
-from qualify.report.gate import read_device
+from qualify.report.device_results import last_results, mismatch
 
 _MOST_SAMPLES = 8
 _MOST_ROWS = 6  # Of one kind.
@@ -24,6 +24,7 @@ class Bundle(NamedTuple):
     signoff: Any
     answers: Any
     facts: list[Facts]  # Kind by kind.
+    devices: Facts
     warnings: list[str]
 
 
@@ -39,6 +40,8 @@ def compare(folders: list[Path]) -> None:
         if more := len(shown[_MOST_ROWS:]):
             rows.append(["...", f"and {more} more", *[""] * len(others)])
         same += [row[0].split()[0] for row in every if not shown]
+    for key in dict.fromkeys(key for bundle in bundles for key in bundle.devices):
+        rows.append([key, *(bundle.devices.get(key, "-") for bundle in bundles)])
     width = max(_LEAST_COLUMN, _COLUMNS // max(2, len(bundles)))
     cut = [[row[0], *(_cut(cell, width) for cell in row[1:])] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cut)]
@@ -74,7 +77,8 @@ def _read(folder: Path) -> Bundle:
             lacks = "its entry, commit, samples' hash or each sample's decision"
             warnings.append(f"{folder} is from an earlier qualify, and does not record {lacks}")
         facts = list(_facts(folder, signoff))
-        return Bundle(folder, signoff, read_answers(folder, signoff), facts, warnings)
+        devices = _device_facts(folder, signoff)
+        return Bundle(folder, signoff, read_answers(folder, signoff), facts, devices, warnings)
 
 
 def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
@@ -84,9 +88,8 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
     def each(kind: str, values: Any, worded: Callable[[Any], str] = str) -> Facts:
         return {f"{kind} {key}": worded(value) for key, value in (values or {}).items()}
 
-    rules, device = signoff.get("tolerances", {}), read_device(folder) or {}
+    rules = signoff.get("tolerances", {})
     limits = {f"{name} {key}": rule[key] for name, rule in rules.items() for key in _LIMITS}
-    timed = device.get("latency_ms")
     weights = [folder / name for name in signoff["files"] if name.startswith("model/")]
     size = sum(file.stat().st_size for file in weights if file.is_file())
     yield {"date": terminal.when(signoff), "verdict": signoff["verdict"]}
@@ -123,10 +126,23 @@ def _facts(folder: Path, signoff: Any) -> Iterator[Facts]:
         if built.get("engine_bytes")
         else {}
     )
-    shape = " x ".join(map(str, device.get("latency_shape", {}).values()))
-    latency = f"p50 {timed['p50']:.3g}, p95 {timed['p95']:.3g} ms at {shape}" if timed else ""
-    yield {"latency": latency} if timed else {}
-    yield {"device": f"{device['verdict']} on {device['provider']}"} if device else {}
+
+
+def _device_facts(folder: Path, signoff: Any) -> Facts:
+    """Each module's verdict, latency and power mode."""
+    facts = {f"device {module}": "not replayed" for module in signoff.get("modules", ())}
+    for result in last_results(folder):
+        report, module = result.report, f" {result.module}" if result.module else ""
+        if mismatch(signoff, report):
+            continue
+        facts[f"device{module}"] = f"{report['verdict']} on {report['provider']}"
+        if timed := report.get("latency_ms"):
+            shape = " x ".join(map(str, report["latency_shape"].values()))
+            times = f"p50 {timed['p50']:.3g}, p95 {timed['p95']:.3g} ms"
+            facts[f"latency{module}"] = f"{times} at {shape}"
+        if mode := report.get("power_mode"):
+            facts[f"power mode{module}"] = mode
+    return facts
 
 
 def _decisions(old: Bundle, new: Bundle, most: int) -> Iterator[str]:

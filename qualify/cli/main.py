@@ -5,9 +5,11 @@ import io
 import sys
 from pathlib import Path
 
+from qualify.devices.options import add_device_options
 from qualify.errors import ConfigError, Failure
 from qualify.portable.files import BundleError
 from qualify.portable.junit import printable
+from qualify.portable.replay.options import add_options, read_options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,6 +33,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     verify = commands.add_parser("verify", help="exit 0 only if a bundle is fit to deploy")
     verify.add_argument("--model", metavar="NAME", help="also demand that it is this model's")
+    replay = commands.add_parser("replay", help="run a bundle on devices, over ssh")
+    add_device_options(replay.add_argument)
+    add_options(replay)
+    replay.add_argument("bundle", type=Path, help="a reports/<model> folder")
     compare = commands.add_parser("compare", help="show what changed between bundles")
     compare.add_argument("bundles", nargs="+", type=Path, help="reports/<model> folders")
     package = commands.add_parser("package", help="write a model repository from a bundle")
@@ -43,8 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--require-device",
             action="store_true",
-            help="also demand a passing replay from a Jetson that matches the target",
+            help="also demand a passing replay on each module, with the target's JetPack",
         )
+        command.add_argument("--module", metavar="NAME", help="go by this module's replay alone")
         command.add_argument(
             "--engine",
             type=Path,
@@ -54,19 +61,36 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _replay(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
+    from qualify.cli.replay import replay
+    from qualify.devices.session import ReplaySettings
+
+    if not args.qualify_devices:
+        parser.error("replay needs --device, with an ssh destination")
+    settings = ReplaySettings(read_options(parser, args), args.device_python, args.keep_on_device)
+    try:
+        return replay(args.bundle, args.qualify_devices, settings)
+    except KeyboardInterrupt:
+        print("qualify replay: interrupted", file=sys.stderr)
+        return 2
+
+
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if args.command == "verify":
             from qualify.cli.verify import verify
 
-            return verify(args.bundle, args.require_device, args.engine, args.model)
+            return verify(args.bundle, args.require_device, args.engine, args.model, args.module)
         if args.command == "package":
             from qualify.cli.package import package
 
-            return package(args.bundle, args.out, args.require_device, args.engine)
+            return package(args.bundle, args.out, args.require_device, args.engine, args.module)
+        if args.command == "replay":
+            return _replay(parser, args)
         if args.command == "compare":
             from qualify.cli.compare import compare
 

@@ -11,21 +11,23 @@ from qualify.handoff import triton
 from qualify.portable.files import INTERFACE, read_signoff
 from qualify.portable.replay.report import Engine, engine_file, engines_of
 from qualify.portable.runners.tensorrt import without_metadata
-from qualify.report.gate import own_device
+from qualify.report.device_results import DeviceResult, own_results
+from qualify.report.gate import HOW_TO_REPLAY, engine_problems
+from qualify.report.stored import Signoff
 
 
-def package(bundle: Path, repository: Path, require_device: bool, engine: Path | None) -> int:
-    if verify(bundle, require_device, engine, None):
+def package(
+    bundle: Path, repository: Path, require_device: bool, engine: Path | None, module: str | None
+) -> int:
+    """Write the engine of one module as a Triton model, and return the exit code."""
+    if verify(bundle, require_device, engine, None, module):
         print("Nothing was written.")
         return 1
     signoff = read_signoff(bundle)
     if INTERFACE not in signoff["files"]:
         raise ConfigError(f"{bundle} has no {INTERFACE}. Run the suite and the replay again.")
-    device = own_device(bundle, signoff)
-    engines = engines_of(device) if device and device["verdict"] == "qualified" else {}
-    if not engines:
-        fix = "Run `python3 replay.pyz --runtime tensorrt` on the Jetson, and copy device/ back."
-        raise ConfigError(f"{bundle} has no engine that a replay signed. {fix}")
+    result = _signer(bundle, signoff, engine, module)
+    engines = engines_of(result.report)
     name = Path(signoff["model"]).name
     names = {part: f"{name}-{part}" if len(engines) > 1 else name for part in engines}
     for folder in filter(Path.exists, (repository / own for own in names.values())):
@@ -35,7 +37,9 @@ def package(bundle: Path, repository: Path, require_device: bool, engine: Path |
         # A live server passes over a folder whose name starts with a dot.
         with tempfile.TemporaryDirectory(prefix=".qualify-", dir=repository) as staging:
             for part, own in names.items():
-                _write_model(Path(staging, own), bundle, engine, part, engines[part])
+                _write_model(
+                    Path(staging, own), bundle, engine or result.folder, part, engines[part]
+                )
             _move_in([Path(staging, own) for own in names.values()], repository)
     except OSError as error:
         cause = f"{repository} cannot be written: {error.strerror}"
@@ -47,16 +51,39 @@ def package(bundle: Path, repository: Path, require_device: bool, engine: Path |
     if "loop" in json.loads((bundle / INTERFACE).read_bytes()):
         print(f"Triton serves single calls: your client runs the loop, as {INTERFACE} says.")
     version = next(iter(engines.values()))["tensorrt"]
-    print(f"No server was run. It needs TensorRT {version}, on the GPU that the replay had.")
+    where = result.module or "the GPU that the replay had"
+    print(f"No server was run. It needs TensorRT {version}, on {where}.")
     return 0
 
 
-def _write_model(folder: Path, bundle: Path, given: Path | None, part: str, signed: Engine) -> None:
+def _signer(
+    bundle: Path, signoff: Signoff, engine: Path | None, module: str | None
+) -> DeviceResult:
+    """The one passing replay whose engine is meant."""
+    fleet = [module] if module else signoff.get("modules")
+    found = [
+        result
+        for result in own_results(bundle, signoff)
+        if result.report["verdict"] == "qualified"
+        and engines_of(result.report)
+        and (not fleet or result.module in fleet)
+        and not (engine and engine_problems(engine, result.report))
+    ]
+    choices = fleet or [result.module or "a machine of no known module" for result in found]
+    if len(choices) > 1 and not engine:
+        fix = f"Pass --module with one of: {', '.join(choices)}."
+        raise ConfigError(f"{bundle} is for several modules, and an engine suits only one. {fix}")
+    if not found:
+        fix = f"With --runtime tensorrt, {HOW_TO_REPLAY}."
+        raise ConfigError(f"{bundle} has no engine that a replay signed. {fix}")
+    return found[0]
+
+
+def _write_model(folder: Path, bundle: Path, source: Path, part: str, signed: Engine) -> None:
     sheet = (bundle / INTERFACE).read_bytes()
     interface = json.loads(sheet)
     labels = [" ".join(label.splitlines()) for label in interface["labels"]]
     config = triton.config(folder.name, signed, interface["parts"][part], labels)
-    source = given or bundle / "device"
     engine = (source / engine_file(part) if source.is_dir() else source).read_bytes()
     if hashlib.sha256(engine).hexdigest() != signed["sha256"]:
         raise ConfigError(f"{source} changed after it was verified. Nothing was written.")

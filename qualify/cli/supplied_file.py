@@ -19,8 +19,8 @@ def read_outline(path: Path) -> Outline:
         raise ConfigError(f"{path} is not a file. Give the .onnx file.")
     try:
         return ModelFile(path).outline
-    except NotOnnx:
-        raise ConfigError(f"{path} is not an ONNX model, or is cut short.") from None
+    except NotOnnx as fault:
+        raise ConfigError(f"{path} {fault}.") from None
 
 
 def fit(found: Guess, outline: Outline) -> None:

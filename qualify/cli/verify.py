@@ -7,23 +7,27 @@ from pathlib import Path
 from qualify.errors import brief
 from qualify.portable.files import read_signoff, tampering, well_formed
 from qualify.portable.junit import printable
-from qualify.portable.replay.report import engines_of
+from qualify.portable.replay.report import engine_file, engines_of
 from qualify.portable.seal import disagreements
 from qualify.report import page, scores, terminal
-from qualify.report.gate import (
-    device_caveats,
-    device_objections,
-    device_problems,
-    own_device,
-    read_device,
-)
+from qualify.report.device_rows import machine_name
+from qualify.report.gate import DeviceGate, engine_problems
 from qualify.report.ownership import is_foreign_index
 from qualify.report.stored import Signoff
 
 
-def verify(bundle: Path, require_device: bool, engine: Path | None, model: str | None) -> int:
+def verify(
+    bundle: Path,
+    require_device: bool,
+    engine: Path | None,
+    model: str | None,
+    module: str | None = None,
+) -> int:
+    """Print why the bundle may or may not be deployed, and return the exit code."""
     with well_formed(bundle):
-        return _verify(bundle, require_device, engine, model)
+        signoff = read_signoff(bundle)
+        gate = DeviceGate(bundle, signoff, engine, module)
+        return _verify(bundle, signoff, gate, require_device or bool(engine), engine, model)
 
 
 def _facts(signoff: Signoff) -> Iterator[str]:
@@ -34,21 +38,45 @@ def _facts(signoff: Signoff) -> Iterator[str]:
     yield from scores.host_lines(signoff)
 
 
-def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str | None) -> int:
-    signoff, device = read_signoff(bundle), read_device(bundle)
+def _device_lines(gate: DeviceGate, engine: Path | None) -> Iterator[str]:
+    for result in gate.passes:
+        report = result.report
+        yield f"device: passed on {machine_name(report)} with {report['provider']}"
+        for part, replayed in engines_of(report).items():
+            file = result.folder / engine_file(part)
+            if engine and not engine_problems(engine, report):
+                which = f"{engine} is the one that was replayed"
+            else:
+                which = f"ship {file}, or name its copy with --engine"
+            yield f"engine {replayed['sha256'][:12]}, TensorRT {replayed['tensorrt']}: {which}"
+    for status in gate.statuses:
+        reasons = status.result.report.get("reasons", []) if status.result else []
+        where = status.module or "the device"
+        if not status.is_in_fleet:
+            where += ", which does not count here"
+        yield from (f"on {where}: {text}" for text in reasons[:3])
+
+
+def _verify(
+    bundle: Path,
+    signoff: Signoff,
+    gate: DeviceGate,
+    require_device: bool,
+    engine: Path | None,
+    model: str | None,
+) -> int:
     qualified = signoff["verdict"] == "qualified"
     changed = tampering(bundle, signoff["files"]) if qualified else []
     if qualified and not changed:
         changed = disagreements(bundle, signoff)
-    unvouched = device_problems(bundle, signoff, device, engine)
-    require_device = require_device or bool(engine)
+    unvouched = gate.problems
     reasons = [f"the verdict is {signoff['verdict']}", *signoff.get("reasons", [])[:3]]
     problems = [] if qualified else reasons
     if seeded := signoff.get("untrained"):
         advice = "Qualify a trained checkpoint."
         problems.append(f"{len(seeded)} weights are untrained, such as {seeded[0]}. {advice}")
     problems += changed
-    problems += unvouched if require_device else device_objections(bundle, signoff, device)
+    problems += unvouched if require_device else gate.objections
 
     name = signoff.get("model", bundle.name)
     if model not in (None, name):
@@ -56,25 +84,16 @@ def _verify(bundle: Path, require_device: bool, engine: Path | None, model: str 
     lines = [f"{name}: {'DO NOT DEPLOY' if problems else 'qualified'}", *problems, *_facts(signoff)]
     if qualified and not changed:
         lines.append(f"all {len(signoff['files'])} files match their hashes")
-    if not unvouched and device:
-        lines.append(
-            f"device: passed on {device['machine'].get('board')} with {device['provider']}"
-        )
-        for replayed in engines_of(device).values():
-            which = f"{engine} is the one that was replayed" if engine else "name it with --engine"
-            lines.append(
-                f"engine {replayed['sha256'][:12]}, TensorRT {replayed['tensorrt']}: {which}"
-            )
-    elif untold := [text for text in unvouched if text not in problems]:
+    lines += _device_lines(gate, engine)
+    if untold := [text for text in unvouched if text not in problems]:
         lines.append(f"device (not required): {'; '.join(untold)}")
-    lines += [f"on the device: {text}" for text in device.get("reasons", [])[:3]] if device else []
     if not changed:
-        lines += scores.engine_lines(bundle, signoff, own_device(bundle, signoff))
+        lines += scores.engine_lines(bundle, signoff)
     caveats = terminal.caveats(signoff, standing=False)
     # They say that nothing has run on hardware, which a passing replay has overtaken.
     caveats += terminal.caveats(signoff, standing=True) if unvouched else []
     lines += filter(None, [signoff.get("advice")])
-    lines += [f"caveat: {text}" for text in (*device_caveats(signoff, device), *caveats)]
+    lines += [f"caveat: {text}" for text in (*gate.caveats(), *caveats)]
     print(printable("\n  ".join(lines)))
     try:
         page.write_report(bundle, signoff, changed, engine)

@@ -8,6 +8,7 @@ from qualify.config.keys import GATES, TASKS, EntryKeys
 from qualify.config.targets import Target
 from qualify.config.toml_lines import toml
 from qualify.portable.judge.policy import FP32, POLICIES, Policy
+from qualify.portable.modules import MODULES, Module
 from qualify.task import Axis
 
 
@@ -84,6 +85,11 @@ class Entry(EntryKeys):
         if self.profile:
             return self.profile.provider
         return "tensorrt" if self.runtime == "tensorrt" or self.engine == "fp16" else "cpu"
+
+    @property
+    def fleet(self) -> list[Module]:
+        """The modules that `modules` names."""
+        return [MODULES[name] for name in dict.fromkeys(self.modules)]
 
     @property
     def keys_written(self) -> dict[str, object]:

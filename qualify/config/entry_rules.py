@@ -8,6 +8,7 @@ from pydantic import create_model
 
 from qualify.config.keys import (
     AXIS_LIMITS,
+    DEFAULT_TARGET,
     GATES,
     IMPORTED,
     OTHER_AXIS_LIMIT,
@@ -17,6 +18,7 @@ from qualify.config.targets import Target
 from qualify.config.validation import Keys, validate
 from qualify.errors import ConfigError, suggest
 from qualify.portable.judge.policy import POLICIES
+from qualify.portable.modules import MODULES
 from qualify.task import Axis, Task
 
 Toml = dict[str, Any]
@@ -27,6 +29,12 @@ def check_options(task: type[Task], options: Toml, file: Path, name: str) -> Non
         fields: Any = {key: (kind, None) for key, kind in task.option_types.items()}
         keys = create_model("Options", __base__=Keys, **fields)
         validate(options, keys, file, ("models", name, "options"))
+
+
+def _module_advice(name: str) -> str:
+    """A name often lacks only the memory, and then all the sizes are offered."""
+    sizes = [known for known in MODULES if known.startswith(f"{name}-")]
+    return f"Write {' or '.join(sizes)}." if sizes else suggest(name, MODULES)
 
 
 class EntryRules:
@@ -41,6 +49,7 @@ class EntryRules:
         if "onnx" not in self._table or {"checkpoint", "task"} & self._table.keys():
             self._model()
         self._target(targets)
+        self._modules(targets)
         self._metric()
         self._precision()
 
@@ -97,6 +106,26 @@ class EntryRules:
         if not target.before("11.0"):
             fix = 'Write precision = "fp16" and engine = "typed".'
             raise self._mistake("engine", f"TensorRT {target.tensorrt} has no --fp16 flag. {fix}")
+
+    def _modules(self, targets: dict[str, Target]) -> None:
+        names, target = self._table.get("modules", []), targets.get(self._table.get("target", ""))
+        for name in names:
+            if name not in MODULES:
+                raise self._mistake("modules", f"no module {name!r}. {_module_advice(name)}")
+            if target is None:
+                fix = f'Add the JetPack that they run, as in target = "{DEFAULT_TARGET}".'
+                raise self._mistake("modules", f"there is no `target`. {fix}")
+            if not target.runs_on(MODULES[name]):
+                own = ", ".join(key for key in targets if targets[key].runs_on(MODULES[name]))
+                fix = f"Give it an entry of its own, or set `target` to one of: {own}."
+                raise self._mistake("modules", f"{name} does not run {target.name}. {fix}")
+        for name, limits in self._table.get("budget", {}).items():
+            if not isinstance(limits, dict) or name in names:
+                continue
+            if name not in MODULES:
+                raise self._mistake("budget", f"no module {name!r}. {_module_advice(name)}")
+            if name in self._own.get("budget", {}):  # An inherited one may be for other entries.
+                raise self._mistake("budget", f"{name} is not in `modules`. Add it there.")
 
     def _metric(self) -> None:
         bounds = [key for key in ("min_metric", "max_metric") if key in self._table]

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainVa
 
 from qualify import tasks
 from qualify.config.validation import Keys
+from qualify.portable.modules import MODULES
 
 TASKS = {name: getattr(tasks, kind) for name, kind in tasks._CLASS_NAMES.items()}
 AXIS_LIMITS = {"batch": 1024, "sequence": 131_072, "markers": 4096, "time": 57_600_000}
@@ -115,9 +116,20 @@ class SampleKeys(Keys):
     )
 
 
-class Budget(Keys):
+class BudgetLimits(Keys):
     latency_ms: float | None = _key("Most p95 latency.", gt=0)
     memory_mb: float | None = _key("Most peak memory.", gt=0)
+
+
+class Budget(BudgetLimits):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, BudgetLimits] = Field(init=False)
+
+    def on_every_module(self) -> dict[str, float]:
+        return {key: own for key, own in self.written().items() if not isinstance(own, dict)}
+
+    def by_module(self) -> dict[str, dict[str, float]]:
+        return {key: own for key, own in self.written().items() if isinstance(own, dict)}
 
 
 _path_or_table = BeforeValidator(
@@ -170,8 +182,13 @@ class EntryKeys(Keys):
     waived_branches: list[str] = _key('Branches on values, as "file.py:12", that never turn.', [])
     waived_paths: list[str] = _key('Paths that need not run, as "batch 40, time 1001".', [])
     target: Text | None = _key("A JetPack profile.")
-    memory_gb: float | None = _key("The Jetson module's memory.", gt=0)
-    budget: Budget = _key("Limits that the replay enforces on the device.", Budget())
+    modules: list[Annotated[Text, Field(examples=list(MODULES))]] = _key(
+        'The Jetson modules that it ships to, such as ["orin-nano-8gb"].', []
+    )
+    memory_gb: float | None = _key("The memory that it may have, if not all of a module's.", gt=0)
+    budget: Budget = _key(
+        "Limits on the device. A table under a module's name sets that one's own.", Budget()
+    )
     extends: Text | None = _key("Start from this entry, and run its regression cases too.")
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qualify.config.keys import TargetKeys
 from qualify.errors import ConfigError, suggest
+from qualify.portable.modules import Module
 from qualify.portable.runners.build import release
 
 HALF_STEPS_OPSET = 19  # The first in which a Q/DQ pair takes FP16.
@@ -29,6 +30,11 @@ class Target(TargetKeys):
 
     def before(self, version: str) -> bool:
         return release(self.tensorrt) < release(version)
+
+    def runs_on(self, module: Module) -> bool:
+        """Whether the module takes this JetPack. One that lists no L4T may be for any."""
+        majors = {prefix.partition(".")[0] for prefix in self.l4t}
+        return not majors or any(str(major) in majors for major in module.chip.l4t_majors)
 
     def needs_onnxruntime(self, runtime: str | None) -> bool:
         """Whether it may be what loads the file, so that its ceilings bind."""

@@ -17,12 +17,25 @@ SMALL_TENSOR = 1024
 
 
 def load(path: Path) -> ir.Model:
-    """The model with its functions expanded. External data is read when it is used."""
+    """The model with its nodes in order and its functions expanded.
+
+    External data is read when it is used.
+    """
     model = ir.load(path, format="protobuf")
+    if not all(map(_is_sorted, model.graphs())):
+        with contextlib.suppress(ValueError):  # A cycle, which onnx.checker reports.
+            model.graph.sort()
     model.meta["had_functions"] = bool(model.functions)
     with contextlib.suppress(ir.passes.PassError):  # onnx.checker says what is wrong with them.
         InlinePass()(model)
     return model
+
+
+def _is_sorted(graph: ir.Graph) -> bool:
+    places = {node: at for at, node in enumerate(graph)}
+    return all(
+        places.get(source, -1) < at for node, at in places.items() for source in node.predecessors()
+    )
 
 
 def mentions(path: Path, text: str) -> bool:

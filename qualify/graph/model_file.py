@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,10 @@ _AFTER_SOFTMAX = ("Cast", "Identity", "Dropout", "Where", "Reshape", *QDQ)
 
 
 class NotOnnx(Exception):
-    pass
+    """The file holds no graph that can be read. The text follows the file's name in a message."""
+
+    def __init__(self, problem: str = "is not an ONNX model, or is cut short") -> None:
+        super().__init__(problem)
 
 
 class ModelFile:
@@ -46,7 +50,13 @@ class ModelFile:
                     "-", 0, 0, tensor.dtype, shape=shape, name=name
                 )
         self.model = ir.from_proto(ir.to_proto(whole))  # A copy, so that the weights are freed.
-        graph, self.types = self.model.graph, editing.element_types(self.model)
+        try:
+            graph, self.types = self.model.graph, editing.element_types(self.model)
+        except RuntimeError:  # onnx-ir cannot copy a graph that reads what no node has made.
+            problems = checker_problems(path)
+            if not problems:
+                raise
+            raise NotOnnx(f"is not valid ONNX: {problems[0].rstrip('.')}") from None
         inputs = [value for value in graph.inputs if not value.is_initializer()]
         read = editing.feeding(graph.outputs)
         has_qdq = any(node.op_type in QDQ for node in graph.all_nodes())
@@ -71,6 +81,19 @@ class ModelFile:
 
 
 def checker_problems(path: Path) -> list[str]:
+    """What onnx.checker's full check finds, apart from the order of the nodes.
+
+    onnxruntime's own FP16 converter leaves them unsorted, and it and TensorRT both sort them.
+    """
+    problems = _checked(path)
+    if not (problems and "topologically sorted" in problems[0]):
+        return problems
+    with tempfile.TemporaryDirectory() as scratch:
+        editing.save(editing.load(path), in_order := Path(scratch, path.name), external=True)
+        return _checked(in_order)
+
+
+def _checked(path: Path) -> list[str]:
     try:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

@@ -1,6 +1,6 @@
 """Whether a graph fits a JetPack target, going by tables. Nothing here runs TensorRT."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -16,12 +16,12 @@ from qualify.graph.outline import Finding, Footprint
 from qualify.graph.qdq import QDQ, refusals
 from qualify.graph.shape_inputs import shape_inputs
 from qualify.portable.arrays import describe_shape
+from qualify.portable.modules import Module
 from qualify.portable.runners.build import release
 from qualify.portable.runners.shape_ranges import shape_input_refusal
 
 MOST_TOP_K = 3840
 MOST_ELEMENTS = 2**31 - 1
-_VISIBLE_MEMORY = 0.93  # An 8 GB Orin Nano shows 7620 MB.
 _DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "RoiAlign")
 _NO_BYTES = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "MaxPool"),
@@ -35,8 +35,8 @@ class TargetChecks:
     file: ModelFile
     target: Target
     footprint: Callable[[], Footprint]
-    memory_gb: float | None
     runtime: str | None = None
+    fleet: Sequence[Module] = ()
 
     @cached_property
     def _nodes(self) -> dict[tuple[str, str], list[ir.Node]]:
@@ -188,8 +188,16 @@ class TargetChecks:
                 "convert to one of those, or choose a newer target.",
                 True,
             )
-        for name in sorted(used & {*self.target.formats} & {"fp8", "fp4"}):
-            yield Finding(f"{name.upper()} runs on Thor, and not on Orin.", False)
+        for name in sorted(used & {*self.target.formats}):
+            lacking = [module.name for module in self.fleet if name not in module.chip.formats]
+            if lacking:
+                yield Finding(
+                    f"the file is {name.upper()}, which the GPU of {' and '.join(lacking)} cannot "
+                    "run. Use FP16 there.",
+                    True,
+                )
+            elif name in ("fp8", "fp4") and not self.fleet:
+                yield Finding(f"{name.upper()} runs on Thor, and not on Orin.", False)
 
     def quantisation(self) -> Iterator[Finding]:
         yield from self._formats()
@@ -284,16 +292,3 @@ class TargetChecks:
                 )
         if unknown := self.footprint().unknown_tensors:
             yield Finding(f"the sizes of {unknown} tensors could not be worked out.", False)
-
-    def memory(self) -> Iterator[Finding]:
-        assert self.memory_gb is not None
-        sizes = self.footprint()
-        weights, live = sizes.weight_bytes / 2**30, sizes.activation_bytes / 2**30
-        visible = self.memory_gb * _VISIBLE_MEMORY
-        if weights + live > visible / 2:
-            yield Finding(
-                f"an estimated {weights:.3g} GB of weights and {live:.3g} GB of activations at "
-                f"{self._largest} must share the {visible:.3g} GB that the module's memory "
-                "shows with the system. Lower `axes`, use FP16, or choose a larger module.",
-                weights + live > visible,
-            )

@@ -9,8 +9,10 @@ from typing import Any
 
 import pytest
 
+from qualify.devices import fleet
 from qualify.errors import ConfigError, machines_fault
 from qualify.evidence import Gap, TestOutcome
+from qualify.plugin.devices import Devices
 from qualify.plugin.settings import Settings, only_looks
 from qualify.plugin.transport import Collected, Message, open_channel
 from qualify.portable.junit import printable
@@ -43,6 +45,7 @@ class Controller:
         self._closed, self._reserved = False, contextlib.ExitStack()
         self._runs_tests = not only_looks(config.option)
         self._crashes: list[str] = []
+        self._devices = Devices(settings, self._show)
         # Given up when memory runs out, to write the reports.
         self._reserve = [bytes(_RESERVE_BYTES)]
 
@@ -94,7 +97,8 @@ class Controller:
         if not plugins.has_plugin("terminalreporter") or self._config.option.verbose < -1:
             return
         capture = None if plugins.has_plugin("dsession") else plugins.get_plugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        uncaptured = capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+        with self._lock, uncaptured:
             writer = self._config.get_terminal_writer()
             if writer.width_of_current_line:
                 writer.line()
@@ -164,6 +168,17 @@ class Controller:
             ledger.add(TestOutcome(test, started=False))
         self._signoffs[model] = publish(ledger)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """The devices take their turn once the host has run every test."""
+        result = yield
+        for model, ledger in self._ledgers.items() if self._settings.devices else ():
+            if model not in self._signoffs:
+                self._sign_off(model, self._crashes)
+            if self._signoffs[model]["verdict"] == "qualified":
+                self._devices.replay(session, ledger, self._signoffs[model])
+        return result
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         notes = getattr(report, "qualify", {})
@@ -192,7 +207,9 @@ class Controller:
             settings.cache.release()
             settings.cache.evict()
         verdicts = [self._signoffs.get(model, {}).get("verdict") for model in settings.entries]
-        if not settings.narrowed_by and set(verdicts) != {"qualified"} and exitstatus == 0:
+        replayed = all(map(self._devices.have_passed, settings.entries))
+        has_passed = set(verdicts) == {"qualified"} and replayed
+        if not (settings.narrowed_by or has_passed) and exitstatus == 0:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -213,6 +230,13 @@ class Controller:
             for verdict, line in terminal.precision_table(family, settings.reports):
                 terminalreporter.write_line(line, **{colours[verdict]: True})
             terminalreporter.write_line(precisions.NOTE)
+        lines = list(self._devices.notes(signoffs))
+        if lines or self._devices.runs:
+            terminalreporter.write_line("")
+        for line in lines:
+            terminalreporter.write_line(line)
+        for verdict, line in fleet.table(self._devices.runs) if self._devices.runs else ():
+            terminalreporter.write_line(line, **{colours[verdict]: True})
 
     def _whereabouts(self) -> Iterator[str]:
         """Of what the run found in its folder."""

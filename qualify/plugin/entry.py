@@ -21,6 +21,8 @@ VALUE_OPTIONS = (
     "--target",
     "--baseline",
     "--case",
+    "--device",
+    "--device-python",
 )
 _PLUGIN = "qualify.plugin.main"
 

@@ -5,6 +5,7 @@ from collections.abc import Generator
 
 import pytest
 
+from qualify.devices.options import add_device_options
 from qualify.errors import ConfigError
 from qualify.plugin.project_root import RUNNING_MODELS
 
@@ -36,6 +37,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--fresh", action="store_true", help="ignore cached exports and references")
     add("--sweep-seed", type=int, metavar="N", help="vary the sweep; default: 0")
     add("--case", metavar="PATH", help="run only this saved case")
+    # A project may have a --device of its own, for PyTorch. conftest.py has been read by now.
+    if parser.parse_known_and_unknown_args(["--device=probe"])[1]:
+        add_device_options(add)
 
 
 def pytest_configure(config: pytest.Config) -> None:

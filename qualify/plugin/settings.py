@@ -14,6 +14,8 @@ from qualify.cache.cache import Cache
 from qualify.cases.case import Case
 from qualify.config.entry import Entry
 from qualify.config.models_file import ModelsFile
+from qualify.devices.connection import read_destinations
+from qualify.devices.session import ReplaySettings
 from qualify.errors import ConfigError
 from qualify.plugin.project_root import find_models_file
 from qualify.portable.children import watchdog_seconds
@@ -63,6 +65,8 @@ class Settings:
     saved_case: Case | None
     repeated_args: tuple[str, ...]
     cwd: Path
+    devices: list[str]  # ssh destinations.
+    replay: ReplaySettings
 
     def shown(self, path: Path) -> str:
         return str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path)
@@ -112,6 +116,11 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     if seed is None:
         seed = int(text) if (text := str(getattr(option, "hypothesis_seed", ""))).isdecimal() else 0
     repeated = ("models_file", "reports", "checkpoint", "onnx", "target")
+    narrowed_by = _narrowing(typed) or ("" if whole_project else "a path")
+    devices = read_destinations(getattr(option, "qualify_devices", []))
+    if devices and narrowed_by:
+        fix = "Run the whole suite, or use `qualify replay` on a bundle."
+        raise ConfigError(f"--device needs a qualified bundle, which {narrowed_by} prevents. {fix}")
     return Settings(
         entries=entries,
         known_names=frozenset(known),
@@ -120,7 +129,7 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
         depth=option.depth,
         seed=seed,
         root=root,
-        narrowed_by=_narrowing(typed) or ("" if whole_project else "a path"),
+        narrowed_by=narrowed_by,
         adds_suite=whole_project,
         saved_case=Case.load(absolute(option.case)) if option.case else None,
         repeated_args=tuple(
@@ -129,6 +138,10 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
             if (value := getattr(option, key))
         ),
         cwd=cwd,
+        devices=devices,
+        replay=ReplaySettings(python=option.device_python, keep=option.keep_on_device)
+        if devices
+        else ReplaySettings(),
     )
 
 

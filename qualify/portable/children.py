@@ -18,7 +18,7 @@ import threading
 import traceback
 from enum import Enum
 from pathlib import Path
-from typing import Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
+from typing import IO, Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 from .resources import memory_limit, usage_of
 
@@ -54,7 +54,7 @@ class ChildFailure(Exception):
 
 
 class Child:
-    """Call `run` or `fork` once, and then `wait`. Closing it stops it, and deletes `folder`."""
+    """Start it once, and then call `wait`. Closing it stops it, and deletes `folder`."""
 
     def __init__(self, name: str, bounds: Bounds) -> None:
         self._name = name
@@ -67,6 +67,7 @@ class Child:
         self._process: Any = None
         self._stopped: tuple[Ending, str] | None = None
         self._closing = threading.Event()
+        self._has_progressed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="qualify watchdog", daemon=True)
 
     def run(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
@@ -77,6 +78,25 @@ class Child:
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables
             )
         self._watchdog.start()
+
+    def connect(
+        self, command: Sequence[str], environment: Mapping[str, str]
+    ) -> tuple[IO[bytes], IO[bytes]]:
+        """Start a program that ends when its input does. Returns its input and its output.
+
+        It has no terminal, so neither it nor its own children can prompt there.
+        """
+        variables, pipe = {**os.environ, **environment}, subprocess.PIPE
+        with open(self._log, "ab") as log:
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=log, env=variables, start_new_session=True
+            )
+        self._watchdog.start()
+        return self._process.stdin, self._process.stdout
+
+    def note_progress(self) -> None:
+        """Say that the child has not hung, although it may use no processor time."""
+        self._has_progressed.set()
 
     def fork(self, work: Callable[[], object], keep_streams: bool = False) -> None:
         """Do `work` in a copy of this process. What it prints goes to `output` by default."""
@@ -112,7 +132,8 @@ class Child:
         if self._process:
             # A child of low priority may get no core to die on, so it is not waited for long.
             self._watchdog.join(1)
-            self._process.stdin.close()
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.close()
         with contextlib.suppress(OSError):
             self._scratch.cleanup()
 
@@ -133,6 +154,9 @@ class Child:
             seconds = polls * _POLL_SECONDS
             if seconds > self._most_seconds:
                 self._stopped = Ending.OVERRAN, f"took over {self._most_seconds:g} s"
+            if self._has_progressed.is_set():
+                self._has_progressed.clear()
+                busy_at = seconds
             usage = usage_of(self._process.pid) if polls % _POLLS_BETWEEN_LOOKS == 1 else None
             if usage is None:
                 continue

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from .children import output_of
+from .modules import family_of, module_of
 
 # The first L4T of each JetPack.
 _JETPACKS = {
@@ -21,23 +22,14 @@ _JETPACKS = {
     (38, 3): "7.1",
     (39, 2): "7.2",
 }
-_MODULES = (
-    "Orin Nano",
-    "Orin NX",
-    "AGX Orin",
-    "AGX Thor",
-    "Xavier NX",
-    "AGX Xavier",
-    "TX2",
-    "Nano",
-)
 
 
 class Machine(TypedDict):
     jetson: bool
     l4t: str | None
     jetpack: str | None
-    module: str | None
+    module: str | None  # Its family, such as "Orin Nano".
+    module_name: str | None  # Such as "orin-nano-8gb".
     board: str | None
     architecture: str
 
@@ -64,17 +56,23 @@ def is_later_patch(l4t: str, known: str) -> bool:
 
 def identify(root: Path = Path("/")) -> Machine:
     l4t = _l4t(root)
-    board = _read(root / "proc/device-tree/model") or _read(
-        root / "sys/firmware/devicetree/base/model"
-    )
+    board, compatible = _device_tree(root, "model"), _device_tree(root, "compatible")
+    memory = re.search(r"MemTotal:\s*(\d+) kB", _read(root / "proc/meminfo"))
+    module = module_of(board, compatible, int(memory[1]) / 2**20 if memory else 0)
     return {
         "jetson": bool(l4t),
         "l4t": l4t or None,
         "jetpack": jetpack_of(l4t),
-        "module": next((name for name in _MODULES if name in board), None),
+        "module": module.family if module else family_of(board, compatible),
+        "module_name": module.name if module else None,
         "board": board or None,
         "architecture": platform.machine(),
     }
+
+
+def _device_tree(root: Path, key: str) -> str:
+    in_sys = root / "sys/firmware/devicetree/base" / key
+    return _read(root / "proc/device-tree" / key) or _read(in_sys)
 
 
 def _l4t(root: Path) -> str:

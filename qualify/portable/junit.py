@@ -26,19 +26,31 @@ def printable(text: str) -> str:
     return _ILLEGAL.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
 
 
-def render(
-    model: str,
-    results: list[Check],
-    verdict: str,
-    reasons: list[str],
-    caveats: list[str],
-    seal: str = "",
-) -> bytes:
-    outcome = "passed" if verdict == "qualified" else "failure"
-    summary = "\n".join([f"{model}: {verdict}", *reasons])
-    results = [*results, Check(model, "signoff", outcome, summary)]
+@dataclass
+class Suite:
+    """The checks of one machine, with their verdict."""
+
+    name: str
+    results: list[Check]
+    verdict: str
+    reasons: list[str]
+    caveats: list[str]
+    seal: str = ""
+
+
+def render(*suites: Suite) -> bytes:
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name=model, tests=str(len(results)))
+    for suite in suites:
+        _add_suite(root, suite)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+
+
+def _add_suite(root: ElementTree.Element, source: Suite) -> None:
+    name, verdict = printable(source.name), source.verdict
+    outcome = "passed" if verdict == "qualified" else "failure"
+    summary = "\n".join([f"{name}: {verdict}", *source.reasons])
+    results = [*source.results, Check(name, "signoff", outcome, summary)]
+    suite = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(results)))
     for attribute, counted in (
         ("failures", "failure"),
         ("errors", "error"),
@@ -48,8 +60,8 @@ def render(
     suite.set("time", f"{sum(result.seconds for result in results):.3f}")
     properties = ElementTree.SubElement(suite, "properties")
     ElementTree.SubElement(properties, "property", name="verdict", value=verdict)
-    if seal:
-        ElementTree.SubElement(properties, "property", name="seal", value=seal)
+    if source.seal:
+        ElementTree.SubElement(properties, "property", name="seal", value=source.seal)
     for result in results:
         case = ElementTree.SubElement(suite, "testcase", time=f"{result.seconds:.3f}")
         case.set("classname", printable(result.classname))
@@ -59,6 +71,5 @@ def render(
             text = printable(result.message)
             kind = {"type": result.type} if result.type else {}
             ElementTree.SubElement(case, result.outcome, kind, message=text).text = text
-    notes = [summary, *(f"caveat: {caveat}" for caveat in caveats)]
+    notes = [summary, *(f"caveat: {caveat}" for caveat in source.caveats)]
     ElementTree.SubElement(case, "system-out").text = printable("\n".join(notes))
-    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)

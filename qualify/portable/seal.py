@@ -23,7 +23,7 @@ def disagreements(folder: Path, signoff: Any) -> list[str]:
     if not (listed and path.is_file() and sha256(path) == listed):
         return ["junit.xml is not the one that the sign-off lists"]
     try:
-        (suite,) = ElementTree.parse(path).getroot()
+        suite, *_of_devices = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, ValueError):
         return ["junit.xml is not a report of qualify's"]
     if (verdict := _verdict(suite)) != signoff["verdict"]:

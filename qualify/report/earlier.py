@@ -5,13 +5,18 @@ import shutil
 from pathlib import Path
 
 from qualify.portable.replay.history import next_folder, numbered_folders, terms_of
-from qualify.report.gate import read_device
+from qualify.report.device_results import last_results
 from qualify.report.ownership import STAGING, is_replaceable, signoff_in
 from qualify.report.stored import Signoff
 
 
 def shelf_of(folder: Path) -> Path:
     return folder.parent / "_earlier" / folder.name
+
+
+def earlier_bundles(folder: Path) -> list[Path]:
+    """The model's earlier bundles, the oldest first."""
+    return numbered_folders(shelf_of(folder))[::-1]
 
 
 def set_aside(folder: Path, model_stays: bool) -> Path | None:
@@ -47,7 +52,7 @@ def bring_back_device(folder: Path, signoff: Signoff) -> bool:
         return False
     terms = terms_of(signoff)
     for bundle in numbered_folders(shelf_of(folder)):
-        if (device := read_device(bundle)) and device.get("host_terms") == terms:
+        if any(result.report.get("host_terms") == terms for result in last_results(bundle)):
             shutil.move(bundle / "device", folder / "device")
             return True
     return False

@@ -1,12 +1,13 @@
-"""Whether a device result vouches for a bundle, and for an engine."""
+"""What a bundle's device results hold against it, and on which modules they vouch for it."""
 
-import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from qualify.portable.files import BundleError, hash_of, read_signoff, sha256
+from qualify.errors import ConfigError, suggest
+from qualify.portable.files import BundleError, sha256
 from qualify.portable.jetson import is_later_patch, is_release
-from qualify.portable.replay.history import numbered_folders, terms_of
+from qualify.portable.modules import MODULES
 from qualify.portable.replay.report import (
     ENGINES,
     DeviceReport,
@@ -15,164 +16,237 @@ from qualify.portable.replay.report import (
     engine_file,
     engines_of,
 )
+from qualify.report.device_results import (
+    DeviceResult,
+    device_folders,
+    inconsistency,
+    last_results,
+    mismatch,
+    read_report,
+)
+from qualify.report.rejections import describe, standing_rejections
 from qualify.report.stored import Signoff
 
-
-def read_device(folder: Path) -> DeviceReport | None:
-    return _readable(folder / "device")
+HOW_TO_REPLAY = "run `qualify replay` with --device, or replay.pyz there and copy device/ back"
 
 
-def own_device(folder: Path, host: Signoff) -> DeviceReport | None:
-    """The device result, if it is for these very files, cases and limits."""
-    device = read_device(folder)
-    return device if device and not _other_bundle(host, device) else None
+@dataclass
+class ModuleStatus:
+    """One module's last result, or the lack of one."""
+
+    module: str | None  # None for a machine whose module is not known.
+    result: DeviceResult | None = None
+    objections: list[str] = field(default_factory=list)  # They bar the bundle in any case.
+    gaps: list[str] = field(default_factory=list)  # They only keep it from vouching.
+    is_in_fleet: bool = True
+
+    @property
+    def problems(self) -> list[str]:
+        return list(dict.fromkeys([*self.gaps, *self.objections]))
+
+    @property
+    def verdict(self) -> str:
+        if self.result and self.result.report["verdict"] == "rejected":
+            return "rejected"
+        return "incomplete" if self.problems else "qualified"
+
+    def about(self, text: str) -> str:
+        return f"{self.module}: {text}" if self.module else text
 
 
-def _readable(place: Path) -> DeviceReport | None:
-    with contextlib.suppress(BundleError):
-        return _result(place)
-    return None
+class DeviceGate:
+    """The device results of a bundle, held to its sign-off.
+
+    `engine` is a file, or a folder of them, that must be what a replay signed. With `module`,
+    only that module counts. Otherwise those of the entry do, or all if it names none.
+    """
+
+    def __init__(
+        self, bundle: Path, host: Signoff, engine: Path | None = None, module: str | None = None
+    ) -> None:
+        self._bundle, self._host, self._engine = bundle, host, engine
+        self._fleet = _fleet(host, module)
+        self._results = last_results(bundle)
+        counted = [result for result in self._results if self._counts(result.module)]
+        signers = [own for own in counted if engine and not engine_problems(engine, own.report)]
+        self._held_to_engine = (signers or counted) if engine else []
+        self.statuses = list(map(self._status, self._results))
+        for name in self._fleet:
+            if all(status.module != name for status in self.statuses):
+                gap = f"there is no device result: {HOW_TO_REPLAY}"
+                self.statuses.append(ModuleStatus(name, gaps=[gap]))
+        self.objections = list(dict.fromkeys(self._objections()))
+
+    @property
+    def passes(self) -> list[DeviceResult]:
+        """The results that vouch for the bundle."""
+        vouching = (own for own in self.statuses if own.is_in_fleet and not own.problems)
+        return [status.result for status in vouching if status.result]
+
+    @property
+    def problems(self) -> list[str]:
+        """Why `--require-device` is not met. The objections are among them."""
+        passed = {result.module for result in self.passes}
+        counted = [status for status in self.statuses if status.is_in_fleet]
+        if self._fleet:
+            lacking = [own for own in counted if own.module in set(self._fleet) - passed]
+        else:
+            lacking = [] if passed else counted
+        if not any(result in self.passes for result in self._held_to_engine):
+            lacking += [status for status in counted if status.result in self._held_to_engine]
+        texts = [status.about(text) for status in lacking for text in status.gaps]
+        if not counted:
+            texts.append(f"there is no device result: {HOW_TO_REPLAY}")
+        return list(dict.fromkeys([*texts, *self.objections]))
+
+    def caveats(self) -> Iterator[str]:
+        for status in self.statuses:
+            if status.result and status.is_in_fleet:
+                yield from map(status.about, _caveats(self._host, status.result.report))
+
+    def _counts(self, module: str | None) -> bool:
+        """A machine that could not tell its module may be any of them."""
+        return not (self._fleet and module) or module in self._fleet
+
+    def _status(self, result: DeviceResult) -> ModuleStatus:
+        gaps = list(filter(None, [mismatch(self._host, result.report)]))
+        if result.report["verdict"] == "incomplete":
+            gaps.append("the device's verdict is incomplete")
+        if self._engine and result in self._held_to_engine:
+            gaps += engine_problems(self._engine, result.report)
+        gaps += target_problems(self._host, result.report)
+        objections = list(self._against(result))
+        return ModuleStatus(result.module, result, objections, gaps, self._counts(result.module))
+
+    def _objections(self) -> Iterator[str]:
+        for status in self.statuses:
+            if status.is_in_fleet:
+                yield from map(status.about, status.objections)
+        for folder in device_folders(self._bundle):
+            if all(result.folder != folder for result in self._results):
+                yield from self._against_other_folder(folder)
+        told = {own.module for own in self._results if self._is_own_rejection(own)}
+        inherited = self._host.get("rejections", ())
+        latest = {
+            rejection["module_name"]: rejection
+            for rejection in standing_rejections(self._bundle, self._host, inherited)
+        }
+        for module, rejection in latest.items():
+            if self._counts(module) and module not in told:
+                yield describe(rejection)
+
+    def _is_own_rejection(self, result: DeviceResult) -> bool:
+        return result.report["verdict"] == "rejected" and not mismatch(self._host, result.report)
+
+    def _against_other_folder(self, folder: Path) -> Iterator[str]:
+        """For a folder with the copy of a module's result, with a damaged one, or with none."""
+        if folder.name in MODULES and not self._counts(folder.name):
+            return
+        if not (folder / "signoff.json").exists():
+            yield from self._unsigned(folder)
+            return
+        try:
+            copy = DeviceResult(folder, read_report(folder))
+        except BundleError as error:
+            yield f"the device result is damaged: {error}"
+            return
+        if self._counts(copy.module):
+            yield from map(ModuleStatus(copy.module).about, self._against(copy))
+
+    def _against(self, result: DeviceResult) -> Iterator[str]:
+        """What one folder's result and engines hold against the bundle."""
+        folder, report = result
+        if folder.name in MODULES and folder.name != result.module:
+            yield f"{folder} holds the result of another machine. Move it away."
+        if mismatch(self._host, report) or report["verdict"] == "incomplete":
+            yield from self._unsigned(folder)
+        elif report["verdict"] != "qualified":
+            yield f"the device's verdict is {report['verdict']}"
+        elif problem := inconsistency(self._host, result):
+            yield problem
+        else:
+            signed = {folder / engine_file(part): own for part, own in engines_of(report).items()}
+            yield from self._unsigned(folder, but=tuple(signed))
+            is_named = any(report == own.report for own in self._held_to_engine)
+            for file, replayed in signed.items():
+                if file.is_file():
+                    yield from _other_engine(file, replayed)
+                elif not is_named:
+                    yield f"{file} is missing: copy it back, or name it with --engine"
+
+    @staticmethod
+    def _unsigned(folder: Path, but: tuple[Path, ...] = ()) -> Iterator[str]:
+        saved = set(folder.glob(ENGINES)) - {*candidates_in(folder).values(), *but}
+        for file in sorted(saved):
+            yield f"no passing replay of this bundle signed {file}"
 
 
-def _result(place: Path) -> DeviceReport:
-    device = read_signoff(place)
-    for key, kind in (("machine", dict), ("provider", str), ("tests", list)):
-        if not isinstance(device.get(key), kind):
-            path = place / "signoff.json"
-            raise BundleError(f"{path} has no valid {key!r}. Copy the folder again.")
-    return device
+def _fleet(host: Signoff, module: str | None) -> list[str]:
+    named = host.get("modules", [])
+    if module and module not in (named or MODULES):
+        advice = suggest(module, named or MODULES)
+        raise ConfigError(f"--module: this bundle is not for {module!r}. {advice}")
+    return [module] if module else named
 
 
-def _why_absent(folder: Path) -> str:
-    try:
-        if (folder / "device/signoff.json").exists():
-            _result(folder / "device")
-    except BundleError as error:
-        return f"the device result is damaged: {error}"
-    return (
-        "there is no device result: run `python3 replay.pyz` on the Jetson, and copy device/ back"
-    )
-
-
-def _unproven(host: Signoff, device: DeviceReport) -> bool:
-    """Whether its own tests fall short of its verdict."""
-    passed = {test.get("name") for test in device["tests"] if test.get("outcome") == "passed"}
-    cases = {f"case[{Path(name).stem}]" for name in host["files"] if name.startswith("cases/")}
-    return len(passed) < len(device["tests"]) or not cases <= passed
-
-
-def _other_bundle(host: Signoff, device: DeviceReport) -> list[str]:
-    if device.get("host_terms") == terms_of(host):
-        return []
-    if device["files"] != host["files"]:
-        return ["the device result is for other files, cases or limits: replay this bundle"]
-    same = device.get("host_signoff", hash_of(host)) == hash_of(host)
-    return [] if same else ["the device result is for another signoff.json: replay this bundle"]
-
-
-def _standing_rejection(folder: Path, host: Signoff) -> list[str]:
-    """A replay that is cut short, or that runs elsewhere, does not answer a Jetson's rejection."""
-    provider = (host.get("target") or {}).get("provider")
-    earlier = numbered_folders(folder / "device/earlier")
-    for place in (folder / "device", *earlier):
-        found = _readable(place)
-        if not found or found["verdict"] == "incomplete" or _other_bundle(host, found):
-            continue
-        if found["machine"].get("jetson") and provider in (None, found["provider"]):
-            stands = found["verdict"] == "rejected" and place in earlier
-            return [f"the last replay that finished on a Jetson rejected it: {place}"] * stands
-    return []
-
-
-def device_objections(
-    folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None = None
-) -> list[str]:
-    """What device/ holds against the bundle. It counts even where no replay is required."""
-    return _last_result(folder, host, device, engine) or _standing_rejection(folder, host)
-
-
-def _last_result(
-    folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None
-) -> list[str]:
-    place = folder / "device"
-    saved = sorted(set(place.glob(ENGINES)) - set(candidates_in(place).values()))
-    unsigned = [f"no passing replay of this bundle signed {file}" for file in saved]
-    if device is None:
-        return [_why_absent(folder)] if (folder / "device/signoff.json").exists() else unsigned
-    if _other_bundle(host, device) or device["verdict"] == "incomplete":
-        return unsigned
-    if device["verdict"] != "qualified":
-        return [f"the device's verdict is {device['verdict']}"]
-    if _unproven(host, device):
-        return ["the device's verdict is qualified, but its tests did not all pass"]
-    signed = {place / engine_file(part): own for part, own in engines_of(device).items()}
-    problems = [text for file, text in zip(saved, unsigned) if file not in signed]
-    for file, replayed in signed.items():
-        if file.is_file():
-            problems += _other_engine(file, replayed)
-        elif not engine:
-            problems.append(f"{file} is missing: copy it back, or name it with --engine")
-    return problems
-
-
-def device_problems(
-    folder: Path, host: Signoff, device: DeviceReport | None, engine: Path | None = None
-) -> list[str]:
-    """Why the device result does not vouch for the bundle."""
-    objections = device_objections(folder, host, device, engine)
-    if device is None:
-        return list(dict.fromkeys([_why_absent(folder), *objections]))
-    problems, machine, target = _other_bundle(host, device), device["machine"], host.get("target")
-    if device["verdict"] == "incomplete":
-        problems.append("the device's verdict is incomplete")
-    problems += objections
-    if engine:
-        problems += [found for found in engine_problems(engine, device) if found not in problems]
+def target_problems(host: Signoff, report: DeviceReport) -> Iterator[str]:
+    """How the replay's machine and provider differ from those that the entry names."""
+    machine, target = report["machine"], host.get("target")
     if not machine.get("jetson"):
-        problems.append("the replay did not run on a Jetson")
+        yield "the replay did not run on a Jetson"
     if not target:
-        return [*problems, "the entry has no `target` to hold the device to"]
-    l4t = str(machine.get("l4t"))
-    listed = any(is_release(l4t, prefix) for prefix in target["l4t"])
-    if machine.get("jetson") and not (listed or _is_updated(host, device)):
-        wanted = " or ".join(target["l4t"]) or "not given: set its `l4t`"
-        problems.append(f"the Jetson has L4T {l4t}, and {target['name']} is {wanted}")
-    if device.get("provider") != target["provider"]:
-        problems.append(f"the replay used {device.get('provider')}, not {target['provider']}")
-    return problems
+        yield "the entry has no `target` to hold the device to"
+        return
+    yield from filter(None, [other_jetpack(host, report)])
+    if report.get("provider") != target["provider"]:
+        yield f"the replay used {report.get('provider')}, not {target['provider']}"
 
 
-def _is_updated(host: Signoff, device: DeviceReport) -> bool:
+def other_jetpack(host: Signoff, report: DeviceReport) -> str:
+    """Says so if the machine is a Jetson with another JetPack than the target. Else it is empty."""
+    target, l4t = host.get("target"), str(report["machine"].get("l4t"))
+    if not (target and report["machine"].get("jetson")) or _is_updated(host, report):
+        return ""
+    if any(is_release(l4t, prefix) for prefix in target["l4t"]):
+        return ""
+    wanted = " or ".join(target["l4t"]) or "not given: set its `l4t`"
+    return f"the Jetson has L4T {l4t}, and {target['name']} is {wanted}"
+
+
+def _is_updated(host: Signoff, report: DeviceReport) -> bool:
     """Whether the Jetson runs a patch release of the target that is later than those listed."""
-    target, l4t = host.get("target") or {}, str(device["machine"].get("l4t"))
+    target, l4t = host.get("target") or {}, str(report["machine"].get("l4t"))
     listed = target.get("l4t", ()) if target.get("later_patches", True) else ()
     later = any(is_later_patch(l4t, prefix) for prefix in listed)
     return later and not any(is_release(l4t, prefix) for prefix in listed)
 
 
-def device_caveats(host: Signoff, device: DeviceReport | None) -> Iterator[str]:
-    if device and _is_updated(host, device):
+def _caveats(host: Signoff, report: DeviceReport) -> Iterator[str]:
+    if _is_updated(host, report):
         yield (
-            f"The Jetson has L4T {device['machine']['l4t']}, a later patch release than "
+            f"The Jetson has L4T {report['machine']['l4t']}, a later patch release than "
             f"{host['target']['name']} lists. The host's target checks assumed the earlier one. "
             "[later-patch]"
         )
-    yield from device["caveats"] if device and device["machine"].get("jetson") else ()
+    if report["machine"].get("jetson"):
+        yield from report["caveats"]
 
 
-def engine_problems(given: Path, device: DeviceReport) -> list[str]:
-    """`given` is an engine, or a folder with one for each part."""
-    if not (engines := engines_of(device)):
+def engine_problems(given: Path, report: DeviceReport) -> list[str]:
+    """How an engine, or a folder with one for each part, differs from what a replay judged."""
+    engines = engines_of(report)
+    if not engines:
         fix = "run it again with --runtime tensorrt or --engine"
         old = "this bundle's replay.pyz cannot, so run the suite again on the host"
-        return [f"the replay judged no engine: {fix if 'runtime' in device else old}"]
+        return [f"the replay judged no engine: {fix if 'runtime' in report else old}"]
     if len(engines) > 1 and not given.is_dir():
         return [f"--engine must be a folder with {', '.join(map(engine_file, engines))}"]
     files = {part: given / engine_file(part) if given.is_dir() else given for part in engines}
     return [text for part in engines for text in _other_engine(files[part], engines[part])]
 
 
-def _other_engine(file: Path, replayed: Engine) -> list[str]:
+def _other_engine(file: Path, replayed: Engine) -> Iterator[str]:
     given = sha256(file)
-    hashes = f"its SHA-256 starts {given[:12]}, not {replayed['sha256'][:12]}"
-    return [f"{file} is not the engine that was replayed: {hashes}"] * (given != replayed["sha256"])
+    if given != replayed["sha256"]:
+        hashes = f"its SHA-256 starts {given[:12]}, not {replayed['sha256'][:12]}"
+        yield f"{file} is not the engine that was replayed: {hashes}"

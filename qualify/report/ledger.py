@@ -12,6 +12,7 @@ from qualify.cache.usage import OWN_THREAD
 from qualify.config.entry import Entry
 from qualify.evidence import BundleFile, Evidence, FileUnderTest, Gap, Record
 from qualify.portable.files import sha256, stays_inside, write_atomic
+from qualify.portable.junit import Suite
 from qualify.portable.replay.plan import SavedCase
 from qualify.run import FailureFile
 
@@ -36,6 +37,7 @@ class Ledger:
         self.cleared = False  # Whether the last bundle is out of the way.
         self.aside: Path | None = None  # Where it went.
         self.device_kept = False
+        self.device_suites: list[Suite] = []  # The checks of each device of this run.
         self.copies: dict[str, Future[str]] = {}  # The hash of each staged file of the model.
         self._records: list[Record] = []
         self._thread = ThreadPoolExecutor(1, OWN_THREAD)

@@ -12,8 +12,9 @@ from qualify.portable.arrays import describe_shape
 from qualify.portable.files import INTERFACE, BundleError, onnx_files, read_signoff, write_atomic
 from qualify.portable.junit import printable
 from qualify.portable.replay.report import engines_of
-from qualify.report import charts, precisions, scores, terminal
-from qualify.report.gate import device_caveats, device_problems, own_device, read_device
+from qualify.report import charts, device_rows, precisions, scores, terminal
+from qualify.report.device_results import own_results
+from qualify.report.gate import DeviceGate
 from qualify.report.stages import stages
 from qualify.report.stored import Signoff
 
@@ -35,6 +36,7 @@ def _environment() -> Any:
     environment.filters.update(code=_with_code, toml=toml)
     environment.globals.update(
         charts=charts,
+        device_rows=device_rows,
         scores=scores,
         caveats=terminal.caveats,
         onnx_files=onnx_files,
@@ -64,23 +66,18 @@ def _write(path: Path, **values: Any) -> None:
 def write_report(
     folder: Path, signoff: Signoff, tampering: list[str] | None = None, engine: Path | None = None
 ) -> None:
-    device = read_device(folder)
+    gate = DeviceGate(folder, signoff, engine)
     intact = signoff["verdict"] == "qualified" and not tampering
-    problems = device_problems(folder, signoff, device, engine)
     _write(
         folder / "report.html",
         s=signoff,
-        device=device,
-        device_problems=problems,
-        device_caveats=list(device_caveats(signoff, device)),
+        gate=gate,
         tampering=tampering,
-        stages=stages(signoff, device, problems),
+        stages=stages(signoff, gate),
         interface=json.loads((folder / INTERFACE).read_bytes())
         if intact and INTERFACE in signoff["files"]
         else None,
-        engine_scores=list(scores.engine_lines(folder, signoff, own_device(folder, signoff)))
-        if intact
-        else [],
+        engine_scores=list(scores.engine_lines(folder, signoff)) if intact else [],
     )
 
 
@@ -90,6 +87,6 @@ def write_index(reports: Path) -> None:
         with contextlib.suppress(BundleError, KeyError):
             signoff = read_signoff(path.parent)
             row = {"cells": terminal.cells(signoff), "page": (path.parent / "report.html").exists()}
-            row["choice"] = precisions.cells(signoff, own_device(path.parent, signoff))
+            row["choice"] = precisions.cells(signoff, own_results(path.parent, signoff))
             signoffs.append(signoff | row | {"folder": path.parent.name})
     _write(reports / "index.html", signoffs=signoffs)

@@ -1,9 +1,9 @@
 """What tells a model's precisions apart: one table, and whether INT8 is worth having."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from qualify.report import scores
+from qualify.report.device_results import DeviceResult
 from qualify.report.stored import Signoff
 
 HEADINGS = ("precision", "verdict", "accuracy", "agreement", "kernels", "engine", "latency")
@@ -25,10 +25,14 @@ def _precision(signoff: Signoff) -> str:
     return str(dict(signoff.get("entry", ())).get("precision", "fp32"))
 
 
-def cells(signoff: Signoff, device: Any) -> tuple[str, ...]:
-    """`device` is a replay's result that vouches for this bundle, if there is one."""
+def cells(signoff: Signoff, replays: list[DeviceResult]) -> tuple[str, ...]:
+    """The row under `HEADINGS`. `replays` are the last results of this very bundle."""
     built = signoff.get("engine_build") or {}
-    timed = (device or {}).get("latency_ms")
+    latencies = [
+        f"{own.report['latency_ms']['p50']:.3g} ms on {own.module or own.report['provider']}"
+        for own in replays
+        if own.report.get("latency_ms")
+    ]
     return (
         _precision(signoff),
         signoff["verdict"],
@@ -36,7 +40,7 @@ def cells(signoff: Signoff, device: Any) -> tuple[str, ...]:
         signoff.get("sample_agreement", "-"),
         str(built["plan"]["kernels"]) if built.get("plan") else "-",
         f"{built['engine_bytes'] / 1e6:,.1f} MB" if built.get("engine_bytes") else "-",
-        f"{timed['p50']:.3g} ms on {device['provider']}" if timed else "not replayed",
+        ", ".join(latencies) or "not replayed",
     )
 
 
@@ -73,5 +77,6 @@ def _shortcomings(signoff: Signoff) -> Iterator[str]:
     # Each kernel is taken to cost alike, apart from the time that INT8 saves in its products.
     if plan["kernels"] * (1 - share / 2) >= other["kernels"]:
         yield f"it takes {plan['kernels']} kernels, and FP16 {other['kernels']}"
-    if ours["engine_bytes"] >= half["engine_bytes"]:
-        yield "its engine is no smaller than FP16's"
+    # The file of an engine also holds its kernels' code, which outweighs a small model.
+    if ours.get("weight_bytes", 0) >= half.get("weight_bytes", 0) > 0:
+        yield "its weights take no less memory than FP16's"

@@ -6,16 +6,18 @@ import os
 import shutil
 from pathlib import Path
 
-from qualify.evidence import TestOutcome
+from qualify.evidence import FileUnderTest, TestOutcome
 from qualify.portable import junit
 from qualify.portable.files import write_atomic, write_json
 from qualify.portable.judge.verdict import Verdict
+from qualify.portable.replay.plan import SavedCase
 from qualify.portable.seal import seal
 from qualify.report import page, terminal
 from qualify.report.bundle import write_bundle
-from qualify.report.earlier import bring_back_device, prune, set_aside
+from qualify.report.earlier import bring_back_device, earlier_bundles, prune, set_aside
 from qualify.report.ledger import Ledger
 from qualify.report.ownership import STAGING, holds_own_input, is_foreign_index
+from qualify.report.rejections import failed_cases, inherited_rejections
 from qualify.report.signoff import build
 from qualify.report.stored import Signoff
 from qualify.report.verdict import verdict_on
@@ -52,9 +54,12 @@ def publish(ledger: Ledger) -> Signoff:
     files: dict[str, str] = {}
     ledger.wait()
     try:
+        _add_cases_that_a_device_failed(ledger)
         files = write_bundle(ledger) if ledger.cleared else {}
         signoff = build(ledger, verdict_on(ledger.evidence))
         signoff["files"] = dict(files)
+        if rejections := inherited_rejections(earlier_bundles(ledger.folder), signoff):
+            signoff["rejections"] = rejections
         _write_claims(ledger, signoff)
         ledger.device_kept |= bring_back_device(ledger.folder, signoff)
         page.write_report(ledger.folder, signoff)
@@ -73,6 +78,27 @@ def publish(ledger: Ledger) -> Signoff:
     return signoff
 
 
+def _add_cases_that_a_device_failed(ledger: Ledger) -> None:
+    file, saved = ledger.evidence.last(FileUnderTest), ledger.evidence.all(SavedCase)
+    earlier = earlier_bundles(ledger.folder)
+    if not (file and saved and any((bundle / "device").exists() for bundle in earlier)):
+        return
+    draft = build(ledger, Verdict("incomplete", []))
+    draft["files"] = {f"model/{name}": digest for name, digest in file.hashes.items()}
+    names = {case.file for case in saved}
+    for case, source in failed_cases(earlier, draft):
+        if case.file not in names:
+            names.add(case.file)
+            ledger.add(case, source.read_bytes())
+
+
+def publish_device_checks(ledger: Ledger, signoff: Signoff, suites: list[junit.Suite]) -> None:
+    """Add each device's checks to the model's JUnit, and draw its page again."""
+    ledger.device_suites = suites
+    _write_claims(ledger, signoff)
+    page.write_report(ledger.folder, signoff)
+
+
 def _as_check(test: TestOutcome) -> junit.Check:
     path, bracket, parameters = test.id.partition("[")
     *scopes, name = path.replace(".py::", "::").split("::")
@@ -87,7 +113,8 @@ def _as_check(test: TestOutcome) -> junit.Check:
 def _write_claims(ledger: Ledger, signoff: Signoff) -> None:
     results = [_as_check(test) for test in ledger.evidence.tests if test.started]
     verdict, reasons, caveats = signoff["verdict"], signoff["reasons"], signoff["caveats"]
-    xml = junit.render(ledger.entry.name, results, verdict, reasons, caveats, seal(signoff))
+    own = junit.Suite(ledger.entry.name, results, verdict, reasons, caveats, seal(signoff))
+    xml = junit.render(own, *ledger.device_suites)
     signoff["files"]["junit.xml"] = hashlib.sha256(xml).hexdigest()
     write_atomic(ledger.folder / "junit.xml", xml)
     write_json(ledger.folder / "signoff.json", signoff)

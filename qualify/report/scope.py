@@ -44,9 +44,13 @@ def basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
     if target and evidence.last(TargetCheck):
         basis["from_tables"].append(f"What {target.name} can load. Source: {target.source}.")
         basis["from_tables"].append(f"TensorRT's operators. Source: {target.parser.source}.")
-    if target and entry.memory_gb:
+    built = evidence.last(records.EngineBuild)
+    knows_memory = bool(entry.modules or entry.memory_gb)
+    if target and knows_memory and built and built.has_memory_figures:
+        basis["simulated"].append(f"Memory, as {built.builder} plans it. JetPack's may differ.")
+    elif target and knows_memory:
         basis["simulated"].append("Memory, estimated from the graph, without TensorRT's workspace.")
-    if (built := evidence.last(records.EngineBuild)) and built.engine_bytes:
+    if built and built.engine_bytes:
         basis["measured"].append(f"That {built.builder} builds it for {built.gpu}.")
     basis["not_checked"] = [
         "Building with the Jetson's own TensorRT, and results, latency and memory on a GPU. "
@@ -64,6 +68,6 @@ def basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
         basis["not_checked"].append("Which paths the model's code has. A loop's sizes are sampled.")
     if not target:
         basis["not_checked"].append("Whether any JetPack release can load the file.")
-    elif not entry.memory_gb:
-        basis["not_checked"].append("Whether the model fits the module's memory. Set `memory_gb`.")
+    elif not knows_memory:
+        basis["not_checked"].append("Whether the model fits the module's memory. Set `modules`.")
     return basis

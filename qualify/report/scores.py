@@ -11,6 +11,7 @@ from qualify.metrics._metric import heading as heading
 from qualify.metrics._own import own_metric
 from qualify.metrics._texts import normalised
 from qualify.portable.files import read_answers
+from qualify.report.device_results import own_results
 
 
 def figures(signoff: Any) -> list[Any]:
@@ -38,9 +39,14 @@ def host_lines(signoff: Any) -> Iterator[str]:
         yield f"{figure['title']} {both} on {figure['labelled']} labelled samples"
 
 
-def engine_lines(bundle: Path, signoff: Any, device: Any) -> Iterator[str]:
-    """On the labelled samples that the bundle saved, beside the file's figure on the same."""
-    answers = (device or {}).get("answers") or {}
+def engine_lines(bundle: Path, signoff: Any) -> Iterator[str]:
+    """Each device's figures on the bundle's labelled samples, beside the file's on the same."""
+    for result in own_results(bundle, signoff):
+        answers = result.report.get("answers") or {}
+        yield from _engine_lines(bundle, signoff, answers, result.module or "the device")
+
+
+def _engine_lines(bundle: Path, signoff: Any, answers: dict[str, Any], where: str) -> Iterator[str]:
     labels, marks = (read_answers(bundle, signoff, key) or {} for key in ("labels", "marks"))
     for figure in figures(signoff) if answers else ():
         host = marks.get(figure["name"], {})
@@ -53,12 +59,12 @@ def engine_lines(bundle: Path, signoff: Any, device: Any) -> Iterator[str]:
             sides = [metric.figure(side) for side in (own, [host[key][1] for key in ids]) if ids]
         except (ImportError, Unjudged):
             needs = "the project's module" if figure["name"] == "own" else "the extra [metrics]"
-            yield f"{figure['title']} on the device cannot be worked out without {needs}"
+            yield f"{figure['title']} on {where} cannot be worked out without {needs}"
             continue
         if sides:
             there, here = (shown(side, metric.is_share) for side in sides)
             count = f"{len(ids)} saved samples"
-            yield f"{figure['title']} on the device: {there} on {count} (on the host {here})"
+            yield f"{figure['title']} on {where}: {there} on {count} (on the host {here})"
 
 
 def _metric(figure: Any, signoff: Any) -> Metric:

@@ -94,6 +94,8 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
     if results:
         signoff["inputs"] = about_inputs(evidence)
         signoff["error_spread"] = error_spread(results)
+    if entry.fleet:
+        signoff["modules"] = [module.name for module in entry.fleet]
     if entry.family:
         signoff["family"] = entry.family
     if advice := against_int8(signoff):

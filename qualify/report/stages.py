@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from qualify.report import terminal
+from qualify.report.device_rows import machine_name
+from qualify.report.gate import DeviceGate
 
 
 class Stage(NamedTuple):
@@ -12,8 +14,8 @@ class Stage(NamedTuple):
     text: str
 
 
-def stages(signoff: Any, device: Any, device_problems: list[str]) -> list[Stage]:
-    return [_host(signoff), _builder(signoff), _device(device, device_problems)]
+def stages(signoff: Any, gate: DeviceGate) -> list[Stage]:
+    return [_host(signoff), _builder(signoff), _device(gate)]
 
 
 def _host(signoff: Any) -> Stage:
@@ -47,13 +49,18 @@ def _builder(signoff: Any) -> Stage:
     )
 
 
-def _device(device: Any, problems: list[str]) -> Stage:
+def _device(gate: DeviceGate) -> Stage:
     name = "Run on the device"
-    if not device:
-        text = "Copy this folder to the Jetson and run `python3 replay.pyz` there."
+    for status in gate.statuses:
+        if status.result and status.is_in_fleet and status.verdict == "rejected":
+            reasons = status.result.report.get("reasons") or status.problems
+            return Stage(name, "rejected", "failed", status.about(reasons[0]))
+    if gate.objections:
+        return Stage(name, "rejected", "failed", gate.objections[0])
+    if not any(status.result for status in gate.statuses):
+        text = "Add `--device HOST` to the run, or run `python3 replay.pyz` on the Jetson."
         return Stage(name, "incomplete", "not yet", text)
-    if device["verdict"] == "rejected":
-        return Stage(name, "rejected", "failed", "; ".join(device.get("reasons", problems)[:1]))
-    if problems:
+    if problems := gate.problems:
         return Stage(name, "incomplete", "not yet", f"There is a replay, but {problems[0]}.")
-    return Stage(name, "qualified", "passed", f"The replay passed on {device['machine']['board']}.")
+    machines = " and ".join(machine_name(result.report) for result in gate.passes)
+    return Stage(name, "qualified", "passed", f"The replay passed on {machines}.")

@@ -28,6 +28,16 @@ class StoredInputs(TypedDict):
     summary: str
 
 
+class StoredRejection(TypedDict):
+    """A Jetson's rejection of this file, in an earlier bundle."""
+
+    id: str
+    module: str | None
+    module_name: str | None
+    date: str
+    reason: str
+
+
 class Signoff(TypedDict, total=False):
     format: int
     model: str
@@ -57,6 +67,9 @@ class Signoff(TypedDict, total=False):
     seed: int
     token_budget: int
     target: Any
+    untrained: list[str]
+    modules: list[str]
+    rejections: list[StoredRejection]
     axes: dict[str, list[int]]
     worst_error: float | None
     worst_errors: dict[str, float]

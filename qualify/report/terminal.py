@@ -9,7 +9,7 @@ from typing import Any
 from qualify.portable.judge.result import MEASURED
 from qualify.portable.junit import printable
 from qualify.report import precisions, scores
-from qualify.report.gate import own_device
+from qualify.report.device_results import own_results
 from qualify.report.stored import Signoff
 
 HEADINGS = ("model", "verdict", "worst error", "limit", "agreement", "inputs", "shapes", "accuracy")
@@ -101,10 +101,10 @@ def notes(signoffs: list[Signoff]) -> Iterator[str]:
         owners["These accuracies are not all on the same rows."] = list(scored)
     for text, models in owners.items():
         who = ", ".join(models) if len(models) < 4 else f"{len(models)} models"
-        yield from _wrapped(f"{who}: {text}")
+        yield from wrapped(f"{who}: {text}")
     if standing := _standing(signoffs):
         yield from ("", "True of every such run:")
-        yield from (line for text in standing for line in _wrapped(text, "  "))
+        yield from (line for text in standing for line in wrapped(text, "  "))
         yield _CAVEATS
     yield ""
 
@@ -114,7 +114,7 @@ def _standing(signoffs: list[Signoff]) -> list[str]:
     return list(dict.fromkeys(text for signoff in passed for text in caveats(signoff, True)))
 
 
-def _wrapped(text: str, indent: str = "") -> list[str]:
+def wrapped(text: str, indent: str = "") -> list[str]:
     keys: Any = {"break_long_words": False, "break_on_hyphens": False}
     return textwrap.wrap(
         printable(text), 100, initial_indent=indent, subsequent_indent=f"{indent}  ", **keys
@@ -124,16 +124,17 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 def table(signoffs: list[Signoff], reports: str) -> Iterator[tuple[str, str]]:
     """Each line, after the verdict that it shows."""
     rows = [(*HEADINGS, "files"), *((*cells(s), f"{reports}/{s['model']}/") for s in signoffs)]
-    yield from _aligned(rows)
+    yield from aligned(rows)
 
 
 def precision_table(family: list[Signoff], reports: Path) -> Iterator[tuple[str, str]]:
     """Likewise, with the entry's name at its head."""
-    rows = [precisions.cells(s, own_device(reports / s["model"], s)) for s in family]
-    yield from _aligned([(family[0]["family"], *precisions.HEADINGS[1:]), *rows])
+    rows = [precisions.cells(s, own_results(reports / s["model"], s)) for s in family]
+    yield from aligned([(family[0]["family"], *precisions.HEADINGS[1:]), *rows])
 
 
-def _aligned(rows: list[tuple[str, ...]]) -> Iterator[tuple[str, str]]:
+def aligned(rows: list[tuple[str, ...]]) -> Iterator[tuple[str, str]]:
+    """Each row's verdict, which is its second cell, and its line. The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     for at, row in enumerate(rows):
         yield row[1] if at else "", "  ".join(map(str.ljust, row, widths)).rstrip()

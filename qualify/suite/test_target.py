@@ -1,6 +1,6 @@
 import pytest
 
-from qualify import Candidate, Entry, assert_none, not_applicable
+from qualify import Candidate, Entry, HostBuild, assert_none, not_applicable
 
 CHECKS = (
     "ir_version",
@@ -23,9 +23,11 @@ def test_target(qualify_file: Candidate, qualify_entry: Entry, check: str) -> No
     assert_none(title, qualify_file.target_problems(check))
 
 
-def test_target_memory(qualify_file: Candidate, qualify_entry: Entry) -> None:
-    """Weights and activations at the largest declared shape fit the module's memory."""
-    if not (qualify_entry.target and qualify_entry.memory_gb):
-        not_applicable("it needs `target` and `memory_gb`")
+def test_target_memory(
+    qualify_file: Candidate, qualify_entry: Entry, qualify_build: HostBuild
+) -> None:
+    """Weights and activations at the largest declared shape fit each module's memory."""
+    if not (qualify_entry.target and (qualify_entry.modules or qualify_entry.memory_gb)):
+        not_applicable("it needs `target`, and `modules` or `memory_gb`")
     title = f"The file does not fit {qualify_entry.target}: memory"
-    assert_none(title, qualify_file.target_problems("memory"))
+    assert_none(title, qualify_file.target_problems("memory", qualify_build.result_if_any))

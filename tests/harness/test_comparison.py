@@ -133,8 +133,7 @@ def test_large_output_is_thinned_for_the_bundle_and_keeps_its_last_position(tmp_
 
 @given(st.text(st.characters()))
 def test_any_text_stays_text_in_junit(text):
-    xml = junit.render(
-        "m", [junit.Check("c", text, "failure", f"<{text}>")], "rejected", [text], [text]
-    )
+    check = junit.Check("c", text, "failure", f"<{text}>")
+    xml = junit.render(junit.Suite(text, [check], "rejected", [text], [text]))
     failure = ElementTree.fromstring(xml).find(".//failure")
     assert failure.text == failure.get("message") == junit.printable(f"<{text}>")

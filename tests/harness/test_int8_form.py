@@ -106,7 +106,7 @@ def test_weight_steps_cancel_the_bias_of_rounding(size):
 
 def plan(kernels, fused=6, size=50, **products):
     found = {"kernels": kernels, "fused_attentions": fused, "products": products}
-    return {"plan": found, "engine_bytes": size}
+    return {"plan": found, "weight_bytes": size}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def plan(kernels, fused=6, size=50, **products):
         (0.95, plan(80, fused=0, size=43), "fewer attentions"),
         (0.95, plan(80, size=43, fp32=12), "12 products run in FP32"),
         (0.6, plan(110, size=43), "110 kernels"),
-        (0.95, plan(80, size=64), "no smaller"),
+        (0.95, plan(80, size=64), "no less memory"),
     ],
 )
 def test_int8_must_beat_fp16(share, built, why):

@@ -9,6 +9,7 @@ from test_replay import ORIN, edit_json
 
 from qualify import Entry
 from qualify.cli.main import main
+from qualify.portable import junit
 from qualify.portable.files import hash_folder, sha256
 from qualify.portable.replay.history import shelve_result, terms_of
 from qualify.report import publishing
@@ -48,6 +49,8 @@ def sign_engine(bundle, **changes):
         "tests": [{"name": f"case[{name}]", "outcome": "passed"} for name in cases],
     }
     (device / "signoff.json").write_text(json.dumps(result | changes))
+    checks = [junit.Check("replay", test["name"]) for test in result["tests"]]
+    (device / "junit.xml").write_bytes(junit.render(junit.Suite("", checks, "qualified", [], [])))
 
 
 def verify(bundle, *args):
@@ -163,6 +166,8 @@ def test_gate_refuses_seeded_weights(copied, bundle, capsys):
         ({}, {"model.engine": None}, "model.engine is missing"),
         ({}, {"signoff.json": None}, "no passing replay of this bundle signed"),
         ({}, {"signoff.json": "{"}, "the device result is damaged"),
+        ({}, {"junit.xml": None}, "junit.xml is missing, cut or not this result's"),
+        ({}, {"junit.xml": "<testsuites><testsuite"}, "junit.xml is missing, cut or not"),
         ({"host_terms": "", "files": {}}, {}, "no passing replay of this bundle signed"),
     ],
 )

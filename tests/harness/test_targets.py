@@ -42,7 +42,7 @@ NON_ZERO = "i = NonZero(x) y = Relu(x)"
 
 
 def findings(
-    tmp_path, check, target, body, opset=16, ir=8, functions="", dims=(2, 8), memory=8, runtime=None
+    tmp_path, check, target, body, opset=16, ir=8, functions="", dims=(2, 8), runtime=None
 ):
     header = f'<ir_version: {ir}, opset_import: ["": {opset}, "own": 1, "com.microsoft": 1]>'
     text = f"{header} g (float[n,m] x) => (float[n,m] y) {{ {body} }} {functions}"
@@ -52,7 +52,6 @@ def findings(
         file,
         TARGETS[f"jetpack-{target}"],
         lambda: footprint(file.model, {"x": list(dims)}, {}),
-        memory,
         runtime,
     )
     return list(getattr(checks, check)())
@@ -104,7 +103,6 @@ def findings(
         ),
         ("tensor_volume", "6.0", SQUARE, {"dims": (32, 8192)}, True, "2,147,483,648 elements"),
         ("tensor_volume", "6.2", SQUARE, {"dims": (32, 8192)}, False, "Lower the maxima"),
-        ("memory", "6.2", SQUARE, {"dims": (32, 8192)}, True, "8 GB of activations"),
     ],
 )
 def test_finding(tmp_path, check, target, body, options, fatal, phrase):
@@ -130,7 +128,6 @@ def test_finding(tmp_path, check, target, body, options, fatal, phrase):
         ("data_dependent_shapes", "6.0", NON_ZERO, {}),
         ("data_dependent_shapes", "7.1", NON_ZERO, {}),
         ("tensor_volume", "6.0", SQUARE, {"dims": (31, 8192)}),
-        ("memory", "6.2", SQUARE, {"dims": (32, 8192), "memory": 32}),
     ],
 )
 def test_just_inside_the_limit(tmp_path, check, target, body, options):

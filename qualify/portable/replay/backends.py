@@ -28,11 +28,16 @@ from .report import DeviceReport, Engine, add_caveat, engine_file
 @dataclass
 class Job:
     bundle: Path
+    folder: Path  # Where the result and its engines go.
     plan: ReplayPlan
     report: DeviceReport  # The checks add their facts to it.
     engine: Path | None  # One that the user built.
     scratch: Path
     progress: Callable[[str], None]
+
+    @property
+    def module(self) -> str | None:
+        return self.report["machine"]["module_name"]
 
 
 def check(name: str, problem: str = "", seconds: float = 0.0) -> Check:
@@ -77,7 +82,7 @@ class Native:
 
     def _obtain(self, build: Build) -> Path:
         job, given = self._job, self._job.engine
-        saved = job.bundle / "device" / engine_file(build.part, passed=False)
+        saved = job.folder / engine_file(build.part, passed=False)
         if given and given.is_file() and len(self._builds) > 1:
             names = ", ".join(map(engine_file, self._builds))
             raise RuntimeFault(
@@ -117,6 +122,9 @@ class Native:
         return iter(())
 
     after_last_run = after_first_run
+
+    def gpu_bytes(self) -> int:
+        return sum(runner.gpu_bytes() for runner in self.runners.values())
 
 
 class OnnxRuntime:
@@ -182,6 +190,10 @@ class OnnxRuntime:
 
     def after_last_run(self) -> Iterator[Check]:
         yield self._still_on_its_provider("provider_after_last_run")
+
+    def gpu_bytes(self) -> int:
+        """onnxruntime does not tell."""
+        return 0
 
 
 def _installed(module: str) -> bool:

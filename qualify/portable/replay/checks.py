@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import time
 from dataclasses import replace
@@ -20,6 +21,7 @@ from ..judge.result import Result
 from ..judge.steps import located
 from ..judge.verdict import decide
 from ..junit import Check
+from ..modules import MODULES
 from ..runners.runner import MachineFault, Runners, RuntimeFault
 from .backends import Job, Native, OnnxRuntime, check, open_backend
 from .plan import ReplayPlan, SavedCase
@@ -50,7 +52,7 @@ def run_checks(job: Job) -> Iterator[Check]:
         yield result
     if not failed:
         yield _latency(job, backend.runners)
-    yield _memory(job)
+    yield _memory(job, backend.gpu_bytes())
     yield from backend.after_last_run()
 
 
@@ -142,17 +144,31 @@ def _latency(job: Job, runners: Runners) -> Check:
     return _within(job, "latency_ms", typical["ms"]["p95"], "p95 latency is {} ms")
 
 
-def _memory(job: Job) -> Check:
+def _memory(job: Job, gpu_bytes: int) -> Check:
+    """The peak of the process and its engines. `gpu_bytes` is 0 if the runtime does not tell."""
     import resource
 
     unit = 2**20 if platform.system() == "Darwin" else 2**10
     # Not the children's: they built the engine.
-    peak = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit)
+    resident = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit)
+    on_gpu = job.report["gpu_memory_mb"] = math.ceil(gpu_bytes / 2**20)
+    module = MODULES.get(job.module or "")
+    if module is None or module.chip.gpu_memory_is_resident:
+        peak = max(resident, on_gpu)
+    else:
+        peak = resident + on_gpu
+        if not on_gpu and job.report["provider"] != "cpu" and "memory_mb" in _budget(job):
+            text = f"onnxruntime's GPU memory cannot be measured on {module.name}."
+            return Check("replay", "memory_mb", "error", f"{text} Use --runtime tensorrt.")
     job.report["peak_memory_mb"] = peak
     return _within(job, "memory_mb", peak, "peak memory is {} MB")
 
 
+def _budget(job: Job) -> dict[str, float]:
+    return job.plan.budget_on(job.module)
+
+
 def _within(job: Job, key: str, value: float, sentence: str) -> Check:
-    budget = job.plan.budget.get(key)
+    budget = _budget(job).get(key)
     over = budget is not None and value > budget
     return check(key, f"{sentence.format(value)}; budget.{key} is {budget:g}" if over else "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from ..children import Child, ChildFailure
@@ -17,16 +18,15 @@ from .report import DeviceReport
 
 
 def checks_in_child(
-    bundle: Path, plan: ReplayPlan, report: DeviceReport, engine: Path | None
+    bundle: Path, folder: Path, plan: ReplayPlan, report: DeviceReport, engine: Path | None
 ) -> list[Check]:
     """The checks' results. Their facts are added to `report`."""
     failure = None
     with Child("The runtime", BOUNDS) as child, os.fdopen(os.dup(1), "w", buffering=1) as terminal:
         log, finished = child.folder / "checks", child.folder / "finished"
         log.touch()
-        job = Job(
-            bundle, plan, report, engine, child.folder, lambda text: print(text, file=terminal)
-        )
+        progress = partial(print, file=terminal)
+        job = Job(bundle, folder, plan, report, engine, child.folder, progress)
         # Forked, because an emulated interpreter cannot always start itself again.
         child.fork(lambda: _check_and_log(job, log, finished))
         try:

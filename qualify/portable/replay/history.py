@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import shutil
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from ..files import BundleError, hash_of, read_signoff, sha256
-from .report import ENGINES, candidates_in, engine_file, engines_of
+from .report import ENGINES, DeviceReport, candidates_in, engine_file, engines_of
 
 
 def terms_of(host: Any) -> str:
@@ -17,6 +19,52 @@ def terms_of(host: Any) -> str:
     # The first has each test's time, and the replay reads neither.
     files = {k: v for k, v in host["files"].items() if k not in ("junit.xml", "answers.json")}
     return hash_of([host.get("model"), host["verdict"], files, host.get("replay")])
+
+
+def result_folders(bundle: Path, host: Any, module: str | None) -> list[Path]:
+    """The folders that get the result of a replay on this module.
+
+    A module has one of its own, so that several devices' results can be copied into one bundle.
+    Unless the entry names a fleet, device/ itself has the last result too.
+    """
+    device = bundle / "device"
+    if not module:
+        return [device]
+    if host.get("modules") and _module_in(device) != module:
+        return [device / module]
+    return [device, device / module]
+
+
+def _module_in(folder: Path) -> str | None:
+    with contextlib.suppress(BundleError, KeyError, TypeError):
+        return read_signoff(folder)["machine"]["module_name"]
+    return None
+
+
+def copy_result(report: DeviceReport, source: Path, folder: Path) -> None:
+    """Make the result that lies in `source` the last one of `folder`.
+
+    One that did not finish displaces no other, and goes straight to earlier/.
+    """
+    has_passed = report["verdict"] == "qualified"
+    if report["verdict"] == "incomplete" and (folder / "signoff.json").exists():
+        folder = next_folder(folder / "earlier")
+    folder.mkdir(parents=True, exist_ok=True)
+    shelve_result(folder)
+    for part in engines_of(report):
+        _link(source / engine_file(part, has_passed), folder / engine_file(part, passed=False))
+    for name in ("junit.xml", "signoff.json"):
+        shutil.copyfile(source / name, folder / name)
+    if has_passed:
+        promote_engines(folder)
+
+
+def _link(source: Path, target: Path) -> None:
+    """An engine is large, so two folders share its bytes where the file system allows."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def numbered_folders(shelf: Path) -> list[Path]:
@@ -60,6 +108,7 @@ def promote_engines(device: Path) -> list[Path]:
             old.rename(kept[-1])
     for place, path in new.items():
         path.replace(place)
+        path.unlink(missing_ok=True)  # A rename does nothing to two links of one file.
     return kept
 
 

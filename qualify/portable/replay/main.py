@@ -3,50 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import sys
 import tempfile
 from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from .. import junit
 from ..files import FORMAT, BundleError, hash_of, read_signoff, tampering, write_atomic, write_json
-from ..jetson import identify
+from ..jetson import Machine, identify
 from ..judge.verdict import Requirement, Shortfall, decide, of_test
 from ..junit import Check
+from ..modules import MODULES
 from ..power import power_mode
-from .history import promote_engines, shelve_result, terms_of
+from .gpu_lock import gpu_to_itself
+from .history import copy_result, promote_engines, result_folders, shelve_result, terms_of
+from .options import Options, add_options, read_options
 from .report import ENGINES, DeviceReport, add_caveat, candidates_in, engine_file, engines_of
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="replay.pyz", description=__doc__)
-    add = parser.add_argument
-    add(
-        "--runtime",
-        choices=("tensorrt", "onnxruntime"),
-        help="default: the entry's, or what is here",
-    )
-    add(
-        "--engine",
-        type=Path,
-        metavar="FILE",
-        help="judge this engine, or this folder's, and build none",
-    )
-    add("--provider", choices=("tensorrt", "cuda", "cpu"), help="default: the target's")
-    add("--tf32", action="store_true", help="allow TF32, which is off by default")
-    args = parser.parse_args()
-    native = args.engine or args.runtime == "tensorrt"
-    if native and (args.runtime == "onnxruntime" or args.provider in ("cuda", "cpu")):
-        parser.error("--engine and --runtime tensorrt use neither onnxruntime nor another provider")
-    if args.engine and not args.engine.exists():
-        parser.error(f"--engine: {args.engine} is not a file or a folder")
-    provider, runtime = ("tensorrt", "tensorrt") if native else (args.provider, args.runtime)
+    add_options(parser)
+    options = read_options(parser, parser.parse_args())
     try:
-        return _replay(
-            Path(sys.argv[0]).resolve().parent, provider, args.tf32, runtime, args.engine
-        )
+        with contextlib.nullcontext() if options.provider == "cpu" else gpu_to_itself():
+            return _replay(Path(sys.argv[0]).resolve().parent, options)
     except (BundleError, OSError) as error:
         print(f"replay: {error}", file=sys.stderr)
     except KeyboardInterrupt:
@@ -54,86 +39,124 @@ def main() -> int:
     return 2
 
 
-def _replay(
-    bundle: Path,
-    provider: str | None,
-    tf32: bool,
-    runtime: str | None = None,
-    engine: Path | None = None,
-) -> int:
-    device, given = bundle / "device", engine.resolve() if engine else None
-    moved = shelve_result(device)
+def _replay(bundle: Path, options: Options) -> int:
+    machine = _machine(options.module)
+    try:
+        host = read_signoff(bundle)
+    except BundleError:
+        shelve_result(bundle / "device")  # So that the last pass is not taken for this replay's.
+        raise
+    folder, *also_in = result_folders(bundle, host, machine["module_name"])
+    given = options.engine.resolve() if options.engine else None
+    moved = shelve_result(folder)
     engine = moved.get(given, given) if given else None
-    for place in list(moved.values())[:1]:
-        print(junit.printable(f"moved the last result to {place.parent}"))
-    host = read_signoff(bundle)
+    if moved:
+        print(junit.printable(f"moved the last result to {min(moved.values()).parent}"))
+    report = _first_report(host, bundle.name, machine, options)
+    _write(folder, report, [], "The replay did not finish.")
+    _write(folder, report, *_checks(bundle, folder, host, report, engine))
+    if report["verdict"] == "qualified":
+        for kept in promote_engines(folder):
+            print(junit.printable(f"moved the last engine to {kept}"))
+    for other in also_in:
+        copy_result(report, folder, other)
+    print(_summary(report, folder))
+    return 0 if report["verdict"] == "qualified" else 1
+
+
+def _machine(named: str | None) -> Machine:
+    """This machine. The user may name its module only where it does not say otherwise."""
+    machine = identify()
+    if not named:
+        return machine
+    module = MODULES[named]
+    if machine["module_name"] not in (None, named) or machine["module"] not in (
+        None,
+        module.family,
+    ):
+        found = machine["module_name"] or machine["module"]
+        raise BundleError(f"--module is {named}, but this is {found}. Leave the option out.")
+    return {**machine, "module": module.family, "module_name": named}
+
+
+def _first_report(host: Any, name: str, machine: Machine, options: Options) -> DeviceReport:
+    """What is known before any check has run."""
     stored = host.get("replay") or {}
     report: DeviceReport = {
         "format": FORMAT,
-        "model": host.get("model", bundle.name),
+        "model": host.get("model", name),
         "host_verdict": host["verdict"],
         "files": host["files"],
         "host_signoff": hash_of(host),
         "host_terms": terms_of(host),
+        "retried": [rejection["id"] for rejection in host.get("rejections", ())],
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "provider": provider or stored.get("provider", "cpu"),
-        "tf32": tf32,
-        "machine": identify(),
+        "provider": options.provider or stored.get("provider", "cpu"),
+        "tf32": options.tf32,
+        "machine": machine,
         "power_mode": power_mode(),
         "caveats": [],
     }
-    # Only the TensorRT provider has a choice of runtime.
-    on_tensorrt = report["provider"] == "tensorrt"
-    if runtime := (runtime or stored.get("runtime")) if on_tensorrt else "onnxruntime":
+    runtime = options.runtime or stored.get("runtime")
+    if report["provider"] != "tensorrt":  # Only that provider has a choice of runtime.
+        runtime = "onnxruntime"
+    if runtime:
         report["runtime"] = runtime
+    if options.module:
+        add_caveat(report, "module-named", f"--module says that this is {options.module}.")
     if not report["machine"]["jetson"]:
         add_caveat(report, "not-a-jetson", "This machine is not a Jetson.")
     if host["verdict"] != "qualified":
         text = f"The host's verdict is {host['verdict']}: do not deploy this file."
         add_caveat(report, "host-verdict", text)
-    _write(bundle, report, [], "The replay did not finish.")
+    return report
+
+
+def _checks(
+    bundle: Path, folder: Path, host: Any, report: DeviceReport, engine: Path | None
+) -> tuple[list[Check], str]:
+    """The checks' results, and why they are not all there, which is empty if they are."""
     changed = "; ".join(tampering(bundle, host["files"]))
     results = [Check("replay", "hashes", "failure" if changed else "passed", changed)]
-    needed = ("numpy", "onnxruntime") if runtime == "onnxruntime" else ("numpy",)
+    needed = ("numpy", "onnxruntime") if report.get("runtime") == "onnxruntime" else ("numpy",)
     missing = [name for name in needed if not importlib.util.find_spec(name)]
-    unfinished = ""
+    cases = (host.get("replay") or {}).get("cases")
     if missing:
-        unfinished = f"Install {' and '.join(missing)} for {sys.executable}."
-    elif not stored.get("cases"):
-        unfinished = "The bundle has no cases. Run the whole suite on the host."
-    elif not changed:
-        from ..upgrade import upgrade
-        from .child import checks_in_child
-        from .plan import ReplayPlan
+        return results, f"Install {' and '.join(missing)} for {sys.executable}."
+    if not cases:
+        return results, "The bundle has no cases. Run the whole suite on the host."
+    if changed:
+        return results, ""
+    if host["replay"].get("module_budgets") and not report["machine"]["module_name"]:
+        return results, "The budget differs by module, and this one is not known. Pass --module."
+    from ..upgrade import upgrade
+    from .child import checks_in_child
+    from .plan import ReplayPlan
 
-        print(f"replaying {len(stored['cases'])} cases on {report['provider']}", flush=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            plan = ReplayPlan.read(upgrade(host, bundle, Path(scratch))["replay"])
-            results += checks_in_child(bundle, plan, report, engine)
-        if report.get("agreement") == "-" and host["agreement"]["total"]:
-            unfinished = "The saved cases hold no decision. Run the whole suite on the host."
-    _write(bundle, report, results, unfinished)
-    for kept in promote_engines(device) if report["verdict"] == "qualified" else ():
-        print(junit.printable(f"moved the last engine to {kept}"))
-    print(_summary(report, bundle))
-    return 0 if report["verdict"] == "qualified" else 1
+    print(f"replaying {len(cases)} cases on {report['provider']}", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = ReplayPlan.read(upgrade(host, bundle, Path(scratch))["replay"])
+        results += checks_in_child(bundle, folder, plan, report, engine)
+    if report.get("agreement") == "-" and host["agreement"]["total"]:
+        return results, "The saved cases hold no decision. Run the whole suite on the host."
+    return results, ""
 
 
-def _write(bundle: Path, report: DeviceReport, results: list[Check], unfinished: str) -> None:
+def _write(folder: Path, report: DeviceReport, results: list[Check], unfinished: str) -> None:
     found = [of_test(r.outcome, f"{r.name}: {r.message}") for r in results if r.outcome != "passed"]
     verdict, reasons = decide(
         found + [Shortfall(Requirement.WHOLE_RUN, unfinished)] * bool(unfinished)
     )
     report.update({"verdict": verdict, "reasons": reasons})
     report["tests"] = [asdict(result) for result in results]
-    xml = junit.render(report["model"], results, verdict, reasons[:10], report["caveats"])
-    write_atomic(bundle / "device" / "junit.xml", xml)
-    write_json(bundle / "device" / "signoff.json", report)
+    suite = junit.Suite(report["model"], results, verdict, reasons[:10], report["caveats"])
+    write_atomic(folder / "junit.xml", junit.render(suite))
+    write_json(folder / "signoff.json", report)
 
 
-def _summary(report: DeviceReport, bundle: Path) -> str:
+def _summary(report: DeviceReport, folder: Path) -> str:
     machine = report["machine"]
-    where = machine["board"] or machine["architecture"]
+    where = machine["module_name"] or machine["board"] or machine["architecture"]
     lines = [f"{report['model']}: {report['verdict']} on {report['provider']} ({where})"]
     lines += report["reasons"][:5]
     if len(report["reasons"]) > 5:
@@ -156,8 +179,7 @@ def _summary(report: DeviceReport, bundle: Path) -> str:
         lines.append(
             f"{file}: SHA-256 {engine['sha256'][:16]}, TensorRT {engine['tensorrt']}{mode}"
         )
-    device = bundle / "device"
-    earlier = sorted(set(device.glob(ENGINES)) - set(candidates_in(device).values()))
+    earlier = sorted(set(folder.glob(ENGINES)) - set(candidates_in(folder).values()))
     for path in earlier if report["verdict"] != "qualified" else ():
         lines.append(
             f"{path.name} is an earlier replay's. To sign it again, pass it with --engine."
@@ -165,5 +187,5 @@ def _summary(report: DeviceReport, bundle: Path) -> str:
     for name, share in report.get("node_shares", {}).items():
         lines.append(f"{name}: {share['nodes']:.0%} of nodes, {share['time']:.0%} of time")
     lines += [f"caveat: {caveat}" for caveat in report["caveats"]]
-    lines.append(f"written to {bundle / 'device'}")
+    lines.append(f"written to {folder}")
     return junit.printable("\n  ".join(lines))

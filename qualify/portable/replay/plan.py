@@ -48,6 +48,10 @@ class ReplayPlan:
     fixed_inputs: Profile = field(default_factory=dict)  # Those that `profile` leaves out.
     other_parts: dict[str, Build] = field(default_factory=dict)
     kind: str | None = None  # That of its answers, if the samples have labels.
+    module_budgets: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def budget_on(self, module: str | None) -> dict[str, float]:
+        return {**self.budget, **self.module_budgets.get(module or "", {})}
 
     def builds(self, tf32: bool = False) -> dict[str, Build]:
         """By part, in the order of their first use."""

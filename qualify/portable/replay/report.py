@@ -1,4 +1,4 @@
-"""device/signoff.json."""
+"""The signoff.json that a replay writes."""
 
 from __future__ import annotations
 
@@ -90,5 +90,7 @@ class DeviceReport(TypedDict, total=False):
     latency_shape: Shape
     latencies: dict[str, Latency]
     peak_memory_mb: int
+    gpu_memory_mb: int  # What the engines hold, by TensorRT's own account.
+    retried: list[str]  # The ids of the rejections that the host's sign-off listed.
     runtime_log: str
     tests: list[dict[str, object]]

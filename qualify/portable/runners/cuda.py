@@ -40,6 +40,10 @@ class Gpu:
         self._call("cudaStreamCreate", byref(stream), advice=advice, kind=MachineFault)
         self.stream = stream.value or 0
 
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(size for _, size in self._buffers.values())
+
     def reserve(self, name: str, size: int) -> int:
         size = max(size, 1)  # TensorRT wants an address even for an empty tensor.
         if name in self._buffers and self._buffers[name][1] < size:

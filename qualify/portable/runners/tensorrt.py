@@ -41,7 +41,7 @@ class TensorRTRunner:
     def __init__(self, engine: bytes) -> None:
         trt, logger = load()
         Gpu().close()  # Or else a missing GPU would be blamed on the engine.
-        self.description = f"TensorRT {trt.__version__}"
+        self.description, self._engine_bytes = f"TensorRT {trt.__version__}", len(engine)
         with explained(
             f"{self.description} cannot load the engine",
             "An engine suits one TensorRT version and one GPU model: build it on this device.",
@@ -92,6 +92,12 @@ class TensorRTRunner:
             {name: {"min": [*own.least], "max": [*own.most]} for name, own in ranges.items()}
             for ranges in self._profiles
         ]
+
+    def gpu_bytes(self) -> int:
+        """The weights, the activations, and the buffers of the runs so far."""
+        is_recent = hasattr(self._engine, "device_memory_size_v2")  # From TensorRT 10.
+        name = "device_memory_size_v2" if is_recent else "device_memory_size"
+        return self._engine_bytes + getattr(self._engine, name) + self._gpu.reserved_bytes
 
     def uncovered(self, wanted: Profile) -> list[str]:
         """Sentences on the wanted shapes that the engine does not take."""

@@ -24,6 +24,7 @@ SWITCHES = {
     "build_signal": "the build dies of the signal with this number",
     "scale": "an engine built now multiplies its floating-point outputs by this",
     "refuse": "the call of this name logs an error and returns False, None or -1",
+    "activation_bytes": "an engine says that its activations take this much",
     "no_gpu": "CUDA finds no device",
     "largest_buffer": "cudaMalloc runs out of memory above this many bytes",
 }

@@ -63,6 +63,10 @@ class ICudaEngine(Closed):
 
     num_io_tensors = property(lambda self: len(self._model.tensors))
     num_optimization_profiles = property(lambda self: len(self._profiles))
+    if MAJOR < 11:
+        device_memory_size = property(lambda self: int(switch("activation_bytes", 0)))
+    if MAJOR >= 10:
+        device_memory_size_v2 = property(lambda self: int(switch("activation_bytes", 0)))
 
     def get_tensor_name(self, index):
         return list(self._model.tensors)[index]

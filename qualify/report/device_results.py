@@ -1,0 +1,100 @@
+"""Reads the replays' results in a bundle's device/ folder."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from qualify.portable.files import BundleError, hash_of, read_signoff
+from qualify.portable.junit import printable
+from qualify.portable.replay.history import numbered_folders, terms_of
+from qualify.portable.replay.report import DeviceReport
+from qualify.report.stored import Signoff
+
+_NOT_MODULES = ("earlier", "engines")
+
+
+class DeviceResult(NamedTuple):
+    folder: Path
+    report: DeviceReport
+
+    @property
+    def module(self) -> str | None:
+        """None if it is no Jetson, or one that the replay could not tell."""
+        return self.report["machine"].get("module_name")
+
+
+def device_folders(bundle: Path) -> list[Path]:
+    """Those that may hold a last result: each module's, and then device/ itself."""
+    device = bundle / "device"
+    inside = (path for path in sorted(device.glob("[!.]*")) if path.name not in _NOT_MODULES)
+    return [*filter(Path.is_dir, inside), device]
+
+
+def read_report(folder: Path) -> DeviceReport:
+    """Raises `BundleError` if the folder's signoff.json is absent or damaged."""
+    report = read_signoff(folder)
+    for key, kind in (("machine", dict), ("provider", str), ("tests", list)):
+        if not isinstance(report.get(key), kind):
+            path = folder / "signoff.json"
+            raise BundleError(f"{path} has no valid {key!r}. Copy the folder again.")
+    return report
+
+
+def _readable(folders: list[Path]) -> Iterator[DeviceResult]:
+    for folder in folders:
+        with contextlib.suppress(BundleError):
+            yield DeviceResult(folder, read_report(folder))
+
+
+def last_results(bundle: Path) -> list[DeviceResult]:
+    """Each module's last result. The copy of one in device/ itself is left out."""
+    found: list[DeviceResult] = []
+    for result in _readable(device_folders(bundle)):
+        if all(result.report != other.report for other in found):
+            found.append(result)
+    return found
+
+
+def all_results(bundle: Path) -> list[DeviceResult]:
+    """The earlier ones too. Those of one module are in order, with the newest first."""
+    last = device_folders(bundle)
+    earlier = [folder for own in last for folder in numbered_folders(own / "earlier")]
+    return list(_readable([*last, *earlier]))
+
+
+def own_results(bundle: Path, host: Signoff) -> list[DeviceResult]:
+    """The last results that are for these very files, cases and limits."""
+    return [result for result in last_results(bundle) if not mismatch(host, result.report)]
+
+
+def mismatch(host: Signoff, report: DeviceReport) -> str:
+    """Why a result is not this bundle's, or an empty string if it is."""
+    if report.get("host_terms") == terms_of(host):
+        return ""
+    if report["files"] != host["files"]:
+        return "the device result is for other files, cases or limits: replay this bundle"
+    if report.get("host_signoff", hash_of(host)) != hash_of(host):
+        return "the device result is for another signoff.json: replay this bundle"
+    return ""
+
+
+def inconsistency(host: Signoff, result: DeviceResult) -> str:
+    """Why a pass is not borne out by its own tests and its JUnit, or an empty string."""
+    tests, junit = result.report["tests"], result.folder / "junit.xml"
+    passed = [printable(str(test.get("name"))) for test in tests if test.get("outcome") == "passed"]
+    cases = {f"case[{Path(name).stem}]" for name in host["files"] if name.startswith("cases/")}
+    if len(passed) < len(tests) or not cases <= set(passed):
+        return "the device's verdict is qualified, but its tests did not all pass"
+    if _passes_in(junit) != [*passed, "signoff"]:
+        return f"{junit} is missing, cut or not this result's. Copy the folder again."
+    return ""
+
+
+def _passes_in(junit: Path) -> list[str | None]:
+    try:
+        cases = ElementTree.parse(junit).iter("testcase")
+    except (OSError, ElementTree.ParseError):
+        return []
+    return [case.get("name") for case in cases if all(part.tag == "system-out" for part in case)]
