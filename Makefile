@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-TIMM := build/timm-venv
+VISION := build/vision-venv
 CHECKPOINTS := -n auto --models-file=tests/checkpoints.toml --reports=build/checkpoints
 
-.PHONY: qualify models shipped-models other-models timm-models test slow lint benchmark schema install
+.PHONY: qualify models shipped-models other-models timm-models test slow yolo lint benchmark schema install
 
 qualify: $(READY)
 	$(BIN)/pytest -n auto --model modernbert
@@ -23,15 +23,18 @@ other-models: $(READY)
 	$(BIN)/hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx --local-dir build/xenova
 	$(BIN)/pytest $(CHECKPOINTS)
 
-timm-models: $(TIMM)/installed
-	$(TIMM)/bin/pytest $(CHECKPOINTS) --model 'timm-*'
+timm-models: $(VISION)/installed
+	$(VISION)/bin/pytest $(CHECKPOINTS) --model 'timm-*'
 
 build/laya: | $(READY)
 	$(BIN)/python scripts/make_laya_checkpoint.py $@
 
-$(TIMM)/installed: pyproject.toml
-	$(PYTHON) -m venv $(TIMM)
-	$(TIMM)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 -e ".[tensorrt,timm]"
+# timm and Ultralytics need torchvision, which does not load beside the CPU build of torch.
+$(VISION)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VISION)
+	grep -v '^torch==' constraints.txt > $(VISION)/constraints.txt
+	$(VISION)/bin/pip install --quiet --no-compile -c $(VISION)/constraints.txt \
+		torch==2.14.1 torchvision==0.29.1 -e ".[metrics,tensorrt,timm,ultralytics]"
 	touch $@
 
 test: $(READY)
@@ -39,6 +42,9 @@ test: $(READY)
 
 slow: $(READY)
 	$(BIN)/pytest tests/harness -n 2 --dist loadfile -m slow -rs
+
+yolo: $(VISION)/installed
+	$(VISION)/bin/pytest tests/harness/test_yolo.py
 
 lint: $(READY)
 	$(BIN)/ruff check

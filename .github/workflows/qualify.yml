@@ -66,27 +66,37 @@ jobs:
           path: reports/modernbert/
           retention-days: 7
 
-  # Register the Jetson as a self-hosted runner, with numpy for the system's Python.
-  # Then set the repository variable JETSON_RUNNER to true. Do so only in a private repository:
-  # a fork's pull request can rewrite this file, and so run its own code on that runner.
+  # Register a self-hosted runner whose user reaches the Jetsons with an ssh key. Then set the
+  # repository variable JETSON_DEVICES to their ssh destinations, such as nano,agx. Do so only in a
+  # private repository: a fork's pull request can rewrite this file, and so run its own code there.
   replay:
     needs: gate
-    if: vars.JETSON_RUNNER == 'true' && startsWith(github.ref, 'refs/tags/v')
-    runs-on: [self-hosted, linux, ARM64]
+    if: vars.JETSON_DEVICES != '' && startsWith(github.ref, 'refs/tags/v')
+    runs-on: [self-hosted, linux]
     steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
       - uses: actions/download-artifact@v7
         with:
           name: bundle
-          path: ${{ runner.temp }}/reports/modernbert
-      - run: python3 "$RUNNER_TEMP/reports/modernbert/replay.pyz" --runtime tensorrt
+          path: reports/modernbert
+      - name: Install what the replay needs here
+        run: |
+          python -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install filelock jinja2 numpy
+          "$RUNNER_TEMP/venv/bin/pip" install --no-deps '.[tensorrt]'
+      - name: Replay
+        run: |
+          "$RUNNER_TEMP/venv/bin/qualify" replay reports/modernbert --runtime tensorrt --device "$DEVICES"
+        env:
+          DEVICES: ${{ vars.JETSON_DEVICES }}
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v6
         with:
           name: device
-          path: |
-            ${{ runner.temp }}/reports/modernbert/device/signoff.json
-            ${{ runner.temp }}/reports/modernbert/device/junit.xml
-            ${{ runner.temp }}/reports/modernbert/device/*.engine
+          path: reports/modernbert/device/
           retention-days: 7
 
   deploy:
@@ -110,6 +120,6 @@ jobs:
           pip install jinja2 numpy
           pip install --no-deps '.[tensorrt]'
       - name: Verify
-        run: qualify verify reports/modernbert --model modernbert --require-device --engine reports/modernbert/device/model.engine
+        run: qualify verify reports/modernbert --model modernbert --require-device
       - name: Deploy
-        run: echo "Put the command that ships reports/modernbert/device/model.engine here."
+        run: echo "Put the command that ships each reports/modernbert/device/MODULE/model.engine here."

@@ -82,10 +82,10 @@ def _trtexec(bench: Bench, part: str, inputs: dict[str, Any]) -> str:
     loads = (f"{name}:{own['file']}" for name, own in inputs.items() if all(own["shape"]))
     words = [f"--shapes={','.join(shapes)}"] * bool(build.profile)
     words += [f"--loadInputs={','.join(loads)}", "--exportOutput=outputs.json"]
-    signed, built = (shlex.quote(f"{folder}{part}.engine") for folder in ("device/", ""))
+    built = shlex.quote(f"{part}.engine")
     return "\n".join(
         [
-            f"engine={signed}",
+            f'engine=device/"${{module:+$module/}}"{built}',  # A fleet has a folder for each.
             f'test -f "$engine" || engine={built}',
             f'test -f "$engine" || {build.trtexec(target.tensorrt if target else "")}',
             f'{FIND_TRTEXEC} trtexec --loadEngine="$engine" {shlex.join(words)}',

@@ -1,19 +1,26 @@
 """`--device`: replays each qualified model on the devices, and gives pytest their checks."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import pytest
 
 from qualify.devices import fleet
 from qualify.devices.fleet import DeviceRun
 from qualify.plugin.settings import Settings
-from qualify.portable.junit import Check, printable
+from qualify.portable.junit import printable
 from qualify.report import terminal
 from qualify.report.gate import DeviceGate
 from qualify.report.ledger import Ledger
 from qualify.report.publishing import publish_device_checks
 from qualify.report.stored import Signoff
+
+# For each outcome of a check, that of each phase. To pytest, an error is a failed set-up.
+_PHASES: dict[str, Any] = {
+    "passed": {"setup": "passed", "call": "passed", "teardown": "passed"},
+    "failure": {"setup": "passed", "call": "failed", "teardown": "passed"},
+    "error": {"setup": "failed", "teardown": "passed"},
+}
 
 
 class Devices:
@@ -69,7 +76,7 @@ def _report(session: pytest.Session, model: str, run: DeviceRun) -> None:
         test = printable(f"device/{run.destination}::{check.name}[{model}]")
         location = (f"device/{run.destination}", None, test.partition("::")[2])
         session.ihook.pytest_runtest_logstart(nodeid=test, location=location)
-        for when, outcome in _phases(check):
+        for when, outcome in _PHASES[check.outcome].items():
             text = "\n".join(terminal.wrapped(f"{run.destination}: {check.message}"))
             # Only a device's first failure gets a screen of its own.
             notes: Any = {"title": check.message, "repeat": has_failed}
@@ -86,13 +93,3 @@ def _report(session: pytest.Session, model: str, run: DeviceRun) -> None:
             session.ihook.pytest_runtest_logreport(report=report)
         session.ihook.pytest_runtest_logfinish(nodeid=test, location=location)
         has_failed |= check.outcome != "passed"
-
-
-def _phases(
-    check: Check,
-) -> Iterator[tuple[Literal["setup", "call", "teardown"], Literal["passed", "failed"]]]:
-    """pytest calls a failure in a test's set-up an error."""
-    yield "setup", "failed" if check.outcome == "error" else "passed"
-    if check.outcome != "error":
-        yield "call", "passed" if check.outcome == "passed" else "failed"
-    yield "teardown", "passed"

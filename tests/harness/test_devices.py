@@ -234,3 +234,10 @@ if sys.argv[0] == "-c":
 @pytest.mark.parametrize("name", ["-oProxyCommand=x", "", "a b"])
 def test_destination_cannot_be_an_option(qualify, name):
     assert "is no ssh destination" in qualify("replay", f"--device={name}", status=4)
+
+
+def test_replay_needs_only_what_the_pipelines_install(fleet, copied):
+    timed = {"PYTHONPROFILEIMPORTTIME": "1"}
+    run = copied.qualify("replay", "reports/tiny", "--device=nano", env=timed)
+    imported = {line.rpartition("|")[2].strip() for line in run.stdout.splitlines()}
+    assert run.returncode == 0 and not imported & {"torch", "onnx", "pytest", "pydantic", "psutil"}

@@ -67,3 +67,18 @@ def test_supplied_file_that_is_mostly_fp32_is_not_fp16(tmp_path):
     found = judge(tmp_path, **keys)
     assert found.verdict == "rejected" and "82% of this file's multiply-adds" in found.told
     assert judge(tmp_path, **keys, keep_fp32=["inner"]).verdict == "qualified"
+
+
+def test_nodes_may_be_out_of_order_but_must_all_be_there(tmp_path):
+    def reverse(model):
+        nodes = list(model.graph.node)[::-1]
+        model.graph.ClearField("node")
+        model.graph.node.extend(nodes)
+
+    keys = supplied(tmp_path, "Policy")
+    edit(keys["onnx"], reverse)
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "qualified", found.told
+    edit(keys["onnx"], lambda model: model.graph.node.pop())
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "rejected" and "is not valid ONNX" in found.told

@@ -81,7 +81,7 @@ def test_pipeline(project, checkpoints, ci, path):
         f"pytest-qualify[tensorrt] @ {source}",
         "--model bert",
         "junit.xml",
-        "replay.pyz",
+        " replay reports/bert --runtime tensorrt --device",
         "--require-device",
     ):
         assert step in pipeline
@@ -137,7 +137,7 @@ def test_github_keeps_junit_always_and_the_rest_for_a_release():
     assert uploads == {
         "junit": ("${{ !cancelled() }}", 30),
         "bundle": (release, 7),
-        "device": (f"vars.JETSON_RUNNER == 'true' && {release}", 7),
+        "device": (f"vars.JETSON_DEVICES != '' && {release}", 7),
     }
 
 

@@ -219,3 +219,40 @@ def test_summary_counts_what_was_read():
     assert summary("objects", [NUT, [], NUT], NAMES) == wanted
     mask = {"values": [0, 1, 255], "runs": [2, 1, 1]}
     assert summary("mask", [mask], NAMES).endswith("50.0% bolt, 25.0% ignored, 25.0% nut")
+
+
+PICTURE = np.zeros((50, 100, 3))
+
+
+@pytest.mark.parametrize(
+    ("head", "folder", "label"),
+    [
+        ("val: images/val", "images/val", YOLO_NUT),
+        ("path: set\nval: [images/val]", "set/images/val", YOLO_NUT),
+        ("path: /content/on/another/machine\nval: images/val", "images/val", YOLO_NUT),
+        ("val: ../valid/images", "valid/images", YOLO_NUT),
+        ("val: images\ndownload: raise SystemExit", "images", "1 0.1 0.4 0.3 0.4 0.3 0.8"),
+        ("val: images\nkpt_shape: [1, 3]", "images", f"{YOLO_NUT} 0.9 0.9 2"),
+    ],
+    ids=["plain", "path", "moved", "roboflow", "polygon", "pose"],
+)
+def test_data_yaml_as_teams_keep_it(tmp_path, head, folder, label):
+    files = {"data.yaml": f"{head}\ntrain: absent\nnames: [bolt, nut]", f"{folder}/0.png": PICTURE}
+    files[f"{folder.replace('images', 'labels')}/0.txt"] = label
+    ((found,),) = read(tmp_path, files, "objects", path="data.yaml")
+    assert (found["label"], np.round(found["box"]).tolist()) == ("nut", NUT[0]["box"])
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("train: images", "Choose a split"),
+        ("val: elsewhere", "which is not there"),
+        ("val: images", "has no labels for `val`"),
+        ("val: [", "is not YAML"),
+    ],
+)
+def test_data_yaml_that_cannot_be_followed_gives_the_cause(tmp_path, text, told):
+    files = {"data.yaml": f"names: [bolt, nut]\n{text}", "images/0.png": PICTURE}
+    with pytest.raises(Unjudged, match=told):
+        read(tmp_path, files, "objects", path="data.yaml")

@@ -59,5 +59,7 @@ SAME_BOX = 0.9  # Below this overlap, suppression may have kept a neighbour inst
 FINEST_TIE = 1e-3  # Of a score from 0 to 1, or of an overlap.
 
 SAME_JOINT = 2.0  # Pixels. The cells of a pose network's finest map have 4.
+VISIBLE = 0.5  # A joint whose score is below this is not shown, so its place is of no account.
+LEAST_PIXELS = 2  # Coordinates that all stay below this are shares of the picture.
 USUAL_NMS = 0.7  # The overlap at which YOLO's own validation suppresses boxes.
 USUAL_OBJECTS = 100  # In one picture, as COCO's evaluation is usually fed.

@@ -6,10 +6,8 @@ from typing import Sequence
 
 import numpy as np
 
-from .constants import CLASS_AGREEMENT, MARGIN
+from .constants import CLASS_AGREEMENT, MARGIN, VISIBLE
 from .decision import Rulings
-
-VISIBLE = 0.5  # A joint whose score is below this is not shown, so its place is of no account.
 
 
 def visible(joints: np.ndarray) -> np.ndarray:

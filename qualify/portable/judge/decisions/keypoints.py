@@ -6,11 +6,9 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..constants import SAME_JOINT
+from ..constants import LEAST_PIXELS, SAME_JOINT
 from ..decision import Decision, Pair, Rulings
 from ..details import joint_rulings
-
-_MOST_SHARE = 2  # Coordinates that all stay below this are not in pixels.
 
 
 class KeypointsDecision(Decision):
@@ -49,7 +47,7 @@ class KeypointsDecision(Decision):
         if not (is_flat or row.shape[-1:] in ((2,), (3,))):
             return "keypoints are heatmaps of [joints, height, width], or joints of 2 or 3 numbers"
         largest = max(np.abs(self._coordinates(own)[:, :2]).max(initial=0) for own in outputs)
-        if self.scale is None and largest < _MOST_SHARE:
+        if self.scale is None and largest < LEAST_PIXELS:
             return "its coordinates are not in pixels. Give the decision scale=(width, height)"
         return ""
 
