@@ -367,6 +367,11 @@ class TargetCheck:
     findings: list[Finding]
 
 
+@dataclass(frozen=True)
+class Reused:
+    """Some of onnxruntime's results were those of an earlier run."""
+
+
 Record = (
     AgainstBaseline
     | BundleFile
@@ -385,6 +390,7 @@ Record = (
     | Regimes
     | RequiredPath
     | Result
+    | Reused
     | SampleCount
     | SavedCase
     | Source

@@ -6,19 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from qualify.bench.path_reader import read_paths
 from qualify.cache.keys import about_file, own_code
 from qualify.calls import without_batch
 from qualify.candidate.candidate import Candidate
 from qualify.cases.space import Space
 from qualify.portable.arrays import Arrays, Shape
 from qualify.portable.runners.script import MODEL
-from qualify.reference.facts import probe_batch
-from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
 from qualify.regimes.expressions import Grid, Number, op
 from qualify.regimes.partition import Regimes, partition
 from qualify.regimes.reading import Condition, Reading
-from qualify.regimes.torch_side import read_model
 
 
 def _grid(space: Space) -> tuple[Grid, np.ndarray]:
@@ -32,11 +30,9 @@ def _grid(space: Space) -> tuple[Grid, np.ndarray]:
 
 def torch_side(reference: Reference) -> Reading:
     def compute() -> tuple[Any, Arrays]:
-        task, model, found = reference.model.task, reference.model.module, Reading("PyTorch")
         grid, allowed = _grid(reference.space)
-        if allowed.sum() > 1:
-            with quiet():
-                found = read_model(task, model, probe_batch(task).inputs, grid, allowed)
+        has_sizes = allowed.sum() > 1
+        found = read_paths(reference, grid, allowed) if has_sizes else Reading("PyTorch")
         arrays = {str(at): holds for at, holds in enumerate(found.conditions.values())}
         return [list(map(astuple, found.conditions)), found.gaps], arrays
 

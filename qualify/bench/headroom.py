@@ -94,7 +94,8 @@ def _by_layer(found: list[Peak]) -> list[LayerPeak]:
 
 
 def headroom_of(question: Question, batches: list[Batch]) -> Iterator[Headroom | Caveat]:
-    found = peaks(question, batches)
+    key = ["peaks", repr(question.script), [batch.inputs | batch.implied for batch in batches]]
+    found = question.form.kept.value(key, list[Peak], lambda: peaks(question, batches))
     simulated = (
         "FP16 was simulated on a CPU, by rounding each tensor. TensorRT's kernels differ, and may "
         "also keep their sums in FP16."

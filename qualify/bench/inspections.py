@@ -62,7 +62,9 @@ def unoptimised_mismatches(bench: Bench, cases: list[Case]) -> Iterator[str]:
 
 def run_to_run_changes(bench: Bench, first: Trial) -> Iterator[str]:
     if first.actual and first.result.worst.measured:
-        once, again = (first.question.outputs(first.batch) for _ in range(2))
+        question = first.question
+        once = question.outputs(first.batch)
+        again = question.outputs(first.batch, question.form.runners_again)
         change = compare(Expectation(once, first.expectation.valid), again, _strict(bench))
         if change.fault:
             shape = describe_shape(first.batch.shape)

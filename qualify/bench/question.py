@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from qualify.candidate.form import Form
+from qualify.candidate.kept_results import Sessions
+from qualify.candidate.profiles import WithinProfile
 from qualify.cases.batches import Batch
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.limit import Limit, Noise, UsualError, limit_for
 from qualify.portable.judge.rule import Rule
+from qualify.portable.runners.build import Profile
 from qualify.portable.runners.runner import Runner, Runners
 from qualify.portable.runners.script import MODEL, Called, Script
 from qualify.run import step
@@ -37,9 +40,21 @@ class Question:
         rules = {name: replace(rule, limit=known.limit(name)) for name, rule in self.rules.items()}
         return replace(known, rules=rules)
 
-    def outputs(self, batch: Batch, runners: Runners | None = None) -> Arrays:
-        """The file's outputs, by the task's names."""
-        return self.script.run(runners or self.form.runners, batch.inputs | batch.implied)
+    def outputs(
+        self,
+        batch: Batch,
+        sessions: Sessions | None = None,
+        profiles: dict[str, Profile] | None = None,
+    ) -> Arrays:
+        """The file's outputs, by the task's names. No call may leave its part's `profiles`."""
+        sessions, inputs = sessions or self.form.runners, batch.inputs | batch.implied
+        if not self.script.loops:
+            return self.script.run(sessions, inputs)
+        runners: Runners = sessions
+        if profiles:
+            runners = {part: WithinProfile(own, profiles[part]) for part, own in sessions.items()}
+        key = [sessions.purpose, repr(self.script), profiles, inputs]
+        return self.form.kept.arrays(key, lambda: self.script.run(runners, inputs))
 
     def calls(self, batch: Batch, changed: Runners | None = None) -> Iterator[Called]:
         """Each call, with these runners in place of the form's own."""

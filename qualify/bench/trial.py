@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from qualify.bench.question import Question
-from qualify.candidate.profiles import WithinProfile
+from qualify.candidate.kept_results import Sessions
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
 from qualify.errors import raise_if_the_machines_fault
@@ -14,7 +14,7 @@ from qualify.portable.judge.limit import Limit, Noise
 from qualify.portable.judge.result import Deviation, Result
 from qualify.portable.judge.rule import Expectation
 from qualify.portable.runners.build import Profile
-from qualify.portable.runners.runner import Runners, RuntimeFault
+from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.reference import Reference
 from qualify.reference.thresholds import nearest
 
@@ -77,7 +77,7 @@ class Trials:
         return batch, replace(self._runs.expect(batch), limits=limits)
 
     def run(
-        self, case: Case, sample: bool = False, runners: Runners | None = None, drawn: bool = False
+        self, case: Case, sample: bool = False, runners: Sessions | None = None, drawn: bool = False
     ) -> Trial:
         trial = self._once(case, sample, runners, drawn)
         if not trial.result.worst.measured:
@@ -86,15 +86,14 @@ class Trials:
         return self._allowing_chance(case, trial, runners)
 
     def _once(
-        self, case: Case, sample: bool, runners: Runners | None, drawn: bool = False
+        self, case: Case, sample: bool, runners: Sessions | None, drawn: bool = False
     ) -> Trial:
         question, (batch, expectation) = self.question, self.expect(case, sample, drawn)
-        runners = runners or question.form.runners
-        if question.script.loops and self._facts.space.holds(batch.shape):
-            # The file decides what its later calls are fed, so `axes` does not bound those.
-            runners = {n: WithinProfile(own, self._profiles[n]) for n, own in runners.items()}
+        # The file decides what a loop's later calls are fed, so `axes` does not bound those.
+        profiles = self._profiles if self._facts.space.holds(batch.shape) else None
         try:
-            trial = Trial.of(question, batch, expectation, question.outputs(batch, runners))
+            actual = question.outputs(batch, runners, profiles)
+            trial = Trial.of(question, batch, expectation, actual)
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
             # If PyTorch cannot run the batch either, this raises, and `axes` takes the blame.
@@ -191,7 +190,7 @@ class Trials:
         again = filter(None, map(measure, range(1, REDRAWS + 1)))
         return max([first, *again], key=lambda noise: noise.error)
 
-    def _allowing_chance(self, case: Case, trial: Trial, runners: Runners | None) -> Trial:
+    def _allowing_chance(self, case: Case, trial: Trial, runners: Sessions | None) -> Trial:
         """INT8 throws a row far off now and then. A fault does so with other content too."""
         missed = {d.output: self._rows(d) for d in trial.result.deviations if d.fault and d.by_row}
         missed = {name: rows for name, rows in missed.items() if rows and case.shape}

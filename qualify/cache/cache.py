@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from qualify.errors import ConfigError
 
 DEFAULT_LIMIT_GB = 20.0
-_ENTRY = re.compile(r"(export|reference|usage)-[0-9a-f]{32}")
+_ENTRY = re.compile(r"(export|outputs|reference|usage)-[0-9a-f]{32}")
 
 
 class Cache:

@@ -29,7 +29,8 @@ class Memo:
         self._before_write = before_write
         self.folder = folder
         self._fresh = fresh
-        self._writer = uuid.uuid4().hex  # A fresh run reads only what it, or a fork of it, wrote.
+        self._writer = uuid.uuid4().hex  # A fresh run reads only what it wrote.
+        self.has_reused = False  # Whether it has given out an earlier run's result.
         self._room = MOST_ENTRY_BYTES - size_of(folder)
 
     def value(self, key: Any, kind: type[T], compute: Callable[[], T]) -> T:
@@ -48,6 +49,7 @@ class Memo:
         with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as archive:
             stored, writer, data, names = json.loads(archive["header"].tobytes())
             if stored == name and (writer == self._writer or not self._fresh):
+                self.has_reused |= writer != self._writer
                 return data, {key: archive[f"arr_{at}"] for at, key in enumerate(names)}
         data, arrays = compute()
         size = sum(array.nbytes for array in arrays.values())

@@ -3,9 +3,7 @@
 import contextlib
 import json
 import os
-import pickle
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -24,16 +22,11 @@ from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.evidence import Origin
 from qualify.portable.children import Bounds, Child, ChildFailure
 from qualify.portable.files import hash_folder, write_json
+from qualify.reference.python_child import start_module
 from qualify.reference.reference import Reference
 
 DYNAMO_IR = 10
-JOB_VARIABLE = "QUALIFY_EXPORT_JOB"  # Names the file that tells the exporter what to export.
 _EXPORTER_BOUNDS = Bounds(seconds=3600)
-_EXPORTER_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",  # The other cores compute references meanwhile.
-    "PYTHONHASHSEED": "0",  # Models loop over sets, which would reorder the nodes.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # It copies the weights often: fewer page faults.
-}
 
 
 @dataclass(frozen=True)
@@ -126,12 +119,8 @@ class ExportJob:
         self, settings: ExportSettings, partial: Path, meanwhile: Iterator[object]
     ) -> None:
         with Child("The exporter", _EXPORTER_BOUNDS) as child:
-            job = child.folder / "job.pickle"
-            job.write_bytes(
-                pickle.dumps((sys.path, self.entry, self.checkpoint, settings, partial))
-            )
-            command = [sys.executable, "-P", "-m", "qualify.candidate.exporters"]
-            child.run(command, _EXPORTER_ENVIRONMENT | {JOB_VARIABLE: str(job)})
+            job = self.entry, self.checkpoint, settings, partial
+            start_module(child, "qualify.candidate.exporters", *job)
             started, beat = time.monotonic(), self.reference.run.heartbeat()
             while child.is_running(wait_seconds=0.05 if next(meanwhile, None) is None else 0):
                 beat(f"still exporting after {time.monotonic() - started:.0f} s")

@@ -56,7 +56,8 @@ class Candidate:
             script = self.script
         found = arithmetic_of({n: p.graph for n, p in self.parts.items()}, script, unrounded)
         paths = {name: part.path for name, part in self.parts.items()}
-        return Form(paths, found, self._entry.engine, self._run.threads, unrounded)
+        hashes = self.artifact.hashes
+        return Form(paths, found, self._entry.engine, self._run, hashes, script, unrounded)
 
     @step
     def script(self) -> Script:

@@ -2,8 +2,6 @@
 
 import json
 import os
-import pickle
-import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -12,7 +10,7 @@ from typing import Any
 
 from qualify.cache.usage import used_files, watching
 from qualify.calls import Axes, Call, in_order
-from qualify.candidate.artifact import JOB_VARIABLE, ExportSettings
+from qualify.candidate.artifact import ExportSettings
 from qualify.candidate.local_paths import strip_paths
 from qualify.candidate.output_sizes import settle
 from qualify.cases.batches import build_batch
@@ -23,10 +21,10 @@ from qualify.evidence import Origin
 from qualify.graph import editing
 from qualify.memory import long_lived
 from qualify.portable.arrays import Shape
-from qualify.portable.children import end_with_parent
 from qualify.reference.call_facts import Tensor
 from qualify.reference.checkpoint import Checkpoint
 from qualify.reference.loading import load
+from qualify.reference.python_child import take_job
 from qualify.task import Task
 
 
@@ -158,9 +156,7 @@ def _tracer_warnings(caught: list[warnings.WarningMessage]) -> list[str]:
 
 
 def _main() -> None:
-    end_with_parent()
-    job = Path(os.environ[JOB_VARIABLE]).read_bytes()
-    sys.path[:], entry, checkpoint, settings, folder = pickle.loads(job)
+    entry, checkpoint, settings, folder = take_job()
     try:
         with watching():
             result = asdict(export(entry, checkpoint, settings, folder / "model"))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qualify.candidate.kept_results import KeptResults, LazyRunner, Sessions
 from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.graph.outline import Outline
 from qualify.portable.judge.policy import Arithmetic, Policy, narrowest, policy_for
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
 from qualify.portable.runners.runner import Runner, RuntimeFault
 from qualify.portable.runners.script import Script
-from qualify.run import step
+from qualify.run import Run, step
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -48,14 +51,19 @@ class Form:
         paths: dict[str, Path],
         arithmetic: dict[str, Arithmetic],
         engine: str,
-        threads: int,
+        run: Run,
+        hashes: dict[str, str],
+        script: Script | None,
         unrounded: bool = False,
     ) -> None:
-        self._paths, self._threads, self.unrounded = paths, threads, unrounded
+        self._paths, self._threads, self.unrounded = paths, run.threads, unrounded
+        # A step of a loop has too large a state to keep, so only the whole loop's outputs are.
+        self._looping = {step.part for step in script.steps} if script and script.loops else set()
         self.policy = policy_for(arithmetic.values(), engine)
         self.policies: dict[str, Policy] = {
             output: policy_for([own], engine) for output, own in arithmetic.items()
         }
+        self.kept = KeptResults(hashes, run, unrounded, repr(self.policy))
 
     def graph(self, part: str, simulated: bool = True) -> tuple[ir.Model, list[Rounded]]:
         """A copy to change, and the tensors that are rounded to FP16 in it."""
@@ -79,9 +87,19 @@ class Form:
             what = "FP16 cannot be simulated" if self.policy.half else "A changed copy cannot run"
             raise Unjudged(f"{what} for this graph", [str(fault)], blocking=True) from None
 
-    def open(self, optimise: bool = True) -> dict[str, Runner]:
+    def _lazily(self, purpose: str, session: Callable[[str], Runner]) -> Sessions:
+        """Runners that ask `session` for their part's only when the cache cannot answer."""
+
+        def runner(part: str) -> Runner:
+            results = None if part in self._looping else self.kept
+            return LazyRunner(partial(session, part), results, f"{purpose}: {part}")
+
+        return Sessions(purpose, {part: runner(part) for part in self._paths})
+
+    def open(self, optimise: bool = True) -> Sessions:
         """Sessions in which FP16 is not simulated."""
-        return {part: self._open(part, optimise) for part in self._paths}
+        session = cache(partial(self._open, optimise=optimise))
+        return self._lazily("plain" if optimise else "unoptimised", session)
 
     def _open(self, part: str, optimise: bool) -> Runner:
         if self.unrounded or (self.policy.quantised and not optimise):
@@ -97,10 +115,20 @@ class Form:
             raise Failure(f"onnxruntime cannot load {which}", [str(fault)], blocking=True) from None
 
     @step
-    def runners(self) -> dict[str, Runner]:
-        """What is judged: for FP16, a simulation."""
+    def runners(self) -> Sessions:
+        """What is judged: for FP16, a simulation. Raises `Failure` if the files do not load."""
+        self.kept.value("loads", bool, lambda: bool(self._sessions))
+        return self._lazily("judged", lambda part: self._sessions[part])
+
+    @property
+    def runners_again(self) -> Sessions:
+        """The sessions of `runners`, for a second run that the first one's result cannot answer."""
+        return self._lazily("again", lambda part: self._sessions[part])
+
+    @step
+    def _sessions(self) -> dict[str, Runner]:
         if not self.policy.half:
-            return self.open()
+            return {part: self._open(part, optimise=True) for part in self._paths}
         for part in () if self.unrounded else self._paths:
             self._open(part, optimise=True)  # The saved bytes must load too.
         require_live_rounding()
@@ -110,7 +138,7 @@ class Form:
     def description(self) -> str:
         which = "floating-point tensor and weight" if self.policy.any_layer_half else "FP16 tensor"
         simulated = f", with every {which} rounded to FP16" if self.policy.half else ""
-        return next(iter(self.runners.values())).description + simulated
+        return LazyRunner.description + simulated
 
 
 def require_live_rounding() -> None:

@@ -12,6 +12,7 @@ from qualify.bench.bench import Bench
 from qualify.bench.headroom import first_harm, peaks
 from qualify.bench.inspections import moves_with_batch_mates
 from qualify.bench.trial import Trial
+from qualify.candidate.kept_results import Sessions
 from qualify.cases.case import Case
 from qualify.diagnosis.activations import guesses
 from qualify.diagnosis.loops import loop_causes, stalled_state
@@ -20,7 +21,7 @@ from qualify.diagnosis.shrinking import Smallest
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.rule import Expectation
-from qualify.portable.runners.runner import Runners, RuntimeFault
+from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.facts import same
 
 
@@ -60,7 +61,7 @@ class Causes:
         ran = worst.fault not in ("crash", "shape")
         return next(self._candidates(location or Location()) if ran else self._sizes(), "")
 
-    def _file_gives(self, changes: Arrays, wanted: Arrays, runners: Runners | None = None) -> bool:
+    def _file_gives(self, changes: Arrays, wanted: Arrays, runners: Sessions | None = None) -> bool:
         """Whether the file gives these outputs when some inputs are changed."""
         batch = self.trial.batch
         try:

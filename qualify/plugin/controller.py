@@ -93,16 +93,22 @@ class Controller:
                 self._signoffs.pop(model, None)  # Late evidence needs a new sign-off.
 
     def _show(self, line: str) -> None:
+        has_terminal = self._config.pluginmanager.has_plugin("terminalreporter")
+        if has_terminal and self._config.option.verbose >= -1:
+            with self._writer() as writer:
+                writer.line(printable(line))
+
+    @contextlib.contextmanager
+    def _writer(self) -> Iterator[Any]:
+        """pytest's terminal, at the start of a line, for this thread alone."""
         plugins = self._config.pluginmanager
-        if not plugins.has_plugin("terminalreporter") or self._config.option.verbose < -1:
-            return
         capture = None if plugins.has_plugin("dsession") else plugins.get_plugin("capturemanager")
         uncaptured = capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
         with self._lock, uncaptured:
             writer = self._config.get_terminal_writer()
             if writer.width_of_current_line:
                 writer.line()
-            writer.line(printable(line))
+            yield writer
             writer.flush()
 
     @pytest.hookimpl(optionalhook=True)
@@ -141,8 +147,22 @@ class Controller:
                 self._finish(report.nodeid)
         yield
         if "title" in notes:  # After --junitxml has taken the whole text as its message.
-            report.longrepr = explanation = _Explanation(printable(str(report.longrepr)))
+            text = printable(str(report.longrepr))
+            if "\n" in text and not notes.get("repeat") and self._show_failure(report, text):
+                text = (
+                    f"{printable(notes['title'])}\n  Its cause was shown above, when it was found."
+                )
+            report.longrepr = explanation = _Explanation(text)
             explanation.reprcrash = SimpleNamespace(message=printable(notes["title"]))
+
+    def _show_failure(self, report: pytest.TestReport, text: str) -> bool:
+        """Print a failure's screen now, and not at the end. Returns whether it was printed."""
+        if self._config.getoption("tbstyle", "no") == "no" or self._config.option.verbose < -1:
+            return False
+        with self._writer() as writer:
+            writer.sep("_", printable(report.head_line or ""), red=True, bold=True)
+            writer.line(text)
+        return True
 
     def _tests_of(self, model: str) -> list[str]:
         return [test for test, owner in self._models.items() if owner == model]

@@ -42,12 +42,11 @@ def qualify_reference(request: pytest.FixtureRequest, qualify_entry: Entry) -> I
 @pytest.fixture(scope="session")
 def qualify_file(qualify_reference: Reference) -> Iterator[Candidate]:
     """The ONNX file, exported or supplied."""
-    from qualify.bench.ahead import Ahead
+    from qualify.bench.ahead import work_ahead
 
-    with contextlib.closing(Ahead(qualify_reference)) as ahead:
-        with not_the_files_fault(), contextlib.closing(ahead.steps()) as meanwhile:
-            candidate = qualify.Candidate(qualify_reference, meanwhile)
-        yield candidate
+    with not_the_files_fault(), contextlib.closing(work_ahead(qualify_reference)) as meanwhile:
+        candidate = qualify.Candidate(qualify_reference, meanwhile)
+    yield candidate
     vars(candidate).clear()
 
 

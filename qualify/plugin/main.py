@@ -34,7 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="standard",
         help="how many cases to run; smoke never signs off",
     )
-    add("--fresh", action="store_true", help="ignore cached exports and references")
+    add("--fresh", action="store_true", help="ignore the cache, and run everything")
     add("--sweep-seed", type=int, metavar="N", help="vary the sweep; default: 0")
     add("--case", metavar="PATH", help="run only this saved case")
     # A project may have a --device of its own, for PyTorch. conftest.py has been read by now.
@@ -44,6 +44,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "model(*names): run this test only for these models")
+    config.addinivalue_line("markers", "more_cases: skip this test once a case has failed")
     if config.option.help:
         return
     from qualify.plugin.settings import WouldBeLost, read_settings

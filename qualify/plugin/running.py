@@ -9,7 +9,7 @@ import pytest
 
 from qualify.config.entry import Entry
 from qualify.diagnosis.conversion_advice import conversion_advice
-from qualify.errors import Failure, NotApplicable, as_failure, brief, out_of_memory
+from qualify.errors import MISMATCH, Failure, NotApplicable, as_failure, brief, out_of_memory
 from qualify.evidence import FileUnderTest
 from qualify.plugin.collection import SUITE, model_of
 from qualify.plugin.resources import usable_cores
@@ -23,6 +23,7 @@ class Running:
         self._config, self._settings, self._link = config, settings, link
         self._advice: dict[str, str] = {}
         self._told: dict[tuple[str, str], str] = {}
+        self._failed_cases: dict[str, str] = {}  # By model: the first test in which a case failed.
 
     def _threads(self) -> int:
         """A model runs on one worker, so the cores are shared among the busy ones."""
@@ -51,6 +52,13 @@ class Running:
             saved_case=settings.saved_case,
             rerun=partial(settings.rerun_command, name),
         )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Once a case has rejected the file, more cases could only say the same again."""
+        failed = self._failed_cases.get(model_of(item) or "")
+        if failed and item.get_closest_marker("more_cases") and self._settings.depth != "deep":
+            pytest.skip(f"not run, because {failed} has rejected the file. --depth deep runs it")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -85,6 +93,8 @@ class Running:
         first = self._told.setdefault((model, error.cause), item.nodeid)
         repeat = first != item.nodeid
         name = first.rpartition("::")[2]
+        if error.rejects and error.cause in (MISMATCH, "crash"):
+            self._failed_cases.setdefault(model, name)
         report.sections = [part for part in report.sections if not item.path.is_relative_to(SUITE)]
         if repeat and error.blocking:
             report.outcome = "skipped"

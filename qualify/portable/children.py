@@ -99,14 +99,14 @@ class Child:
         self._has_progressed.set()
 
     def fork(self, work: Callable[[], object], keep_streams: bool = False) -> None:
-        """Do `work` in a copy of this process. What it prints goes to `output` by default."""
-        reading, writing = os.pipe()
-        pid = os.fork()
+        """Do `work` in a copy of this process. What it prints goes to `output` by default.
+
+        Only the replay may call this, which has no other thread at that time.
+        """
+        parent, pid = os.getpid(), os.fork()
         if not pid:
-            os.close(writing)
-            _work_and_exit(work, reading, None if keep_streams else self._log)
-        os.close(reading)
-        self._process = _Fork(pid, writing)
+            _work_and_exit(work, parent, None if keep_streams else self._log)
+        self._process = _Fork(pid)
         self._watchdog.start()
 
     def is_running(self, wait_seconds: float = 0) -> bool:
@@ -132,6 +132,7 @@ class Child:
         if self._process:
             # A child of low priority may get no core to die on, so it is not waited for long.
             self._watchdog.join(1)
+        if self._process and self._process.stdin:
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.close()
         with contextlib.suppress(OSError):
@@ -196,9 +197,8 @@ def watchdog_seconds() -> int:
 
 
 def end_with_parent(pipe: int = 0) -> None:
-    """End this process when its parent ends. The parent holds the other end of `pipe` open."""
-    if sys.platform == "linux":  # This works even while a library holds Python's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    """End this program when its parent ends. The parent holds the other end of `pipe` open."""
+    _ask_to_die_with_parent()
 
     def exit_when_closed() -> None:
         os.read(pipe, 1)
@@ -207,12 +207,18 @@ def end_with_parent(pipe: int = 0) -> None:
     threading.Thread(target=exit_when_closed, daemon=True).start()
 
 
+def _ask_to_die_with_parent() -> None:
+    if sys.platform == "linux":  # This works even while a library holds Python's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 class _Fork:
     """As much of `subprocess.Popen` as `Child` uses."""
 
-    def __init__(self, pid: int, pipe: int) -> None:
+    stdin = None
+
+    def __init__(self, pid: int) -> None:
         self.pid = pid
-        self.stdin = os.fdopen(pipe, "wb")
         self._status: int | None = None
 
     def poll(self) -> int | None:
@@ -227,12 +233,14 @@ class _Fork:
         return self._status
 
 
-def _work_and_exit(work: Callable[[], object], pipe: int, log: Path | None) -> NoReturn:
+def _work_and_exit(work: Callable[[], object], parent: int, log: Path | None) -> NoReturn:
     status = 1
     try:
         gc.freeze()  # Collecting the parent's onnxruntime session would wait for its threads.
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's would wait for a whole build.
-        end_with_parent(pipe)
+        _ask_to_die_with_parent()  # It starts no thread, since it may fork in its turn.
+        if os.getppid() != parent:
+            raise SystemExit
         if log:
             descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
             os.dup2(descriptor, 1)

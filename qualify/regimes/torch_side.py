@@ -4,7 +4,6 @@ One pass follows one path. The shapes that would take it are struck out, and the
 from a shape that is left.
 """
 
-import pickle
 import re
 from functools import partial, reduce
 from typing import Any
@@ -13,12 +12,10 @@ import numpy as np
 
 from qualify.errors import brief, out_of_memory
 from qualify.portable.arrays import Arrays, describe_shape
-from qualify.portable.children import Bounds, Child
 from qualify.regimes.expressions import OPERATIONS, Grid, Number, Unknown, op, values_of
 from qualify.regimes.reading import Reading
 from qualify.task import Task
 
-BOUNDS = Bounds(seconds=1800)
 _MOST_PASSES = 40
 # sympy's and torch's names for the operations.
 _NAMES = {
@@ -41,27 +38,17 @@ _NAMES = {
 
 
 def read_model(task: Task, model: Any, example: Arrays, grid: Grid, allowed: np.ndarray) -> Reading:
-    """Read the model in a child process, which may patch PyTorch freely.
-
-    Raises `ChildFailure` if that dies or hangs. Part of a reading would be taken for all of it.
-    """
+    """The conditions that the model's code tests. This patches PyTorch for good."""
     from qualify.regimes import symbolic
 
-    def work() -> None:
-        found = Reading("PyTorch")
-        try:
-            _explore(symbolic.SymbolicModel(task, model, example), grid, allowed, found)
-        except Exception as error:
-            if out_of_memory(error):
-                raise
-            found.give_up(f"cannot be run on symbolic sizes ({_plain(brief(error))})")
-        result.write_bytes(pickle.dumps((found.conditions, found.gaps)))
-
-    with Child("The search for paths through the model", BOUNDS) as child:
-        result = child.folder / "reading.pickle"
-        child.fork(work)
-        child.wait()
-        return Reading("PyTorch", *pickle.loads(result.read_bytes()))
+    found = Reading("PyTorch")
+    try:
+        _explore(symbolic.SymbolicModel(task, model, example), grid, allowed, found)
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        found.give_up(f"cannot be run on symbolic sizes ({_plain(brief(error))})")
+    return found
 
 
 def _explore(model: Any, grid: Grid, allowed: np.ndarray, reading: Reading) -> None:

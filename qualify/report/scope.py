@@ -7,6 +7,7 @@ from qualify.config.entry import Entry
 from qualify.evidence import Caveat, Criteria, Evidence, FileUnderTest, TargetCheck
 from qualify.portable.arrays import describe_shape
 from qualify.portable.replay.plan import SavedCase
+from qualify.report.terminal import REUSED
 
 
 def caveats_of_the_run(entry: Entry, evidence: Evidence) -> Iterator[Caveat]:
@@ -41,6 +42,8 @@ def basis(entry: Entry, evidence: Evidence) -> dict[str, list[str]]:
         )
         if file.policy.half:
             basis["measured"].append("That the file loads and runs on onnxruntime's CPU provider.")
+    if evidence.last(records.Reused):
+        basis["measured"].append(REUSED)
     if target and evidence.last(TargetCheck):
         basis["from_tables"].append(f"What {target.name} can load. Source: {target.source}.")
         basis["from_tables"].append(f"TensorRT's operators. Source: {target.parser.source}.")

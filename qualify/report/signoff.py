@@ -79,6 +79,7 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
         "engine": entry.engine,
         "depth": ledger.depth,
         "seed": ledger.seed,
+        "results_reused": bool(evidence.last(records.Reused)),
         "token_budget": TOKEN_BUDGET,
         "target": entry.profile.model_dump(exclude={"extends"}) | checks if entry.profile else None,
         "worst_error": max(worst.values(), default=None),

@@ -65,6 +65,7 @@ class Signoff(TypedDict, total=False):
     files: dict[str, str]
     depth: str
     seed: int
+    results_reused: bool
     token_budget: int
     target: Any
     untrained: list[str]

@@ -13,6 +13,10 @@ from qualify.report.device_results import own_results
 from qualify.report.stored import Signoff
 
 HEADINGS = ("model", "verdict", "worst error", "limit", "agreement", "inputs", "shapes", "accuracy")
+REUSED = (
+    "onnxruntime's results were reused from an earlier run with the same file, inputs, runtime and "
+    "processor. --fresh runs everything."
+)
 _CAVEATS = "Each [id] has an entry in the manual's caveats.md."
 
 
@@ -84,7 +88,8 @@ def _remarks(signoff: Signoff) -> list[str]:
         plan = compiled(signoff)
         about = [f"Compiled plan: {plan}.", precisions.KERNELS] if plan else []
         inputs = [signoff["inputs"]["summary"]] if "inputs" in signoff else []
-        return [*inputs, *about, *caveats(signoff, standing=False)]
+        reused = [REUSED] if signoff.get("results_reused") else []
+        return [*inputs, *reused, *about, *caveats(signoff, standing=False)]
     urgent = (text for text in caveats(signoff, False) if text.startswith(tuple(signoff["urgent"])))
     return [*signoff["reasons"][:3], *urgent]
 

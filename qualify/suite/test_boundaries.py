@@ -2,6 +2,7 @@ import pytest
 
 from qualify import Export, Plan, not_applicable
 
+pytestmark = pytest.mark.more_cases
 CORNERS = ("few-short", "many-short", "few-long", "many-long")
 SIZES = ("batch-sizes", "shortest", "config", "multiples-of-32", "other-multiples", "spread")
 

@@ -3,7 +3,9 @@ import pytest
 from qualify import Candidate, Export, Plan, not_applicable
 
 
-@pytest.mark.parametrize("group", ["ragged", "samples", "content"])
+@pytest.mark.parametrize(
+    "group", ["ragged", "samples", pytest.param("content", marks=pytest.mark.more_cases)]
+)
 def test_parity(export: Export, qualify_plan: Plan, group: str) -> None:
     """Every output matches PyTorch at every valid position."""
     for case in qualify_plan.cases(group) or not_applicable("the task has no such inputs"):

@@ -1,4 +1,8 @@
+import pytest
+
 from qualify import Export, Plan, not_applicable
+
+pytestmark = pytest.mark.more_cases
 
 
 def test_regimes(export: Export, qualify_plan: Plan) -> None:

@@ -1,4 +1,8 @@
+import pytest
+
 from qualify import Export, Plan
+
+pytestmark = pytest.mark.more_cases
 
 
 def test_sweep(export: Export, qualify_plan: Plan) -> None:

@@ -1,6 +1,9 @@
+import pytest
+
 from qualify import Export, Plan
 
 
+@pytest.mark.more_cases
 def test_all_results_together(export: Export, qualify_plan: Plan) -> None:
     """No output is dead, or a little too large or small throughout, though each case passes."""
     for case in qualify_plan.cases("ragged", "batch-sizes"):

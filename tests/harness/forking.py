@@ -73,7 +73,7 @@ class Forked:
 def exporters_forked(context=None):
     class Popen(_POPEN):
         def __new__(cls, command, *args, **options):
-            if command[-1] == "qualify.candidate.exporters":
+            if str(command[-1]).endswith(("qualify.candidate.exporters", "path_reader")):
                 return Forked(command, context=context, **options)
             return super().__new__(cls)
 

@@ -14,7 +14,7 @@ from own_models import Own, entry
 
 from qualify.portable import children, resources
 from qualify.portable.children import Bounds, Child, ChildFailure, Ending
-from qualify.regimes import symbolic
+from qualify.reference.python_child import start_module
 from qualify.regimes.partition import Regimes
 
 LONG = Bounds(seconds=600)
@@ -113,11 +113,24 @@ def test_memory_is_bounded_by_any_cgroup_above_the_process(tmp_path, monkeypatch
     assert resources.memory_limit(tmp_path) == 1_000_000
 
 
+def patch_path_reader(root, monkeypatch, line):
+    """Have the child that reads the paths run this line first."""
+    (root / "project").mkdir(exist_ok=True)
+    source = f"import os\nfrom qualify.regimes import symbolic\n{line}\n"
+    source += "from qualify.bench.path_reader import _main\n_main()"
+    (root / "project/path_reader.py").write_text(source)
+
+    def start(child, _, *job):
+        start_module(child, "path_reader", *job)
+
+    monkeypatch.setattr("qualify.bench.path_reader.start_module", start)
+
+
 @pytest.mark.parametrize(
     ("trouble", "told"),
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "died of SIGKILL"),
-        pytest.param(lambda: bytes(1 << 60), "MemoryError", marks=pytest.mark.slow),
+        ("os.kill(os.getpid(), 9)", "died of SIGKILL"),
+        pytest.param("bytes(1 << 60)", "MemoryError", marks=pytest.mark.slow),
     ],
 )
 def test_path_analysis_that_fails_is_incomplete_and_not_cached(
@@ -125,7 +138,7 @@ def test_path_analysis_that_fails_is_incomplete_and_not_cached(
 ):
     keys = entry(tmp_path, "AtOneLength", axes={"time": [2, 2000]})
     with monkeypatch.context() as patch:
-        patch.setattr(symbolic.SymbolicModel, "path", lambda *_: trouble())
+        patch_path_reader(tmp_path, patch, f"symbolic.SymbolicModel.path = lambda *_: {trouble}")
         found = judge(tmp_path, **keys)
     assert found.verdict == "incomplete" and told in found.told
     assert judge(tmp_path, **keys).verdict == "rejected"
@@ -178,5 +191,5 @@ def test_slow_machine_makes_the_same_plan_bytes_and_verdict(tmp_path, monkeypatc
 
 
 def test_path_analysis_stops_at_a_count_of_operators(tmp_path, monkeypatch):
-    monkeypatch.setattr(symbolic, "MOST_OPERATORS", 2)
+    patch_path_reader(tmp_path, monkeypatch, "symbolic.MOST_OPERATORS = 2")
     assert "one pass has over 2 operators" in judge(tmp_path, **entry(tmp_path, "Base")).caveats

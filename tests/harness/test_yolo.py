@@ -48,7 +48,7 @@ class Trained:
         (folder / "tiny.yaml").write_text(yaml.safe_dump(network))
         options = f"--task={task} --network=tiny.yaml --size={SIZE} --epochs=12 --pictures=160"
         with contextlib.chdir(folder), mock.patch.object(sys, "argv", ["", *options.split()]):
-            runpy.run_path(REPOSITORY / "examples/yolo/shapes.py", run_name="__main__")
+            runpy.run_path(f"{REPOSITORY}/examples/yolo/shapes.py", run_name="__main__")
         self.samples = folder / ("shapes/val" if task == "classify" else "shapes/data.yaml")
 
     def model(self):

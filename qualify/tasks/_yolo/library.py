@@ -97,6 +97,7 @@ def ready_for_export(model: Any, is_dynamic: bool, suppresses: bool) -> None:
 
 def with_suppression(model: Any, settings: Suppression, rows: int, is_dynamic: bool) -> Any:
     """Ultralytics' own module that puts suppression in the graph, for up to so many rows."""
+    import torchvision  # noqa: F401  The module would import it in mid-trace, which fails.
     from ultralytics.engine.exporter import NMSModel
 
     export = {"format": "onnx", "opset": None, "quantize": None, "batch": rows}
