@@ -17,7 +17,7 @@ class Entry(EntryKeys):
     file: Path
     lineage: tuple[str, ...] = ()  # This entry and those that it extends.
     family: str = ""  # The entry whose list of precisions it is one of.
-    family_converts: bool = False
+    family_quantises: bool = False
     default_axes: tuple[str, ...] = ()  # Those of [defaults], which may be meant for other tasks.
     profile: Target | None = None  # What `target` names.
 
@@ -68,8 +68,16 @@ class Entry(EntryKeys):
 
     @property
     def calibrates(self) -> bool:
-        """Whether samples are set apart for a conversion. A family is judged on the same ones."""
-        return self.converts or self.family_converts
+        """Whether some inputs are chosen for a conversion, its own or another of its family's."""
+        return self.converts or self.family_quantises
+
+    @property
+    def sets_samples_apart(self) -> bool:
+        """Whether the samples that calibrate do not judge. A family is judged on the same ones.
+
+        INT8 fits its scales to them. FP16 fits nothing, so they only do not count as new inputs.
+        """
+        return self.family_quantises or (self.converts and self.policy.quantised)
 
     @property
     def takes_half_steps(self) -> bool:

@@ -127,7 +127,7 @@ class ModelsFile:
             file=self.path,
             lineage=tuple(dict.fromkeys((model, *lineage))),
             family=name if precision else "",
-            family_converts=bool({*listed} - {"fp32"}),
+            family_quantises="int8" in listed,
             profile=profile,
             default_axes=shared,
             **table,

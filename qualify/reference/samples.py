@@ -57,7 +57,7 @@ def encoded(model: Model, samples: Sequence[Sample]) -> Batch:
 
 
 def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> SampleSets:
-    """No input is in both, or twice in one, under any name. The files' order changes nothing."""
+    """No input is twice in one set, under any name. The files' order changes nothing."""
     files = {key: _by_rows(found, getattr(entry, key).limit, model) for key, found in files.items()}
     samples, given = files.get("samples") or _built_in(model), files.get("calibration")
     judging, calibrating = _distinct(samples, model), {}
@@ -66,7 +66,8 @@ def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> Sample
     elif entry.calibrates:
         calibrating = dict([*judging.items()][_EVERY - 1 :: _EVERY])
     calibrating = dict([*calibrating.items()][:_MOST_TO_CALIBRATE])
-    rest = [item for key, item in judging.items() if key not in calibrating]
+    set_apart = calibrating if entry.sets_samples_apart else {}
+    rest = [item for key, item in judging.items() if key not in set_apart]
     by_size = sorted(range(len(rest)), key=lambda at: math.prod(rest[at].shape.values()))
     if rest:
         rest.insert(0, rest.pop(by_size[len(rest) // 2]))
