@@ -258,7 +258,8 @@ class Export:
         from qualify.bench.headroom import headroom_of
 
         groups = ("samples", "ragged", "content", "padding", "few-long")
-        cases = [case for group in groups for case in self._bench.plan.group(group)[:8]]
+        most = min(8, self._bench.reference.space.affordable_rows // 4)
+        cases = [case for group in groups for case in self._bench.plan.group(group)[:most]]
         for case in cases:
             self.compare(case)
         batches = list(map(self._bench.reference.runs.batch, cases))

@@ -17,6 +17,7 @@ _PATCH = 16  # A picture costs one token for each square of this side.
 _GOLDEN = 0.6180339887  # Its multiples spread evenly.
 # Padded rows take their sizes from this short list, so their references are reused.
 _SHORT_ROWS = (1, 21, 8, 55, 3, 144, 13)
+_WORK_OF_A_PASS, _LEAST_ROWS = 1e11, 4  # In multiply-adds, and in rows whatever they cost.
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,14 @@ class Space:
     def work(self, shape: Shape) -> float:
         """About how many multiply-adds a shape takes."""
         return self.token_work * self.tokens(shape)
+
+    @property
+    def affordable_rows(self) -> int:
+        """How many short rows a measurement may use that is repeated, or that decides no verdict.
+
+        It is few only where even a short row is costly, as a recording is for Whisper's encoder.
+        """
+        return max(_LEAST_ROWS, int(_WORK_OF_A_PASS / (self.work(self.example(1, 14)) + 1)))
 
     def buildable(self, shape: Shape) -> bool:
         return all(shape[name] >= self.needed(name, shape) for name in self.axes)

@@ -11,7 +11,7 @@ from qualify.handoff import triton
 from qualify.portable.files import INTERFACE, read_signoff
 from qualify.portable.replay.report import Engine, engine_file, engines_of
 from qualify.portable.runners.tensorrt import without_metadata
-from qualify.report.device_results import DeviceResult, own_results
+from qualify.report.device_results import DeviceResult, other_jetpack, own_results
 from qualify.report.gate import HOW_TO_REPLAY, engine_problems
 from qualify.report.stored import Signoff
 
@@ -66,6 +66,7 @@ def _signer(
         for result in own_results(bundle, signoff)
         if result.report["verdict"] == "qualified"
         and engines_of(result.report)
+        and not other_jetpack(signoff, result.report)
         and (not fleet or result.module in fleet)
         and not (engine and engine_problems(engine, result.report))
     ]
@@ -75,7 +76,7 @@ def _signer(
         raise ConfigError(f"{bundle} is for several modules, and an engine suits only one. {fix}")
     if not found:
         fix = f"With --runtime tensorrt, {HOW_TO_REPLAY}."
-        raise ConfigError(f"{bundle} has no engine that a replay signed. {fix}")
+        raise ConfigError(f"{bundle} has no engine that a replay signed for its target. {fix}")
     return found[0]
 
 

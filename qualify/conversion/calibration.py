@@ -37,9 +37,13 @@ def calibration_cases(reference: Reference) -> list[Case]:
     natural = [space.example(*size) for size in _GENERATED]
     while not space.loop_axes and len(values) + sum(s["batch"] for s in natural) < _LEAST_ROWS:
         natural.append(natural[1])
-    unusual = (space.ragged(space.example(2, 47), content) for content in space.contents[1:])
+    made, unusual_rows = list(map(space.ragged, natural)), 2
+    if not reference.entry.policy.quantised and space.affordable_rows < 2 * _LEAST_ROWS:
+        real = _first_rows(real, space.affordable_rows // 2)
+        made, unusual_rows = _first_rows(made[::-1], space.affordable_rows // 2), 1
+    unusual = (space.ragged(space.example(unusual_rows, 47), own) for own in space.contents[1:])
     generated = [
-        *map(space.ragged, natural),
+        *made,
         *(Case(space.shape(1, {name: space.largest[name]})) for name in space.loop_axes),
         *unusual,
         *token_cases(space, space.rare_tokens[::-1]),
@@ -47,6 +51,12 @@ def calibration_cases(reference: Reference) -> list[Case]:
     # Each has a seed of its own, or at one fixed shape they would all hold the same rows.
     seeded = (replace(case, seed=TRACING_SEED - 1 - at) for at, case in enumerate(generated))
     return [*real, *seeded]
+
+
+def _first_rows(cases: list[Case], most: int) -> list[Case]:
+    """The first cases that hold at most this many rows together, and at least one case."""
+    counts = accumulate(len(case.inputs) or case.shape["batch"] for case in cases)
+    return [case for case, count in zip(cases, counts) if count <= most] or cases[:1]
 
 
 @dataclass
@@ -104,9 +114,10 @@ class Calibration:
         }
         if not policy.quantised:
             real = [lesson for lesson in lessons if not lesson.case.shape]
-            rows = accumulate((len(lesson.case.inputs) for lesson in real), initial=0)
-            first = [lesson for lesson, before in zip(real, rows) if before < _FP16_SAMPLES]
-            lessons = first + [lesson for lesson in lessons if lesson.case.shape]
+            generated = [lesson for lesson in lessons if lesson.case.shape]
+            lessons = (
+                real[: len(_first_rows([own.case for own in real], _FP16_SAMPLES))] + generated
+            )
         self.space, self.lessons, self.quantised = reference.space, lessons, policy.quantised
         self.judging = len(reference.samples.used) or 1
         outputs, entry = reference.facts.outputs, reference.entry

@@ -14,6 +14,7 @@ from qualify.config.targets import HALF_STEPS_OPSET
 from qualify.conversion import sites
 from qualify.conversion.calibration import Calibration, Surroundings, lessons_from
 from qualify.conversion.fp16 import needing_fp32
+from qualify.conversion.half_cache import narrow_cache
 from qualify.conversion.int8 import Quantiser
 from qualify.errors import Unjudged, suggest
 from qualify.evidence import Spared
@@ -45,6 +46,7 @@ def convert(export: Unconverted, folder: Path, reference: Reference, opset: int)
         n: OnnxRuntimeRunner(path, session_options(threads)) for n, path in export.paths.items()
     }
     lessons = list(lessons_from(full, export.script, reference))
+    models = {}
     for part, source in export.paths.items():
         others = {name: runner for name, runner in full.items() if name != part}
         full = full if others else {}  # Its memory is needed.
@@ -52,12 +54,14 @@ def convert(export: Unconverted, folder: Path, reference: Reference, opset: int)
             Calibration, reference, lessons, Surroundings(export.script, part, others)
         )
         kept = set[str]().union(*(found[part] for found in named.values()))
-        model, own = _converted(source, kept, work[part], calibration, reference, opset)
-        editing.save(model, folder / source.name, external=editing.has_external_data(source))
+        models[part], own = _converted(source, kept, work[part], calibration, reference, opset)
         spared += [
             replace(item, part=f"{source.name}: " * bool(others) + item.part) for item in own
         ]
-        del model
+    if export.script.decoding:
+        narrow_cache(models, export.script)
+    for part, source in export.paths.items():
+        editing.save(models.pop(part), folder / source.name, editing.has_external_data(source))
     return spared
 
 

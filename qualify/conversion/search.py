@@ -78,7 +78,10 @@ class Search:
         return [max(fair, key=worth).lesson]
 
     def _harms(self, probe: list[Lesson], blocks: int) -> np.ndarray:
-        harms, size = np.zeros(blocks), (blocks - 1) // _MOST_GROUPS + 1
+        groups = _MOST_GROUPS
+        if not self._calibration.quantised:
+            groups = min(groups, 2 * self._calibration.space.affordable_rows)
+        harms, size = np.zeros(blocks), (blocks - 1) // groups + 1
         for first in range(0, blocks, size):
             self._beat(f"searching: measured {first} of {blocks} blocks")
             attempts = self._attempts(probe, {*range(first, first + size)})

@@ -131,11 +131,12 @@ def _receive_files(bundle: Path, files: dict[str, Any]) -> None:
             raise OSError(f"{name} changed on its way")
 
 
-def _replay(bundle: Path, arguments: list[str]) -> int:
+def _replay(bundle: Path, arguments: list[str], variables: dict[str, str]) -> int:
     """Run the replay, and pass on what it prints. Returns its exit code."""
     process = subprocess.Popen(
         [sys.executable, "-u", "replay.pyz", *arguments],
         cwd=bundle,
+        env={**os.environ, **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -146,6 +147,9 @@ def _replay(bundle: Path, arguments: list[str]) -> int:
             _send(line=line.decode(errors="replace").rstrip()[:2000])
         return process.wait()
     finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.send_signal(signal.SIGINT)  # It then removes its temporary files.
+            process.wait(_PULSE_SECONDS)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
@@ -170,7 +174,7 @@ def _serve(store: Path, request: Any) -> int:
     try:
         _receive_files(bundle, request["files"])
         threading.Thread(target=_end_with_connection, daemon=True).start()
-        status = _replay(bundle, request["arguments"])
+        status = _replay(bundle, request["arguments"], request["variables"])
         if not keep:  # At once, since sending may stall on a dead connection.
             _remove_samples(bundle, spare="device")
         _send_result(bundle / "device")

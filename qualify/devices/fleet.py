@@ -14,8 +14,7 @@ from qualify.portable.junit import Check, Suite, printable
 from qualify.portable.replay.history import copy_result, result_folders
 from qualify.portable.replay.report import DeviceReport
 from qualify.report import device_rows, terminal
-from qualify.report.device_results import DeviceResult
-from qualify.report.gate import other_jetpack
+from qualify.report.device_results import DeviceResult, device_folders, other_jetpack
 from qualify.report.stored import Signoff
 
 _FILING_ORDER = ("incomplete", "qualified", "rejected")
@@ -72,6 +71,10 @@ def replay_on(
         report = results[destination].report
         return DeviceRun(destination, list(_checks(host, report)), report)
 
+    for folder in filter(Path.is_dir, device_folders(bundle)):
+        tempfile.TemporaryFile(
+            dir=folder
+        ).close()  # A result that could not be filed would be lost.
     # These end in the reverse order, so an interrupt still files what has come back.
     with contextlib.ExitStack() as stack:
         inboxes = stack.enter_context(tempfile.TemporaryDirectory(prefix=".replay-", dir=bundle))
@@ -93,7 +96,8 @@ def _file(
     found = [results[destination] for destination in destinations if destination in results]
     for result in sorted(found, key=lambda own: _FILING_ORDER.index(own.report["verdict"])):
         for folder in result_folders(bundle, host, result.module):
-            copy_result(result.report, result.folder, folder)
+            is_on_target = not other_jetpack(host, result.report)
+            copy_result(result.report, result.folder, folder, displaces=is_on_target)
 
 
 def _checks(host: Signoff, report: DeviceReport) -> Iterator[Check]:
@@ -102,7 +106,7 @@ def _checks(host: Signoff, report: DeviceReport) -> Iterator[Check]:
     yield from checks
     module, fleet = report["machine"].get("module_name"), host.get("modules")
     problem = other_jetpack(host, report)
-    if fleet and module not in fleet:
+    if fleet and module not in fleet and report["verdict"] != "incomplete":
         found = device_rows.machine_name(report)
         problem = f"this is {found}, and `modules` has {' and '.join(fleet)}"
     if report["verdict"] != "qualified" and all(check.outcome == "passed" for check in checks):

@@ -11,6 +11,7 @@ from qualify.devices.connection import Connection, DeviceTrouble
 from qualify.portable.files import BundleError, hash_of, sha256
 from qualify.portable.junit import Check
 from qualify.portable.modules import MODULES
+from qualify.portable.replay.history import REJECTIONS_VARIABLE, rejections_in
 from qualify.portable.replay.options import Options
 from qualify.portable.replay.report import ENGINES, DeviceReport, engine_file, engines_of
 from qualify.report.device_results import DeviceResult, inconsistency, read_report
@@ -49,6 +50,7 @@ class Shipment:
             "folder": re.sub(r"[^A-Za-z0-9_-]", "_", host.get("model") or "model"),
             "files": self.files,
             "arguments": options.as_arguments(),
+            "variables": {REJECTIONS_VARIABLE: " ".join(rejections_in(bundle / "device"))},
             "keep": settings.keep,
         }
 

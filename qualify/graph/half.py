@@ -83,6 +83,7 @@ def to_half(model: ir.Model, kept: set[str]) -> None:
                 node.replace_input_with(at, twins[value])
         for value in (value for value in node.outputs if value.name in floats):
             twins[editing.cast_for_readers(value, suffix, FULL)] = value
+            value.meta["is_half"] = True
             if node.op_type == "Cast":
                 node.attributes["to"] = ir.AttrInt64("to", HALF)
     RemoveUnusedNodesPass()(model)

@@ -25,6 +25,10 @@ VALUE_OPTIONS = (
     "--device-python",
 )
 _PLUGIN = "qualify.plugin.main"
+_TORCH_DEFAULTS = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # A thread that spins takes the core from the one it waits for.
+    "THP_MEM_ALLOC_ENABLE": "1",  # Without huge pages, page faults can take a third of a pass.
+}
 
 
 def _looks_ours(path: Path | None) -> bool:
@@ -59,9 +63,8 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, None, None]:
     ours = _given("--models-file", args) or _looks_ours(find_models_file(early_config))
     if ours:
-        # A thread that spins takes the core from the one that it waits for. OpenMP reads this
-        # when torch is imported, which a conftest.py may do.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        for name, value in _TORCH_DEFAULTS.items():  # A conftest.py may import torch.
+            os.environ.setdefault(name, value)
         # Keep conftest.py files beside a checkpoint or an ONNX file from being loaded.
         known = early_config.known_args_namespace
         known.file_or_dir = parser.parse_known_args(_joined(args)).file_or_dir

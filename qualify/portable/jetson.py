@@ -30,6 +30,7 @@ class Machine(TypedDict):
     jetpack: str | None
     module: str | None  # Its family, such as "Orin Nano".
     module_name: str | None  # Such as "orin-nano-8gb".
+    memory_mb: int
     board: str | None
     architecture: str
 
@@ -58,13 +59,15 @@ def identify(root: Path = Path("/")) -> Machine:
     l4t = _l4t(root)
     board, compatible = _device_tree(root, "model"), _device_tree(root, "compatible")
     memory = re.search(r"MemTotal:\s*(\d+) kB", _read(root / "proc/meminfo"))
-    module = module_of(board, compatible, int(memory[1]) / 2**20 if memory else 0)
+    megabytes = int(memory[1]) // 1024 if memory else 0
+    module = module_of(board, compatible, megabytes / 1024)
     return {
         "jetson": bool(l4t),
         "l4t": l4t or None,
         "jetpack": jetpack_of(l4t),
         "module": module.family if module else family_of(board, compatible),
         "module_name": module.name if module else None,
+        "memory_mb": megabytes,
         "board": board or None,
         "architecture": platform.machine(),
     }

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from qualify.portable.files import BundleError, hash_of, read_signoff
+from qualify.portable.jetson import is_later_patch, is_release
 from qualify.portable.junit import printable
-from qualify.portable.replay.history import numbered_folders, terms_of
+from qualify.portable.replay.history import REJECTIONS, numbered_folders, terms_of
 from qualify.portable.replay.report import DeviceReport
 from qualify.report.stored import Signoff
 
-_NOT_MODULES = ("earlier", "engines")
+_NOT_MODULES = ("earlier", "engines", REJECTIONS)
 
 
 class DeviceResult(NamedTuple):
@@ -58,10 +59,11 @@ def last_results(bundle: Path) -> list[DeviceResult]:
 
 
 def all_results(bundle: Path) -> list[DeviceResult]:
-    """The earlier ones too. Those of one module are in order, with the newest first."""
+    """Every result at any depth. The last ones come first, and then the earlier, newest first."""
     last = device_folders(bundle)
     earlier = [folder for own in last for folder in numbered_folders(own / "earlier")]
-    return list(_readable([*last, *earlier]))
+    others = sorted(file.parent for file in (bundle / "device").rglob("signoff.json"))
+    return list(_readable(list(dict.fromkeys([*last, *earlier, *others]))))
 
 
 def own_results(bundle: Path, host: Signoff) -> list[DeviceResult]:
@@ -98,3 +100,22 @@ def _passes_in(junit: Path) -> list[str | None]:
     except (OSError, ElementTree.ParseError):
         return []
     return [case.get("name") for case in cases if all(part.tag == "system-out" for part in case)]
+
+
+def other_jetpack(host: Signoff, report: DeviceReport) -> str:
+    """Says so if the machine is a Jetson with another JetPack than the target. Else it is empty."""
+    target, l4t = host.get("target") or {}, str(report["machine"].get("l4t"))
+    listed = target.get("l4t", ())
+    if not (listed and report["machine"].get("jetson")) or has_later_patch(host, report):
+        return ""
+    if any(is_release(l4t, prefix) for prefix in listed):
+        return ""
+    return f"the Jetson has L4T {l4t}, and {target['name']} is {' or '.join(listed)}"
+
+
+def has_later_patch(host: Signoff, report: DeviceReport) -> bool:
+    """Whether the Jetson runs a patch release of the target that is later than those listed."""
+    target, l4t = host.get("target") or {}, str(report["machine"].get("l4t"))
+    listed = target.get("l4t", ()) if target.get("later_patches", True) else ()
+    later = any(is_later_patch(l4t, prefix) for prefix in listed)
+    return later and not any(is_release(l4t, prefix) for prefix in listed)

@@ -14,9 +14,15 @@ def shelf_of(folder: Path) -> Path:
     return folder.parent / "_earlier" / folder.name
 
 
-def earlier_bundles(folder: Path) -> list[Path]:
-    """The model's earlier bundles, the oldest first."""
-    return numbered_folders(shelf_of(folder))[::-1]
+def bundles_beside(folder: Path) -> list[Path]:
+    """The model's earlier bundles, and every other in the reports that a device has replayed.
+
+    An entry may have been renamed, or have got a list of precisions, and still have the same file.
+    """
+    reports = folder.parent
+    replayed = [*reports.glob("*/device"), *reports.glob("_earlier/*/*/device")]
+    others = sorted(device.parent for device in replayed)
+    return list(dict.fromkeys([*numbered_folders(shelf_of(folder)), *others]))
 
 
 def set_aside(folder: Path, model_stays: bool) -> Path | None:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from qualify.errors import ConfigError, suggest
 from qualify.portable.files import BundleError, sha256
-from qualify.portable.jetson import is_later_patch, is_release
 from qualify.portable.modules import MODULES
 from qualify.portable.replay.report import (
     ENGINES,
@@ -19,12 +18,14 @@ from qualify.portable.replay.report import (
 from qualify.report.device_results import (
     DeviceResult,
     device_folders,
+    has_later_patch,
     inconsistency,
     last_results,
     mismatch,
+    other_jetpack,
     read_report,
 )
-from qualify.report.rejections import describe, standing_rejections
+from qualify.report.rejections import Rejections, as_stored, describe
 from qualify.report.stored import Signoff
 
 HOW_TO_REPLAY = "run `qualify replay` with --device, or replay.pyz there and copy device/ back"
@@ -46,7 +47,7 @@ class ModuleStatus:
 
     @property
     def verdict(self) -> str:
-        if self.result and self.result.report["verdict"] == "rejected":
+        if self.result and self.result.report["verdict"] == "rejected" and self.objections:
             return "rejected"
         return "incomplete" if self.problems else "qualified"
 
@@ -66,8 +67,8 @@ class DeviceGate:
     ) -> None:
         self._bundle, self._host, self._engine = bundle, host, engine
         self._fleet = _fleet(host, module)
-        self._results = last_results(bundle)
-        counted = [result for result in self._results if self._counts(result.module)]
+        self._results, self._rejections = last_results(bundle), Rejections(host, [bundle])
+        counted = [own for own in self._results if not self._fleet or own.module in self._fleet]
         signers = [own for own in counted if engine and not engine_problems(engine, own.report)]
         self._held_to_engine = (signers or counted) if engine else []
         self.statuses = list(map(self._status, self._results))
@@ -110,12 +111,14 @@ class DeviceGate:
 
     def _status(self, result: DeviceResult) -> ModuleStatus:
         gaps = list(filter(None, [mismatch(self._host, result.report)]))
+        objections = list(self._against(result))
         if result.report["verdict"] == "incomplete":
             gaps.append("the device's verdict is incomplete")
+        elif result.report["verdict"] != "qualified" and not objections:
+            gaps.append("its last replay did not pass")
         if self._engine and result in self._held_to_engine:
             gaps += engine_problems(self._engine, result.report)
         gaps += target_problems(self._host, result.report)
-        objections = list(self._against(result))
         return ModuleStatus(result.module, result, objections, gaps, self._counts(result.module))
 
     def _objections(self) -> Iterator[str]:
@@ -126,17 +129,16 @@ class DeviceGate:
             if all(result.folder != folder for result in self._results):
                 yield from self._against_other_folder(folder)
         told = {own.module for own in self._results if self._is_own_rejection(own)}
-        inherited = self._host.get("rejections", ())
-        latest = {
-            rejection["module_name"]: rejection
-            for rejection in standing_rejections(self._bundle, self._host, inherited)
-        }
-        for module, rejection in latest.items():
+        standing = self._rejections.standing()
+        for module, rejection in {own["module_name"]: own for own in standing}.items():
             if self._counts(module) and module not in told:
                 yield describe(rejection)
 
     def _is_own_rejection(self, result: DeviceResult) -> bool:
-        return result.report["verdict"] == "rejected" and not mismatch(self._host, result.report)
+        """Whether it rejects this very bundle, and no later pass has answered it."""
+        report = result.report
+        is_own = report["verdict"] == "rejected" and not mismatch(self._host, report)
+        return is_own and not self._rejections.is_lifted(as_stored(report))
 
     def _against_other_folder(self, folder: Path) -> Iterator[str]:
         """For a folder with the copy of a module's result, with a damaged one, or with none."""
@@ -161,7 +163,8 @@ class DeviceGate:
         if mismatch(self._host, report) or report["verdict"] == "incomplete":
             yield from self._unsigned(folder)
         elif report["verdict"] != "qualified":
-            yield f"the device's verdict is {report['verdict']}"
+            if report["verdict"] != "rejected" or self._is_own_rejection(result):
+                yield f"the device's verdict is {report['verdict']} ({folder})"
         elif problem := inconsistency(self._host, result):
             yield problem
         else:
@@ -197,32 +200,15 @@ def target_problems(host: Signoff, report: DeviceReport) -> Iterator[str]:
     if not target:
         yield "the entry has no `target` to hold the device to"
         return
+    if machine.get("jetson") and not target["l4t"]:
+        yield f"{target['name']} gives no L4T to hold the Jetson to: set its `l4t`"
     yield from filter(None, [other_jetpack(host, report)])
     if report.get("provider") != target["provider"]:
         yield f"the replay used {report.get('provider')}, not {target['provider']}"
 
 
-def other_jetpack(host: Signoff, report: DeviceReport) -> str:
-    """Says so if the machine is a Jetson with another JetPack than the target. Else it is empty."""
-    target, l4t = host.get("target"), str(report["machine"].get("l4t"))
-    if not (target and report["machine"].get("jetson")) or _is_updated(host, report):
-        return ""
-    if any(is_release(l4t, prefix) for prefix in target["l4t"]):
-        return ""
-    wanted = " or ".join(target["l4t"]) or "not given: set its `l4t`"
-    return f"the Jetson has L4T {l4t}, and {target['name']} is {wanted}"
-
-
-def _is_updated(host: Signoff, report: DeviceReport) -> bool:
-    """Whether the Jetson runs a patch release of the target that is later than those listed."""
-    target, l4t = host.get("target") or {}, str(report["machine"].get("l4t"))
-    listed = target.get("l4t", ()) if target.get("later_patches", True) else ()
-    later = any(is_later_patch(l4t, prefix) for prefix in listed)
-    return later and not any(is_release(l4t, prefix) for prefix in listed)
-
-
 def _caveats(host: Signoff, report: DeviceReport) -> Iterator[str]:
-    if _is_updated(host, report):
+    if has_later_patch(host, report):
         yield (
             f"The Jetson has L4T {report['machine']['l4t']}, a later patch release than "
             f"{host['target']['name']} lists. The host's target checks assumed the earlier one. "

@@ -14,10 +14,10 @@ from qualify.portable.replay.plan import SavedCase
 from qualify.portable.seal import seal
 from qualify.report import page, terminal
 from qualify.report.bundle import write_bundle
-from qualify.report.earlier import bring_back_device, earlier_bundles, prune, set_aside
+from qualify.report.earlier import bring_back_device, bundles_beside, prune, set_aside
 from qualify.report.ledger import Ledger
 from qualify.report.ownership import STAGING, holds_own_input, is_foreign_index
-from qualify.report.rejections import failed_cases, inherited_rejections
+from qualify.report.rejections import Rejections
 from qualify.report.signoff import build
 from qualify.report.stored import Signoff
 from qualify.report.verdict import verdict_on
@@ -58,7 +58,7 @@ def publish(ledger: Ledger) -> Signoff:
         files = write_bundle(ledger) if ledger.cleared else {}
         signoff = build(ledger, verdict_on(ledger.evidence))
         signoff["files"] = dict(files)
-        if rejections := inherited_rejections(earlier_bundles(ledger.folder), signoff):
+        if rejections := Rejections(signoff, bundles_beside(ledger.folder)).standing():
             signoff["rejections"] = rejections
         _write_claims(ledger, signoff)
         ledger.device_kept |= bring_back_device(ledger.folder, signoff)
@@ -80,13 +80,13 @@ def publish(ledger: Ledger) -> Signoff:
 
 def _add_cases_that_a_device_failed(ledger: Ledger) -> None:
     file, saved = ledger.evidence.last(FileUnderTest), ledger.evidence.all(SavedCase)
-    earlier = earlier_bundles(ledger.folder)
+    earlier = bundles_beside(ledger.folder)
     if not (file and saved and any((bundle / "device").exists() for bundle in earlier)):
         return
     draft = build(ledger, Verdict("incomplete", []))
     draft["files"] = {f"model/{name}": digest for name, digest in file.hashes.items()}
     names = {case.file for case in saved}
-    for case, source in failed_cases(earlier, draft):
+    for case, source in Rejections(draft, earlier).failed_cases():
         if case.file not in names:
             names.add(case.file)
             ledger.add(case, source.read_bytes())

@@ -34,6 +34,7 @@ class StoredRejection(TypedDict):
     id: str
     module: str | None
     module_name: str | None
+    memory_mb: int
     date: str
     reason: str
 

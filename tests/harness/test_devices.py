@@ -198,11 +198,15 @@ def test_rejection_outweighs_a_pass_on_the_same_module_in_one_command(fleet, qua
     fleet.add("twin", NANO, scale=1.01)
     qualify("replay", "--device", order, status=1)
     qualify("verify", status=1)
+    qualify("replay", "--device=nano")
+    qualify("verify", "--require-device")
 
 
 def test_device_with_another_jetpack_does_not_pass(fleet, qualify):
+    qualify("replay", "--device=nano")
     fleet.add("nano", NANO, l4t="36.3.0")
     assert "has L4T 36.3.0" in qualify("replay", "--device=nano", status=1)
+    qualify("verify", "--require-device")
 
 
 @pytest.mark.parametrize(

@@ -39,11 +39,14 @@ class Team:
         assert run.returncode == 0, run.stdout
         return " ".join(run.stdout.split())
 
-    def replay(self, module, *args, status=0, **options):
-        """As with `scp -r`, both ways. Returns the result."""
+    def carry_to(self, module):
         there = self._folder / module / "tiny"
         shutil.rmtree(there, ignore_errors=True)
-        shutil.copytree(self.bundle, there, ignore=shutil.ignore_patterns("device"))
+        return shutil.copytree(self.bundle, there)
+
+    def replay(self, module, *args, status=0, **options):
+        """As with `scp -r`, both ways. Returns the result."""
+        there = self.carry_to(module)
         environment = os.environ | jetson_environment(there.parent, module, **options)
         command = [PYTHON, there / "replay.pyz", "--runtime=tensorrt", *args]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -82,6 +85,36 @@ def test_second_modules_result_does_not_replace_the_first(team, tmp_path):
     plan = (tmp_path / "out/tiny/1/model.plan").read_bytes()
     engines = [(team.bundle / "device" / own / "model.engine").read_bytes() for own in (AGX, NANO)]
     assert plan == engines[0] != engines[1]
+
+
+def test_stale_copy_or_another_jetpack_does_not_lift_a_rejection(team, tmp_path):
+    team.replay(NANO)
+    stale = team.carry_to(AGX)
+    team.replay(NANO, status=1, scale=1.01)
+    shutil.copytree(stale / "device", team.bundle / "device", dirs_exist_ok=True)
+    assert f"{NANO} rejected this file" in team.run("verify", status=1)
+    team.replay(NANO, l4t="36.3.0")
+    team.run("verify", status=1)
+    team.replay(NANO)
+    team.run("verify", "--require-device")
+
+
+def test_jetson_that_does_not_tell_its_module_is_known_by_its_memory(team):
+    container = {"patch": "files = {k: v for k, v in files.items() if 'tree' not in k}"}
+    team.replay(AGX)
+    team.replay(NANO, "--module", NANO, **container)
+    team.replay(NANO, status=1, scale=1.01, **container)
+    team.replay(AGX, **container)
+    assert "a Jetson rejected this file" in team.run("verify", status=1)
+    team.replay(NANO, "--module", NANO, **container)
+    team.run("verify", "--require-device")
+
+
+@slow
+def test_rejection_follows_the_file_to_another_name(team, checkpoints):
+    team.replay(NANO, status=1, scale=1.01)
+    renamed = {"other": classifier(checkpoints["modernbert"], target="jetpack-5.1")}
+    assert "rejected this file" in team.project.models(renamed).pytest().stdout
 
 
 @slow

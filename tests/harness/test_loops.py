@@ -340,6 +340,9 @@ def test_loop_is_converted(own, tmp_path, name, precision):
     found = judge(tmp_path, **own(name)[0], **TARGET, precision=precision)
     assert found.verdict == "qualified", found.told
     assert replay(found.bundle).returncode == 0
+    for part in json.loads((found.bundle / "interface.json").read_text())["parts"].values():
+        cache = [own for own in (*part["inputs"], *part["outputs"]) if own["name"].endswith(".key")]
+        assert {own["dtype"] for own in cache} <= {"float16"}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from qualify import Case
 from qualify.portable.replay import main as replay
+from qualify.portable.replay.options import Options
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def test_bundle_verifies_and_its_page_is_drawn(stored):
 
 
 def test_todays_replay_reads_its_cases(stored):
-    assert replay._replay(stored.root / "vibration", "cpu", tf32=False) == 0
+    assert replay._replay(stored.root / "vibration", Options(provider="cpu")) == 0
 
 
 def test_saved_cases_load(stored):
@@ -43,4 +44,4 @@ def test_format_2_verifies_packages_and_replays(project):
     assert "How to feed the engine" in page and "Metrics on the labelled samples" in page
     config = (project.root / "model_repository/gauge/config.pbtxt").read_text()
     assert "max_batch_size: 2" in config and "label_filename" in config
-    assert replay._replay(project.root / "gauge", "cpu", tf32=False) == 0
+    assert replay._replay(project.root / "gauge", Options(provider="cpu")) == 0

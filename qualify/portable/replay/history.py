@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import shutil
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..files import BundleError, hash_of, read_signoff, sha256
+from ..files import BundleError, hash_of, read_signoff, sha256, write_json
 from .report import ENGINES, DeviceReport, candidates_in, engine_file, engines_of
+
+REJECTIONS = "rejections"
+# Over ssh, device/ stays on the host, and this variable holds the ids of its rejections.
+REJECTIONS_VARIABLE = "QUALIFY_REJECTIONS"
 
 
 def terms_of(host: Any) -> str:
@@ -41,30 +44,46 @@ def _module_in(folder: Path) -> str | None:
     return None
 
 
-def copy_result(report: DeviceReport, source: Path, folder: Path) -> None:
+def copy_result(report: DeviceReport, source: Path, folder: Path, displaces: bool = True) -> None:
     """Make the result that lies in `source` the last one of `folder`.
 
-    One that did not finish displaces no other, and goes straight to earlier/.
+    If it may not displace the one that is there, or did not finish, it goes straight to earlier/.
     """
     has_passed = report["verdict"] == "qualified"
-    if report["verdict"] == "incomplete" and (folder / "signoff.json").exists():
+    record_rejection(report, folder)
+    if (report["verdict"] == "incomplete" or not displaces) and (folder / "signoff.json").exists():
         folder = next_folder(folder / "earlier")
     folder.mkdir(parents=True, exist_ok=True)
     shelve_result(folder)
+    # These are no hard links, because copying a file over one would change the other too.
     for part in engines_of(report):
-        _link(source / engine_file(part, has_passed), folder / engine_file(part, passed=False))
+        candidate = folder / engine_file(part, passed=False)
+        shutil.copyfile(source / engine_file(part, has_passed), candidate)
     for name in ("junit.xml", "signoff.json"):
         shutil.copyfile(source / name, folder / name)
     if has_passed:
         promote_engines(folder)
 
 
-def _link(source: Path, target: Path) -> None:
-    """An engine is large, so two folders share its bytes where the file system allows."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+def id_of(report: DeviceReport) -> str:
+    return hash_of(report)[:16]
+
+
+def record_rejection(report: DeviceReport, folder: Path) -> None:
+    """Keep a rejection under a name of its own, which no other result is ever copied over."""
+    if report["verdict"] == "rejected":
+        write_json(folder / REJECTIONS / id_of(report) / "signoff.json", report)
+
+
+def rejections_in(device: Path) -> list[str]:
+    """The id of each rejection at any depth of a bundle's device/ folder."""
+    found = set()
+    for file in device.rglob("signoff.json"):
+        with contextlib.suppress(BundleError):
+            report = read_signoff(file.parent)
+            if report["verdict"] == "rejected":
+                found.add(id_of(report))
+    return sorted(found)
 
 
 def numbered_folders(shelf: Path) -> list[Path]:
@@ -108,7 +127,6 @@ def promote_engines(device: Path) -> list[Path]:
             old.rename(kept[-1])
     for place, path in new.items():
         path.replace(place)
-        path.unlink(missing_ok=True)  # A rename does nothing to two links of one file.
     return kept
 
 

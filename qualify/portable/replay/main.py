@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
+import os
 import sys
 import tempfile
 from dataclasses import asdict
@@ -20,7 +21,16 @@ from ..junit import Check
 from ..modules import MODULES
 from ..power import power_mode
 from .gpu_lock import gpu_to_itself
-from .history import copy_result, promote_engines, result_folders, shelve_result, terms_of
+from .history import (
+    REJECTIONS_VARIABLE,
+    copy_result,
+    promote_engines,
+    record_rejection,
+    rejections_in,
+    result_folders,
+    shelve_result,
+    terms_of,
+)
 from .options import Options, add_options, read_options
 from .report import ENGINES, DeviceReport, add_caveat, candidates_in, engine_file, engines_of
 
@@ -52,9 +62,10 @@ def _replay(bundle: Path, options: Options) -> int:
     engine = moved.get(given, given) if given else None
     if moved:
         print(junit.printable(f"moved the last result to {min(moved.values()).parent}"))
-    report = _first_report(host, bundle.name, machine, options)
+    report = _first_report(host, bundle, machine, options)
     _write(folder, report, [], "The replay did not finish.")
     _write(folder, report, *_checks(bundle, folder, host, report, engine))
+    record_rejection(report, folder)
     if report["verdict"] == "qualified":
         for kept in promote_engines(folder):
             print(junit.printable(f"moved the last engine to {kept}"))
@@ -79,17 +90,21 @@ def _machine(named: str | None) -> Machine:
     return {**machine, "module": module.family, "module_name": named}
 
 
-def _first_report(host: Any, name: str, machine: Machine, options: Options) -> DeviceReport:
+def _first_report(host: Any, bundle: Path, machine: Machine, options: Options) -> DeviceReport:
     """What is known before any check has run."""
     stored = host.get("replay") or {}
     report: DeviceReport = {
         "format": FORMAT,
-        "model": host.get("model", name),
+        "model": host.get("model", bundle.name),
         "host_verdict": host["verdict"],
         "files": host["files"],
         "host_signoff": hash_of(host),
         "host_terms": terms_of(host),
-        "retried": [rejection["id"] for rejection in host.get("rejections", ())],
+        "retried": [
+            *(rejection["id"] for rejection in host.get("rejections", ())),
+            *rejections_in(bundle / "device"),
+            *os.environ.get(REJECTIONS_VARIABLE, "").split(),
+        ],
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "provider": options.provider or stored.get("provider", "cpu"),
         "tf32": options.tf32,
@@ -127,8 +142,8 @@ def _checks(
         return results, "The bundle has no cases. Run the whole suite on the host."
     if changed:
         return results, ""
-    if host["replay"].get("module_budgets") and not report["machine"]["module_name"]:
-        return results, "The budget differs by module, and this one is not known. Pass --module."
+    if host.get("modules") and report["machine"]["jetson"] and not report["machine"]["module_name"]:
+        return results, "This Jetson does not tell its module. Name it with the replay's --module."
     from ..upgrade import upgrade
     from .child import checks_in_child
     from .plan import ReplayPlan

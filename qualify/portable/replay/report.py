@@ -91,6 +91,6 @@ class DeviceReport(TypedDict, total=False):
     latencies: dict[str, Latency]
     peak_memory_mb: int
     gpu_memory_mb: int  # What the engines hold, by TensorRT's own account.
-    retried: list[str]  # The ids of the rejections that the host's sign-off listed.
+    retried: list[str]  # The ids of the rejections that were known when it began.
     runtime_log: str
     tests: list[dict[str, object]]
