@@ -1,12 +1,10 @@
 """What a run leaves out or reuses changes no verdict, and it says so."""
 
 import os
-import shutil
 import subprocess
 import sys
 import threading
 
-import fixed_models
 import numpy as np
 import onnx
 import onnxruntime
@@ -72,7 +70,7 @@ def test_fresh_run_reuses_nothing(copied):
 def test_failure_is_shown_when_it_is_found_and_more_cases_are_left_out(project, workers):
     keys = supplied(project.root, "Policy")
     edit(keys["onnx"], doubled_weight)
-    shutil.copy(fixed_models.__file__, project.root)
+    project.write("conftest.py", f"import sys\nsys.path.append({os.path.dirname(__file__)!r})")
     project.models({"m": keys}).write("test_late.py", "def test_late(qualify_entry): pass")
     told = project.pytest("-v", "-n", workers).stdout
     assert told.count("  rerun ") == 1 and told.index("  rerun ") < told.index("test_late[m]")
