@@ -44,7 +44,7 @@ slow: $(READY)
 	$(BIN)/pytest tests/harness -n 2 --dist loadfile -m slow -rs
 
 yolo: $(VISION)/installed
-	$(VISION)/bin/pytest tests/harness/test_yolo.py
+	$(VISION)/bin/pytest tests/harness/test_yolo.py --reports=build/yolo-reports
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -53,6 +53,7 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python tests/benchmarks/speed.py --several
+	$(BIN)/python tests/benchmarks/waiting.py
 	$(BIN)/python tests/benchmarks/growth.py
 	$(BIN)/python tests/benchmarks/precision.py
 
