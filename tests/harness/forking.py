@@ -37,6 +37,7 @@ def _become(arguments, folder, env, stdin, log):
     sys.argv, sys.dont_write_bytecode = arguments, False
     sys.path[:] = [folder, *(place for place in sys.path if place != HERE)]
     sys.meta_path[:] = [hook for hook in sys.meta_path if "pytest" not in hook.__module__]
+    sys.modules.pop(arguments[0], None)  # pytest may have imported it, with a loader of its own.
     with exporters_forked(multiprocessing.get_context("fork")):
         runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
 

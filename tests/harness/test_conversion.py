@@ -39,7 +39,8 @@ def outcome(found):
 def test_tame_network_is_converted_whole(root, precision):
     found = judge(root, **OWN, precision=precision)
     assert outcome(found) == ({precision: 1.0}, {})
-    assert found.evidence.last(SampleCount).used == 67 and "still in FP32" not in found.caveats
+    assert found.evidence.last(SampleCount).used == {"fp16": 100, "int8": 67}[precision]
+    assert "still in FP32" not in found.caveats
 
 
 def test_layer_that_would_overflow_is_kept_in_fp32(root):

@@ -153,6 +153,7 @@ def test_engine_that_the_user_built(copied, longest, scale, reason):
     assert verify(copied, "--engine", mine).returncode == bool(reason)
 
 
+@pytest.mark.slow
 def test_gate_passes_only_the_engine_that_was_replayed(copied):
     replay(copied)
     earlier = saved_engine(copied).rename(copied.root / "earlier.engine")
@@ -169,6 +170,7 @@ def test_gate_passes_only_the_engine_that_was_replayed(copied):
     assert "judged no engine" in verify(copied, "--engine", "models.toml").stdout
 
 
+@pytest.mark.slow
 def test_failed_replays_leave_the_good_engine_and_lose_none(copied):
     def hashes(pattern):
         return [sha256(path) for path in sorted(copied.reports.glob(f"tiny/device/{pattern}"))]
@@ -180,7 +182,8 @@ def test_failed_replays_leave_the_good_engine_and_lose_none(copied):
     candidate = saved_engine(copied).with_name("candidate.engine")
     assert replay(copied, "--engine", candidate, status=1)["engine"]["sha256"] == bad[1]
     assert [replay(copied)["engine"]["sha256"]] == hashes("model.engine") != [good]
-    assert hashes("earlier/001_*/model.engine") == [good] and len(hashes("**/signoff.json")) == 5
+    assert hashes("earlier/001_*/model.engine") == [good]
+    assert len(hashes("earlier/*/signoff.json")) == 4
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,7 @@ def test_suite_and_built_in_tasks_use_only_public_names(file):
             names = {alias.name for alias in node.names} - {"Row"}
             # A task of several files is described in private terms.
             inside = ("qualify.tasks", "qualify.calls", "qualify.errors", "qualify.portable")
+            inside += ("qualify.array_files", "qualify.model_state", "qualify.users_files")
             allowed = file not in SUITE and node.module.startswith(inside)
             assert allowed or names <= set(qualify.__all__)
         if file in SUITE and isinstance(node, ast.Attribute | ast.arg):
@@ -222,6 +223,7 @@ EXITS = {
 
 
 @pytest.mark.parametrize("when", EXITS)
+@pytest.mark.slow
 def test_task_that_exits_is_told_so_and_spoils_no_other_model(project, when):
     project.write("weights", "")
     project.write(f"exits_at_{when}.py", EXITS[when][0])

@@ -87,6 +87,7 @@ def test_second_modules_result_does_not_replace_the_first(team, tmp_path):
     assert plan == engines[0] != engines[1]
 
 
+@pytest.mark.slow
 def test_stale_copy_or_another_jetpack_does_not_lift_a_rejection(team, tmp_path):
     team.replay(NANO)
     stale = team.carry_to(AGX)
@@ -99,6 +100,7 @@ def test_stale_copy_or_another_jetpack_does_not_lift_a_rejection(team, tmp_path)
     team.run("verify", "--require-device")
 
 
+@pytest.mark.slow
 def test_jetson_that_does_not_tell_its_module_is_known_by_its_memory(team):
     container = {"patch": "files = {k: v for k, v in files.items() if 'tree' not in k}"}
     team.replay(AGX)
@@ -168,6 +170,7 @@ def test_older_pass_does_not_lift_a_rejection_and_another_file_is_free_of_it(tea
     team.run("verify")
 
 
+@pytest.mark.slow
 def test_gpu_memory_counts_where_the_resident_size_misses_it(team):
     gigabyte = {"activation_bytes": 2**30}
     on_orin, on_thor = team.replay(NANO, **gigabyte), team.replay(THOR, **gigabyte)

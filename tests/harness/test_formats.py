@@ -34,6 +34,7 @@ def with_weights_in(path, dtype, largest):
         ("int4", ml_dtypes.int4, 7, "jetpack-6.0", "jetpack-6.2"),
     ],
 )
+@pytest.mark.slow
 def test_fp8_and_int4_go_by_their_names_and_need_a_target_that_runs_them(
     tmp_path, monkeypatch, name, dtype, largest, lacking, having
 ):

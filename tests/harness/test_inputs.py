@@ -69,6 +69,7 @@ def test_index_that_fp16_cannot_hold(tmp_path, model, verdict):
     assert judge(tmp_path, **keys).verdict == verdict
 
 
+@pytest.mark.slow
 def test_too_few_distinct_inputs_are_incomplete_until_the_fix_is_made(tmp_path):
     found = judge(tmp_path, **entry(tmp_path, "Policy", {"choices": 10}))
     assert found.verdict == "incomplete" and "judged on 9 distinct inputs" in found.told

@@ -57,6 +57,7 @@ def verify(bundle, *args):
     return main(["verify", str(bundle), *map(str, args)])
 
 
+@pytest.mark.slow
 def test_device_result_outlasts_a_mistake_a_narrowed_run_and_a_rerun(copied, bundle):
     sign_engine(bundle)
     before, entries = hash_folder(bundle), (copied.root / "models.toml").read_text()

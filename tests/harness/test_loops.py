@@ -198,6 +198,7 @@ def test_merged_decoder_may_declare_its_cache_as_long_as_the_encoders_output(own
     assert found.verdict == "qualified", found.told
 
 
+@pytest.mark.slow
 def test_each_part_gets_a_signed_engine(own, tmp_path):
     bundle = shutil.copytree(own("t5")[1].bundle, tmp_path / "m")
     command, double = [sys.executable, bundle / "replay.pyz"], tensorrt_environment("10.3")

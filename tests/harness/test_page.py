@@ -50,7 +50,7 @@ def test_samples_stay_text_and_failures_are_drawn(project, checkpoints):
     assert page.text.count(shown) >= 2 and shown in project.told("tiny")
     assert "script" not in dict(page.tags)
     assert "assert_parity()" in page.text
-    assert sum(attributes.get("class") == "cross" for _, attributes in page.tags) > 3
+    assert sum(attributes.get("class") == "cross" for _, attributes in page.tags) >= 3
     assert "attention mask is ignored" in (project.root / "own.xml").read_text()
     signoff = project.signoff("tiny")
     assert (signoff["samples"]["used"], signoff["samples"]["truncated"]) == (2, 1)

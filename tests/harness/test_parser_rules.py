@@ -100,7 +100,7 @@ def found(tmp_path):
         text = f'<ir_version: 10, opset_import: ["": 24]> g {GIVEN} {{ {body} }}'
         onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
         file, target = ModelFile(tmp_path / "m.onnx"), TARGETS[f"jetpack-{jetpack}"]
-        return list(getattr(TargetChecks(file, target, None, None, runtime), check)())
+        return list(getattr(TargetChecks(file, target, None, runtime), check)())
 
     return find
 

@@ -66,6 +66,7 @@ def unet(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_refusal_gives_the_steps_and_they_qualify(unet):
     found = unet(axes={})
     lines = re.search(r"write (height = .*? width = .*?})", found.told)[1]

@@ -59,7 +59,7 @@ def variants():
 
 
 def tables_refuse(file):
-    checks = TargetChecks(file, NEWEST, lambda: Mock(top_k={}), None, "tensorrt")
+    checks = TargetChecks(file, NEWEST, lambda: Mock(top_k={}), "tensorrt")
     # Not data_dependent_shapes: it is about the profile and onnxruntime, and not the parser.
     kinds = ("ir_version", "opset", "operators", "dtypes", "quantisation", "top_k")
     return any(finding.fatal for kind in kinds for finding in getattr(checks, kind)())

@@ -35,6 +35,7 @@ def supplied(folder, model, types=True, **keys):
 @pytest.mark.parametrize(
     ("attention", "verdict"), [("original_full", "qualified"), ("block_sparse", "rejected")]
 )
+@pytest.mark.slow
 def test_short_input_does_not_change_later_answers(tmp_path, attention, verdict):
     config = tf.BigBirdConfig(
         vocab_size=VOCABULARY, num_hidden_layers=2, attention_type=attention, block_size=8,
@@ -67,6 +68,7 @@ def test_weights_that_go_unused_reject_unless_they_are_another_heads_or_named(
     assert judge(tmp_path, **keys, unused=["*.distance_embedding.*"]).verdict == "qualified"
 
 
+@pytest.mark.slow
 def test_head_that_shares_a_part_with_the_models_own_is_another_head(tmp_path, checkpoints):
     """BERT's published checkpoints hold both heads of its pre-training, under `cls`."""
     torch.manual_seed(0)

@@ -86,6 +86,7 @@ def test_fault_without_a_plain_comparison_of_sizes(root, disguise):
     assert_found_by_analysis(judge(root, **entry(root, "one shape", factor=DISGUISES[disguise])))
 
 
+@pytest.mark.slow
 def test_dynamo_export_is_read_too(root):
     def factor(x, mask):
         return (torch.scalar_tensor(x.shape[1]) == LENGTH).float()
@@ -224,6 +225,7 @@ def test_sizes_are_those_of_a_real_run(step):
                 session.run(None, feed)
 
 
+@pytest.mark.slow
 def test_signoff_and_page_give_the_regimes(signed_off):
     regimes = signed_off.signoff("tiny")["regimes"]
     assert regimes["share_run"] == 1 and regimes["shapes"] == 69 and not regimes["gaps"]

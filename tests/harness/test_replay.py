@@ -95,6 +95,7 @@ def test_misbehaving_runtime_gives_a_failed_report(copied, patch, reason):
     ("trouble", "reason"),
     [("os.abort()", "died of SIGABRT"), ("__import__('time').sleep(600)", "took over 5 s")],
 )
+@pytest.mark.slow
 def test_runtime_that_dies_or_hangs_is_incomplete(copied, monkeypatch, trouble, reason):
     monkeypatch.setenv("QUALIFY_WATCHDOG_SECONDS", "5")
     device = replay(copied, "--provider=cpu", patch=f"S.run = lambda *args: {trouble}")

@@ -79,6 +79,7 @@ def test_failure_is_shown_when_it_is_found_and_more_cases_are_left_out(project, 
     assert "has rejected the file" in skipped.text
 
 
+@pytest.mark.slow
 def test_host_never_forks(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("it forked"))
     assert judge(tmp_path, **entry(tmp_path, "Base")).verdict == "qualified"

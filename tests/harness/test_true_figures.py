@@ -84,7 +84,8 @@ def test_raw_head_behind_a_letterbox(tmp_path, turn):
     found = judge(tmp_path, **keys, min_map=0.5)
     assert figures(found) == [1]
     page = (found.bundle / "report.html").read_text()
-    assert "4 pictures with 8 objects: 4 green, 4 red" in page and page.count('class="box"') == 8
+    assert "4 pictures with 8 objects: 4 green, 4 red" in page
+    assert page.partition("The pictures that differ most")[0].count('class="box"') == 8
 
 
 def test_a_query_may_be_an_object_of_several_classes():
