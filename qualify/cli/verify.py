@@ -47,7 +47,7 @@ def _device_lines(gate: DeviceGate, engine: Path | None) -> Iterator[str]:
             if engine and not engine_problems(engine, report):
                 which = f"{engine} is the one that was replayed"
             else:
-                which = f"ship {file}, or name its copy with --engine"
+                which = f"it is {file}"
             yield f"engine {replayed['sha256'][:12]}, TensorRT {replayed['tensorrt']}: {which}"
     for status in gate.statuses:
         reasons = status.result.report.get("reasons", []) if status.result else []

@@ -144,7 +144,8 @@ def _replay(bundle: Path, arguments: list[str], variables: dict[str, str]) -> in
     )
     try:
         for line in process.stdout or ():
-            _send(line=line.decode(errors="replace").rstrip()[:2000])
+            if not line.startswith(b"  written to "):  # That folder is about to be removed.
+                _send(line=line.decode(errors="replace").rstrip()[:2000])
         return process.wait()
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):

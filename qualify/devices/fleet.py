@@ -126,8 +126,8 @@ def table(runs: dict[str, list[DeviceRun]]) -> Iterator[tuple[str, str]]:
 
 
 def reasons(runs: dict[str, list[DeviceRun]]) -> Iterator[str]:
-    """Why each device that did not pass did not, in a few lines."""
+    """The first reason of each device that did not pass."""
     for model, own in runs.items():
         for suite in (run.as_suite(model) for run in own):
-            for reason in suite.reasons[:2]:
+            for reason in suite.reasons[:1]:
                 yield from terminal.wrapped(f"{suite.name}: {reason}")

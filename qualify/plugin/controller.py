@@ -240,7 +240,8 @@ class Controller:
         settings = self._settings
         signoffs = [self._signoffs[model] for model in settings.entries if model in self._signoffs]
         terminalreporter.write_sep("=", "qualify")
-        for line in (*map(printable, self._whereabouts()), *terminal.notes(signoffs)):
+        notes = terminal.notes(signoffs, self._devices.has_results)
+        for line in (*map(printable, self._whereabouts()), *notes):
             terminalreporter.write_line(line)
         colours = {"qualified": "green", "rejected": "red", "incomplete": "yellow", "": "bold"}
         for verdict, line in terminal.table(signoffs, settings.shown(settings.reports)):

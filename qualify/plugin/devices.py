@@ -49,6 +49,10 @@ class Devices:
         for run in self.runs[model]:
             _report(session, model, run)
 
+    @property
+    def has_results(self) -> bool:
+        return any(run.report for runs in self.runs.values() for run in runs)
+
     def have_passed(self, model: str) -> bool:
         """Whether every device of this run passed the model, which holds if there is none."""
         verdicts = [run.verdict for run in self.runs.get(model, ())]
@@ -77,7 +81,7 @@ def _report(session: pytest.Session, model: str, run: DeviceRun) -> None:
         location = (f"device/{run.destination}", None, test.partition("::")[2])
         session.ihook.pytest_runtest_logstart(nodeid=test, location=location)
         for when, outcome in _PHASES[check.outcome].items():
-            text = "\n".join(terminal.wrapped(f"{run.destination}: {check.message}"))
+            text = f"{run.destination}: {check.message}"
             # Only a device's first failure gets a screen of its own.
             notes: Any = {"title": check.message, "repeat": has_failed}
             report = pytest.TestReport(

@@ -94,7 +94,7 @@ def _remarks(signoff: Signoff) -> list[str]:
     return [*signoff["reasons"][:3], *urgent]
 
 
-def notes(signoffs: list[Signoff]) -> Iterator[str]:
+def notes(signoffs: list[Signoff], ran_on_a_device: bool) -> Iterator[str]:
     """Why a model is not qualified, or else its caveats. One that models share is told once."""
     owners: dict[str, list[str]] = {}
     for remarks in (_advice, _labels, _remarks):
@@ -107,7 +107,10 @@ def notes(signoffs: list[Signoff]) -> Iterator[str]:
     for text, models in owners.items():
         who = ", ".join(models) if len(models) < 4 else f"{len(models)} models"
         yield from wrapped(f"{who}: {text}")
-    if standing := _standing(signoffs):
+    standing = _standing(signoffs)
+    if ran_on_a_device:
+        standing = [text for text in standing if not text.endswith("[host-only]")]
+    if standing:
         yield from ("", "True of every such run:")
         yield from (line for text in standing for line in wrapped(text, "  "))
         yield _CAVEATS
