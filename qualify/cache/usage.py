@@ -18,6 +18,7 @@ from qualify.portable.files import sha256, write_json
 
 OWN_THREAD = "qualify"  # What a thread of this name reads is no part of any task.
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "PIL", "laya", "peft", "timm")
+_MAIN = ("__main__", "__mp_main__")
 _OF_TESTS = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")
 _IRRELEVANT = (
     *(
@@ -66,7 +67,8 @@ def used_files(task_module: str | None) -> set[str]:
     files = set()
     for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not (isinstance(file, str) and os.path.isabs(file)):
+        # How pytest was started is no part of a task.
+        if name in _MAIN or not (isinstance(file, str) and os.path.isabs(file)):
             continue
         own = not (file.startswith(_IRRELEVANT) or _OF_TESTS.fullmatch(os.path.basename(file)))
         local = task_module and own and not is_installed(file)
