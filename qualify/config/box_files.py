@@ -121,7 +121,7 @@ def _yolo_points(numbers: list[float], joint_numbers: int | None) -> list[tuple[
 
 
 def is_class_list(file: Path) -> bool:
-    return file.name in ("classes.txt", "labelmap.txt") or file.suffix in (
+    return file.name in ("classes.txt", "labelmap.txt") or file.suffix.lower() in (
         *_YAML,
         ".names",
         ".labels",
@@ -152,7 +152,7 @@ def class_list_in(file: Path, keys: SampleKeys) -> tuple[str, ...]:
     import yaml
 
     lines = list(SampleFile(file, keys).lines())
-    if file.suffix not in _YAML:
+    if file.suffix.lower() not in _YAML:
         return tuple(line.strip() for line in lines if line.strip())
     if not any(re.match(r"[\"']?names\b", line) for line in lines):  # It is about something else.
         return ()

@@ -256,3 +256,9 @@ def test_data_yaml_that_cannot_be_followed_gives_the_cause(tmp_path, text, told)
     files = {"data.yaml": f"names: [bolt, nut]\n{text}", "images/0.png": PICTURE}
     with pytest.raises(Unjudged, match=told):
         read(tmp_path, files, "objects", path="data.yaml")
+
+
+def test_suffix_of_data_yaml_may_be_in_capitals(tmp_path):
+    files = {"DATA.YAML": "val: images\nnames: [bolt, nut]", "images/0.png": PICTURE}
+    ((found,),) = read(tmp_path, files | {"labels/0.txt": YOLO_NUT}, "objects", path="DATA.YAML")
+    assert found["label"] == "nut"
