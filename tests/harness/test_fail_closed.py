@@ -291,6 +291,8 @@ def test_memory_runs_out(copied, own_cache, megabytes):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 10**6,) * 2)
 
+    # OpenBLAS tries again for ever if memory runs out while it loads, so it loads first.
+    copied.write("conftest.py", "import scipy.linalg")
     result = copied.pytest(preexec_fn=limit)
     assert (
         result.returncode and "INTERNALERROR" not in result.stdout and "`axes`" not in result.stdout
