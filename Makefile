@@ -22,6 +22,7 @@ shipped-models: $(READY) build/laya
 other-models: $(READY)
 	$(BIN)/hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx --local-dir build/xenova
 	$(BIN)/pytest $(CHECKPOINTS)
+	QUALIFY_TEST_FULL_SIZE=1 $(BIN)/pytest tests/harness/test_real_modernbert.py tests/harness/test_real_wav2vec2.py
 
 timm-models: $(VISION)/installed
 	$(VISION)/bin/pytest $(CHECKPOINTS) --model 'timm-*'

@@ -93,7 +93,7 @@ class Causes:
             if smallest.needs_padding and graph.infinite_masks:
                 yield "padding leaves a softmax with nothing to attend to. Use a finite mask value."
             return
-        if not self._file_gives({}, trial.actual):
+        if not self._file_gives({}, trial.actual, trial.question.form.runners_again):
             yield "; ".join(["the result changes between runs", *graph.training_nodes[:1]]) + "."
         for first, second in combinations(inputs, 2):
             swapped = {first: inputs[second], second: inputs[first]}

@@ -2,11 +2,11 @@ import pytest
 
 from qualify import Export, Plan, not_applicable
 
-pytestmark = pytest.mark.more_cases
 CORNERS = ("few-short", "many-short", "few-long", "many-long")
 SIZES = ("batch-sizes", "shortest", "config", "multiples-of-32", "other-multiples", "spread")
 
 
+@pytest.mark.more_cases
 @pytest.mark.parametrize("group", [*CORNERS, *SIZES, "padding"])
 def test_boundary(export: Export, qualify_plan: Plan, group: str) -> None:
     """Parity at the corners of `axes` and at the special sizes, which a sweep seldom draws."""

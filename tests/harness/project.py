@@ -9,9 +9,13 @@ import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
 from forking import Forked
 
 REPOSITORY = Path(__file__).parents[2]
+full_size = pytest.mark.skipif(
+    "QUALIFY_TEST_FULL_SIZE" not in os.environ, reason="it takes minutes; `make models` runs it"
+)
 SMALL = {"batch": [1, 3], "sequence": [2, 24]}
 
 

@@ -160,7 +160,9 @@ def test_device_in_trouble_is_incomplete_and_loses_no_result(
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_build_ends_with_the_host_and_leaves_no_samples(fleet, copied, qualify, ending):
     fleet.add("nano", NANO, build_seconds=600)
-    with copied.start("qualify", "replay", "reports/tiny", "--device=nano") as host:
+    # A shell's background job starts with the interrupt ignored.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with copied.start("qualify", "replay", "reports/tiny", "--device=nano", **heeding) as host:
         assert any("replaying" in line for line in host.stdout)
         os.kill(host.pid, ending)
         assert "Traceback" not in host.stdout.read()

@@ -92,7 +92,9 @@ SABOTAGE = {
     "process-dies": ("test_extra.py", "import os\ndef test_x(export): os._exit(1)"),
     "runtime-aborts": (
         "conftest.py",
-        "import os, onnxruntime\nonnxruntime.InferenceSession.run = lambda *args: os.abort()",
+        "import os, onnxruntime, qualify.candidate.kept_results as kept\n"
+        "kept.processor = lambda: ['one that has no results in the cache']\n"
+        "onnxruntime.InferenceSession.run = lambda *args: os.abort()",
     ),
 }
 

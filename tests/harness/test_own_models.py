@@ -13,6 +13,7 @@ from own_models import Base, entry, supplied
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.constants import FP32_STEP
 from qualify.portable.replay import main as replay
+from qualify.portable.replay.options import Options
 from qualify.portable.replay.plan import ReplayPlan
 from qualify.portable.replay.saved_cases import unpack
 from qualify.reference.noise import jittered
@@ -94,7 +95,7 @@ def test_argmax_inside_a_graph_of_low_precision(tmp_path, precision):
         return keys | {"onnx": static_int8(keys["onnx"], tmp_path / "file/low.onnx", example, True)}
 
     found = assert_qualifies(tmp_path, **lowered(supplied(tmp_path, "Labeller")))
-    assert replay._replay(found.bundle, "cpu", tf32=False) == 0
+    assert replay._replay(found.bundle, Options(provider="cpu")) == 0
     merged = supplied(tmp_path, "Labeller", lambda labels: labels.clamp(max=4))
     assert judge(tmp_path, **lowered(merged)).verdict == "rejected"
 
@@ -107,7 +108,7 @@ def test_state_is_named_as_the_cause(tmp_path):
 @pytest.mark.parametrize("model", ["Named", "Score"])
 def test_outputs_by_name_and_without_axes(tmp_path, model):
     found = assert_qualifies(tmp_path, **entry(tmp_path, model))
-    assert replay._replay(found.bundle, "cpu", tf32=False) == 0
+    assert replay._replay(found.bundle, Options(provider="cpu")) == 0
 
 
 def test_faint_outputs_are_held_to_their_own_size(tmp_path):

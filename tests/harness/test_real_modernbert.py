@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from exporting import dynamic_int8, plain_fp16
-from project import REPOSITORY
+from project import REPOSITORY, full_size
 
 pytestmark = pytest.mark.slow
 
@@ -14,16 +14,14 @@ def real(new_project):
     project = new_project()
     project.env["HF_HUB_OFFLINE"] = "0"
     shutil.copy(REPOSITORY / "models.toml", project.root)
-    for opset, target in ((16, "jetpack-5.1"), (18, "jetpack-6.2")):
-        result = project.pytest(
-            "--target", target, "-k", "test_export", "--reports", f"opset-{opset}"
-        )
-        assert result.returncode == 0, result.stdout
     yield project
     shutil.rmtree(project.root)
 
 
 def converted(project, convert, opset):
+    target = {16: "jetpack-5.1", 18: "jetpack-6.2"}[opset]
+    result = project.pytest("--target", target, "-k", "test_export", "--reports", f"opset-{opset}")
+    assert result.returncode == 0, result.stdout
     source = project.root / f"opset-{opset}/modernbert/model/model.onnx"
     return convert(source, project.root / "converted/model.onnx")
 
@@ -33,6 +31,7 @@ def test_plain_fp16_at_opset_16_is_rejected_at_layer_5(real):
     real.assert_rejected("modernbert", "overflows first at '/model/model/layers.5/attn_norm/Pow'")
 
 
+@full_size
 def test_plain_fp16_at_opset_18_qualifies_with_little_headroom(real):
     real.pytest("--onnx", converted(real, plain_fp16, 18))
     real.assert_qualified("modernbert")
@@ -40,11 +39,13 @@ def test_plain_fp16_at_opset_18_qualifies_with_little_headroom(real):
     assert 1 < fp16["headroom"] < 2 and fp16["mask_overflows"]
 
 
+@full_size
 def test_own_fp16_qualifies_for_jetpack_5(real):
     real.pytest("--model", "modernbert-fp16", "--target", "jetpack-5.1")
     real.assert_qualified("modernbert-fp16")
 
 
+@full_size
 def test_dynamic_int8_is_rejected_by_its_decisions(real):
     real.pytest("--onnx", converted(real, dynamic_int8, 18), "-k", "argmax")
     real.assert_rejected("modernbert", "confidence interval")

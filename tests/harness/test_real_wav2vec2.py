@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from project import REPOSITORY
+from project import REPOSITORY, full_size
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, full_size]
 
 CASES = """
     import numpy as np
