@@ -77,6 +77,8 @@ class Origin:
     cached: bool = False
     traced_shape: Shape = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # How the model was rewritten for its export.
+    fallback: str | None = None  # Why the default exporter's file was not used.
     calibration: str | None = None
     spared: list[Spared] = field(default_factory=list)
     layout: list[str] = field(default_factory=list)  # Of an export: the part for each call.

@@ -63,8 +63,10 @@ def reference_key(entry: Entry, *contents: str) -> str:
 def export_key(reference: str, settings: object) -> str:
     code = own_code(
         "candidate/exporters.py",
+        "candidate/exportable.py",
         "candidate/local_paths.py",
         "candidate/output_sizes.py",
+        "graph/bfloat16.py",
         "graph/editing.py",
         "graph/footprint.py",
     )

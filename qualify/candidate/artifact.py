@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import Timeout
 from pydantic import TypeAdapter
@@ -16,8 +15,7 @@ from pydantic import TypeAdapter
 from qualify.cache.digest import digest
 from qualify.cache.keys import export_key
 from qualify.cache.known_hashes import known_hash
-from qualify.config.entry import Entry
-from qualify.config.targets import HALF_STEPS_OPSET
+from qualify.candidate.export_settings import ExportSettings
 from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.evidence import Origin
 from qualify.portable.children import Bounds, Child, ChildFailure
@@ -25,7 +23,6 @@ from qualify.portable.files import hash_folder, write_json
 from qualify.reference.python_child import start_module
 from qualify.reference.reference import Reference
 
-DYNAMO_IR = 10
 _EXPORTER_BOUNDS = Bounds(seconds=3600)
 
 
@@ -38,47 +35,19 @@ class Artifact:
     origin: Origin
 
 
-class ExportSettings(NamedTuple):
-    exporter: str | None
-    opset: int
+class ExportError(Failure):
+    """An exporter raised an error for a model that runs in PyTorch."""
 
-
-def export_settings(entry: Entry) -> ExportSettings:
-    """What to ask of the exporter, where the entry is silent: what the target accepts."""
-    target, exporter = entry.profile, entry.exporter
-    opset = entry.opset or (target.default_opset if target else 18)
-    native = target and not target.needs_onnxruntime(entry.runtime)
-    if native and exporter == "dynamo":
-        opset = entry.opset or 18  # Its conversion to an older one can leave an invalid file.
-    too_new = target and target.max_ir < DYNAMO_IR and not native
-    if target and too_new and exporter == "dynamo":
-        raise Failure(
-            f"The dynamo exporter cannot meet {target.name}",
-            [
-                f"It writes IR version {DYNAMO_IR}, and onnxruntime {target.onnxruntime} loads "
-                f"up to {target.max_ir}.",
-                f'Set {entry.where("exporter")} to "torchscript", or choose a newer target.',
-                'If you deploy without onnxruntime, set runtime = "tensorrt".',
-            ],
-            blocking=True,
-        )
-    if not exporter and (opset < 18 or too_new):
-        exporter = "torchscript"
-    return ExportSettings(exporter, opset)
-
-
-def final_opset(entry: Entry) -> int:
-    """The export's, unless INT8's pairs can take FP16 with the next."""
-    opset, target = export_settings(entry).opset, entry.profile
-    allowed = not target or min(target.max_opset, target.parser.max_opset) >= HALF_STEPS_OPSET
-    wanted = entry.policy.quantised and entry.takes_half_steps and not entry.opset
-    return opset + (allowed and wanted and opset + 1 == HALF_STEPS_OPSET)
+    def __init__(self, error: str) -> None:
+        super().__init__("The export failed", [error], blocking=True)
 
 
 class ExportJob:
-    def __init__(self, reference: Reference) -> None:
+    """One run of one exporter, whose file is kept in the cache."""
+
+    def __init__(self, reference: Reference, settings: ExportSettings) -> None:
         self.entry, self.checkpoint = reference.entry, reference.model.checkpoint
-        run, self.settings = reference.run, export_settings(reference.entry)
+        run, self.settings = reference.run, settings
         self.cache, self.fresh, self.progress = run.cache, run.fresh, run.progress
         self.reference = reference
         self.key = export_key(reference.model.key, repr(self.settings))
@@ -146,9 +115,7 @@ class ExportJob:
             if "No space left" in result["error"] or "File too large" in result["error"]:
                 raise self._no_room()
             raise_if_the_machines_fault(result["error"])
-            advice = f"Try another `exporter` or `opset` in {self.entry.file.name}."
-            advice = f"The likely cause: {facts.about_state}" if facts.state else advice
-            raise Failure("The export failed", [result["error"], advice], blocking=True)
+            raise ExportError(result["error"])
         self.reference.model.usage.add(set(result.pop("used")) - self.checkpoint.files)
         return Origin(**result)
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import platform
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 
 from qualify.cache.keys import versions
 from qualify.calls import DerivedAxes
 from qualify.candidate import processor, target_fit
-from qualify.candidate.artifact import Artifact, ExportJob, final_opset
+from qualify.candidate.artifact import Artifact
 from qualify.candidate.converted import converted
+from qualify.candidate.export_settings import final_opset
+from qualify.candidate.fallback import export_with_fallback
 from qualify.candidate.form import Form, arithmetic_of
 from qualify.candidate.part import Part, parts_of, script_of
 from qualify.candidate.signature import Signature
@@ -23,32 +26,15 @@ from qualify.run import step
 
 
 class Candidate:
-    def __init__(self, reference: Reference, meanwhile: Iterator[object]) -> None:
-        """`meanwhile` is advanced while the exporter runs."""
-        self._reference = reference
-        self._entry, self._run = entry, run = reference.entry, reference.run
-        if entry.has_model and (entry.samples or entry.policy.quantised):
-            _ = reference.samples  # Bad or too few samples are reported before any long step.
-        self.artifact, self.parts = _obtain(reference, meanwhile)
+    def __init__(self, reference: Reference, artifact: Artifact, parts: dict[str, Part]) -> None:
+        self._reference, self._entry, self._run = reference, reference.entry, reference.run
+        self.artifact, self.parts = artifact, parts
         *_, self._last = self.parts.values()
         self.path, self.graph = self._last.path, self._last.graph
         self.form = self._form(unrounded=False)
         self.policy = self.form.policy
         pairs = self.policy.quantised and any(p.graph.unrounded for p in self.parts.values())
         self.unrounded = self._form(unrounded=True) if pairs else None
-        run.send(
-            FileUnderTest(
-                self.artifact.hashes,
-                {name: str(path) for name, path in self.artifact.sources.items()},
-                entry.as_written,
-                self.artifact.origin,
-                self.graph.opset,
-                self.graph.ir_version,
-                entry.amend(self.policy),
-                versions(),
-                {"python": platform.python_version(), "platform": platform.platform()},
-            )
-        )
 
     def _form(self, unrounded: bool) -> Form:
         script = None
@@ -77,7 +63,9 @@ class Candidate:
 
     @property
     def wanted_opset(self) -> int | None:
-        return self._entry.opset if self._entry.onnx else final_opset(self._entry)
+        if self._entry.onnx:
+            return self._entry.opset
+        return final_opset(self._entry, self.artifact.origin.exporter)
 
     @property
     def offers_more_rows_than_the_task(self) -> bool:
@@ -185,6 +173,38 @@ class Candidate:
             record_work(list(self.parts.values()), size, self._reference)
 
 
+def obtain_candidate(reference: Reference, meanwhile: Iterator[object]) -> Candidate:
+    """Export the entry's model, or read its supplied file, and record which file that is.
+
+    `meanwhile` is advanced while the exporter runs.
+    """
+    entry, run = reference.entry, reference.run
+    if entry.has_model and (entry.samples or entry.policy.quantised):
+        _ = reference.samples  # Bad or too few samples are reported before any long step.
+    candidate = Candidate(reference, *_obtain(reference, meanwhile))
+    artifact, origin = candidate.artifact, candidate.artifact.origin
+    run.send(
+        FileUnderTest(
+            artifact.hashes,
+            {name: str(path) for name, path in artifact.sources.items()},
+            entry.as_written,
+            origin,
+            candidate.graph.opset,
+            candidate.graph.ir_version,
+            entry.amend(candidate.policy),
+            versions(),
+            {"python": platform.python_version(), "platform": platform.platform()},
+        )
+    )
+    if origin.fallback:
+        cause = textwrap.shorten(origin.fallback, 200, placeholder=" ...")
+        text = f"The file is {origin.exporter}'s, since the default exporter failed. {cause}"
+        run.caveat("other-exporter", text)
+    for text in origin.notes:
+        run.caveat("export-form", text)
+    return candidate
+
+
 def _obtain(reference: Reference, meanwhile: Iterator[object]) -> tuple[Artifact, dict[str, Part]]:
     if given := reference.entry.supplied:
         paths, layout = supplied_files(given, reference)
@@ -193,6 +213,8 @@ def _obtain(reference: Reference, meanwhile: Iterator[object]) -> tuple[Artifact
         parts = parts_of(paths, layout, digests, reference)
         data = {n: f for p in parts.values() for n, f in p.graph.data_files(p.path.parent).items()}
         return gather(paths, digests, data, processor.saved_processor(reference)), parts
-    made = ExportJob(reference).run(meanwhile)
-    made = converted(made, reference) if reference.entry.converts else made
-    return made, parts_of(made.paths, made.origin.layout, made.hashes, reference)
+    made, parts = export_with_fallback(reference, meanwhile)
+    if reference.entry.converts:
+        made = converted(made, reference)
+        parts = parts_of(made.paths, made.origin.layout, made.hashes, reference)
+    return made, parts

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from qualify.cache.digest import digest
 from qualify.cache.keys import own_code
-from qualify.candidate.artifact import Artifact, cached, final_opset, publish
+from qualify.candidate.artifact import Artifact, cached, publish
+from qualify.candidate.export_settings import final_opset
 from qualify.candidate.part import parts_of, script_of
 from qualify.cases.case import case_id
 from qualify.conversion.calibration import calibration_cases
@@ -23,6 +24,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
         entry.tolerance.written(),
         repr(entry.profile),
         entry.opset,
+        full.origin.fallback,
     )
     inputs = [
         given.source,
@@ -53,7 +55,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
             dims = {name: part.dims_at(reference.space.usual) for name, part in parts.items()}
             export = Unconverted(full.paths, script_of(parts, reference), dims)
             del parts
-            spared = convert(export, folder, reference, final_opset(entry))
+            spared = convert(export, folder, reference, final_opset(entry, full.origin.exporter))
             real = f"{len(given.used)} samples ({given.source}) and " if given.used else ""
             source = f"{real}generated inputs"
             made = publish(

@@ -10,7 +10,8 @@ from typing import Any
 
 from qualify.cache.usage import used_files, watching
 from qualify.calls import Axes, Call, in_order
-from qualify.candidate.artifact import ExportSettings
+from qualify.candidate.export_settings import ExportSettings
+from qualify.candidate.exportable import make_exportable, torchscript_substitutes
 from qualify.candidate.local_paths import strip_paths
 from qualify.candidate.output_sizes import settle
 from qualify.cases.batches import build_batch
@@ -18,7 +19,7 @@ from qualify.cases.space import Space
 from qualify.config.entry import Entry
 from qualify.errors import Failure, brief
 from qualify.evidence import Origin
-from qualify.graph import editing
+from qualify.graph import bfloat16, editing
 from qualify.memory import long_lived
 from qualify.portable.arrays import Shape
 from qualify.reference.call_facts import Tensor
@@ -33,7 +34,7 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
         import torch
 
         task, model = load(entry, checkpoint)
-    _fold_parametrizations(model)
+    notes = make_exportable(model)
     space, exporter = Space.of(task), settings.exporter or task.preferred_exporter
     with torch.no_grad():
         calls = task.calls(model, build_batch(task, space.traced).inputs)
@@ -59,6 +60,7 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
         exporter=exporter,
         traced_shape=dict(space.traced.shape),
         warnings=_tracer_warnings(caught),
+        notes=notes,
         layout=[call.wiring.part for call in calls],
     )
 
@@ -105,7 +107,8 @@ def _export_part(
         axes = inputs | outputs
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             module = torch.jit.trace(module, tensors, check_trace=False)  # Its own tracer cannot.
-        torch.onnx.export(module, tensors, str(path), dynamo=False, dynamic_axes=axes, **common)
+        with torchscript_substitutes():
+            torch.onnx.export(module, tensors, str(path), dynamo=False, dynamic_axes=axes, **common)
         return
     shapes = (tuple(inputs.values()),) if any(inputs.values()) else None
     program = torch.onnx.export(
@@ -115,16 +118,8 @@ def _export_part(
         # That is the default, which JetPack 6's parser refuses when it is spelt out.
         if "Scatter" in node.op_type and node.attributes.get_string("reduction") == "none":
             del node.attributes["reduction"]
+    bfloat16.compute_in_float(program.model)
     program.save(path, external_data=True)
-
-
-def _fold_parametrizations(model: Any) -> None:
-    """Compute weight-normalised weights now, because TensorRT wants a convolution's constant."""
-    from torch.nn.utils import parametrize
-
-    for module in list(model.modules()):
-        for name in list(getattr(module, "parametrizations", ())):
-            parametrize.remove_parametrizations(module, name)
 
 
 def _positional(task: Task, model: Any, call: Call) -> Any:

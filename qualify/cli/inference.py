@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qualify.cli.architectures import known_trouble, reserved_positions, task_by_auto_class
 from qualify.config.keys import TASKS
 from qualify.errors import ConfigError
 from qualify.task import Axis
+from qualify.tasks._shared.model_limits import audio_frames, cached_position_count, position_count
 from qualify.users_files import read_json
 
 _HEADS = {
@@ -35,6 +37,7 @@ _ADAPTED = {
     "QUESTION_ANS": "question-answering",
 }
 _DEFAULT_LENGTH = 512
+_DEFAULT_FRAMES = 500
 
 
 @dataclass
@@ -68,34 +71,41 @@ def guess(folder: Path, name: str, task: str | None, known: Guess | None = None)
         found.options["layer"] = -1
     found.axes["batch"] = TASKS[found.task].axes["batch"]
     if found.task == "ctc":
-        kernels, strides = config.get("conv_kernel", [400]), config.get("conv_stride", [320])
-        shortest = 1 + sum((size - 1) * math.prod(strides[:at]) for at, size in enumerate(kernels))
-        found.axes |= {"batch": (1, 4), "time": (shortest, 500 * math.prod(strides))}
-    elif "steps" in (own := TASKS[found.task].axes):
-        keys = ("max_target_positions", "max_position_embeddings", "n_positions")
-        positions = next(filter(None, map(config.get, keys)), math.inf)
-        prompt, steps = (Axis.of(own[name]) for name in ("sequence", "steps"))
-        most = int(min(steps.high, positions / 2))
-        if TASKS[found.task].sample_form == "text":
-            found.axes["sequence"] = (prompt.low, int(min(prompt.high, positions - most)))
-        found.axes["steps"] = (1, most)
+        shortest, stride = audio_frames(config)
+        found.axes |= {"batch": (1, 4), "time": (shortest, _DEFAULT_FRAMES * stride)}
+    elif "steps" in TASKS[found.task].axes:
+        found.axes |= _decoder_axes(found.task, config)
     elif "sequence" in TASKS[found.task].axes:
-        positions = config.get("max_position_embeddings") or config.get("n_positions")
-        if positions and any(
-            kind in config.get("model_type", "") for kind in ("roberta", "camembert", "mpnet")
-        ):
-            positions -= config.get("pad_token_id", 1) + 1
-        limits = (
-            positions,
-            read_json(folder / "tokenizer_config.json").get("model_max_length"),
-            read_json(folder / "sentence_bert_config.json").get("max_seq_length"),
-            read_json(folder / "rl_agent_config.json").get("max_len"),
-        )
-        longest = int(min([_DEFAULT_LENGTH, *(limit for limit in limits if limit and limit > 1)]))
-        found.axes["sequence"] = (16 if found.task == "laya" else 2, longest)
+        found.axes["sequence"] = (16 if found.task == "laya" else 2, _longest_text(folder, config))
         if found.task == "laya":
             found.axes["markers"] = (1, 32)
+    if trouble := known_trouble(config):
+        found.notes.append(trouble)
     return found
+
+
+def _decoder_axes(task: str, config: Any) -> dict[str, tuple[int, int]]:
+    """The task's default ranges, cut to fit the model's positions."""
+    positions = cached_position_count(config) or math.inf
+    prompt, steps = (Axis.of(TASKS[task].axes[name]) for name in ("sequence", "steps"))
+    most_steps = int(min(steps.high, positions / 2))
+    if TASKS[task].sample_form != "text":
+        return {"steps": (1, most_steps)}
+    room = positions - most_steps
+    if task == "text-generation":
+        room /= 2  # An engine's profile joins the longest prompt with the longest cache.
+    return {"sequence": (prompt.low, int(min(prompt.high, room))), "steps": (1, most_steps)}
+
+
+def _longest_text(folder: Path, config: Any) -> int:
+    positions = position_count(config)
+    limits = (
+        positions and positions - reserved_positions(config),
+        read_json(folder / "tokenizer_config.json").get("model_max_length"),
+        read_json(folder / "sentence_bert_config.json").get("max_seq_length"),
+        read_json(folder / "rl_agent_config.json").get("max_len"),
+    )
+    return int(min([_DEFAULT_LENGTH, *(limit for limit in limits if limit and limit > 1)]))
 
 
 def _task(folder: Path, name: str, config: Any) -> Guess:
@@ -115,9 +125,8 @@ def _task(folder: Path, name: str, config: Any) -> Guess:
         )
     sees = {"image_size", "num_channels", "vision_config"} & config.keys()
     has_both = config.get("is_encoder_decoder")
-    if architecture.endswith(("ForConditionalGeneration", "MTModel")) and has_both:
-        reads_text = not (sees or {"num_mel_bins", "input_feat_per_channel"} & config.keys())
-        head = "text2text-generation" if reads_text else head
+    if architecture and (not head or (head == "hidden-state" and has_both)):
+        head = task_by_auto_class(architecture)  # The end of its name does not tell.
     if head == "hidden-state" and sees and not has_both:
         return Guess("image-embedding", f"the checkpoint is a {architecture}")
     is_encoder = "max_position_embeddings" in config and not has_both

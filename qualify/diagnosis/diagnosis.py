@@ -10,8 +10,9 @@ from qualify.cases.case import Case, case_id, serialise
 from qualify.diagnosis.causes import Causes
 from qualify.diagnosis.mismatch import title_of
 from qualify.diagnosis.modules import locate
+from qualify.diagnosis.other_exporter import about_other_exporter
 from qualify.diagnosis.shrinking import Shrinker
-from qualify.errors import labelled
+from qualify.errors import Unjudged, labelled
 from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.result import Result
 
@@ -44,6 +45,8 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
     if smallest.needs_content and bench.candidate.stale_tokens() == []:
         lines.append(("checked", "the token table is right"))
     lines.append(("cause", cause or causes.likely(location)))
+    if not cause:
+        lines.append(("exporter", _other_exporter(bench, [case, seen])))
     if smallest.needs_shape or not ran:
         lines += [("tracer", text) for text in bench.candidate.artifact.origin.warnings[:2]]
     if first.shape != result.shape:
@@ -56,6 +59,13 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
     text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
     text.append(_regression_test(bench.entry.name, name, case))
     return Diagnosis("\n".join(text), case, {key: blob for key, blob in files.items() if blob})
+
+
+def _other_exporter(bench: Bench, failed: list[Case]) -> str:
+    try:
+        return about_other_exporter(bench, failed)
+    except Unjudged as trouble:  # The rest of the diagnosis holds without it.
+        return f"the other one could not be tried: {trouble.title}"
 
 
 def _rows(case: Case) -> str:

@@ -20,7 +20,14 @@ _STILL = 0.1  # Of the distance that PyTorch's state moves.
 
 def loop_causes(bench: Bench, trial: Trial) -> Iterator[str]:
     yield from stalled_state(bench, trial)
-    if trial.question.script.decoding and trial.result.worst.first_step and _right_uncached(trial):
+    if not trial.question.script.decoding:
+        return
+    if _later_tokens_change_earlier_scores(bench, trial):
+        yield (
+            "in PyTorch itself, later tokens change the scores of earlier ones, which no cache "
+            "can follow. If that starts at some length, as with LongRoPE, keep `axes` below it."
+        )
+    if trial.result.worst.first_step and _right_uncached(trial):
         yield (
             "the same tokens, given as one prompt, are right. So the cache is at fault, or the "
             "positions or the mask that go with it."
@@ -52,6 +59,17 @@ def stalled_state(bench: Bench, trial: Trial) -> Iterator[str]:
                     f"{name} stalls: over the later half of the steps it moves by {got:.2g} in "
                     f"the file, and by {wanted:.2g} in PyTorch."
                 ) + fix * trial.question.form.policy.half
+
+
+def _later_tokens_change_earlier_scores(bench: Bench, trial: Trial) -> bool:
+    """Whether PyTorch's scores after the prompt differ when no tokens follow it."""
+    inputs = trial.batch.inputs
+    alone = bench.reference.model.forward(inputs | {NEXT: inputs[NEXT][:, :0]})[LOGITS]
+    wanted = trial.expectation
+    first = Expectation(
+        {LOGITS: wanted.outputs[LOGITS][:, :1]}, {LOGITS: wanted.valid[LOGITS][:, :1]}
+    )
+    return bool(compare(first, {LOGITS: alone}, {LOGITS: trial.question.rules[LOGITS]}).fault)
 
 
 def _right_uncached(trial: Trial) -> bool:

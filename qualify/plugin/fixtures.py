@@ -43,9 +43,10 @@ def qualify_reference(request: pytest.FixtureRequest, qualify_entry: Entry) -> I
 def qualify_file(qualify_reference: Reference) -> Iterator[Candidate]:
     """The ONNX file, exported or supplied."""
     from qualify.bench.ahead import work_ahead
+    from qualify.candidate.candidate import obtain_candidate
 
     with not_the_files_fault(), contextlib.closing(work_ahead(qualify_reference)) as meanwhile:
-        candidate = qualify.Candidate(qualify_reference, meanwhile)
+        candidate = obtain_candidate(qualify_reference, meanwhile)
     yield candidate
     vars(candidate).clear()
 

@@ -15,6 +15,7 @@ from qualify.tasks._shared.audio import (
     make_audio,
     read_audio,
 )
+from qualify.tasks._shared.model_limits import audio_frames
 from qualify.tasks._shared.scores import ScoresTask
 
 _TIME = ("batch", "time")
@@ -46,10 +47,7 @@ class Ctc(ScoresTask):
             self.implied_inputs = {"attention_mask": "ones, even where a row is padded"}
         self.labels = self._tokenizer.convert_ids_to_tokens(list(range(self._config.vocab_size)))
 
-        least = stride = 1
-        for kernel, step in zip(self._config.conv_kernel, self._config.conv_stride):
-            least += (kernel - 1) * stride
-            stride *= step
+        least, stride = audio_frames(self._config.to_dict())
         time = Axis(least, _DEFAULT_FRAMES * stride, least=least, shortest_row=least, stride=stride)
         self.axes = self.axes | {"time": time}
         # Group norm spans the padding too, so such a row is not what it would be alone.

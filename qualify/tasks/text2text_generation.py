@@ -26,8 +26,11 @@ class Text2TextGeneration(GenerationTask, TextTask):
         self.axes = self.axes | {
             "sequence": replace(sequence, high=min(sequence.high, _LONGEST_SOURCE))
         }
-        first = (settings.decoder_start_token_id, settings.forced_bos_token_id)
-        self._start = np.array([token for token in first if token is not None] or [0], np.int64)
+        start = settings.decoder_start_token_id
+        if start is None:  # As `generate()` does.
+            start = settings.bos_token_id or 0
+        forced = [] if settings.forced_bos_token_id is None else [settings.forced_bos_token_id]
+        self._start = np.array([start, *forced], np.int64)
         self.inputs = {
             "input_ids": TOKENS,
             "attention_mask": TOKENS,

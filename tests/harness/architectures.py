@@ -40,11 +40,11 @@ COUNTS = {
     r"sliding_window|window_size|local_attention|attention_window|attention_chunk_size": 16,
     r"num_queries|num_detection_tokens": 12,
     r"image_size": SIDE,
-    r"depths?": 1,
 }
 WIDTHS = {
     r"\w*(key_value|kv)_heads|(num|n)_(attention_)?heads?|\w+coder_attention_heads": HEADS,
     r"hidden_size|d_model|n_embd|emb_dim|dim|embed(ding)?_(size|dim)|word_embed_proj_dim": WIDTH,
+    r"depths": 1,
     r"(neck_)?hidden_sizes|embed_dims|conv_dim": WIDTH,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|dff|n_inner|hidden_dim": 2 * WIDTH,
     r"head_dim|d_kv|d_head|v_head_dim|kv_channels|\w+_lora_rank": WIDTH // HEADS,
@@ -60,10 +60,10 @@ _LONG_ROPE = {
 
 # Settings of published checkpoints that take another path through the code than the default.
 VARIANTS = {
-    "phi3+longrope": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 32},
+    "phi3+longrope": {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 80},
     "falcon+alibi": {"alibi": True},
 }
-# What no rule gives: sizes that must agree with each other, and parts that need timm.
+# What no rule gives: sizes that must agree with each other.
 _FOUR_STAGES = {"num_hidden_layers": 4, "out_indices": [1, 2, 3, 4], "patch_size": 8}
 BY_HAND = {
     "beit": _FOUR_STAGES,
@@ -71,9 +71,12 @@ BY_HAND = {
     "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
     "codegen": {"n_head": 4},
+    "donut-swin": {"window_size": 2},
+    "swin": {"window_size": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "whisper": {"max_source_positions": 50, "suppress_tokens": None, "begin_suppress_tokens": None},
 }
+_NEED_TIMM = ("detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer")
 
 
 class NotBuilt(Exception):
@@ -132,6 +135,8 @@ def _small_model(architecture, rules):
     kind = tf.CONFIG_MAPPING[architecture.model_type]
     keys = _small_keys(kind, rules) | {"num_labels": CLASSES}
     keys |= BY_HAND.get(architecture.model_type, {}) | VARIANTS.get(architecture.name, {})
+    if architecture.task == "text2text-generation":
+        keys["decoder_start_token_id"] = _TOKENS["decoder_start"]
     auto_class = _auto_class(architecture.task)
     classes = _model_types(architecture.task)[architecture.model_type]
     keys["architectures"] = [classes if isinstance(classes, str) else classes[0]]
@@ -147,9 +152,7 @@ def _small_model(architecture, rules):
 
 def _small_keys(kind, rules):
     """The keywords that make this kind of config small, with those of the configs inside it."""
-    needs_timm = "backbone_config" in kind.sub_configs and "rt_detr" not in kind.model_type
-    needs_timm = needs_timm and re.search("detr|table", kind.model_type)
-    keys = {"backbone_config": _backbone()} if needs_timm else {}
+    keys = {"backbone_config": _backbone()} if kind.model_type in _NEED_TIMM else {}
     default = kind(**keys)
     values = {key: vars(default).get(key) for key in inspect.signature(kind.__init__).parameters}
     for key in values.keys() - keys.keys():
@@ -167,6 +170,8 @@ def _small_keys(kind, rules):
 
 def _small_value(key, default, rules):
     """What to write for one key, or None to leave its default."""
+    if key == "backbone_config" and default:  # The layers after it expect its sizes.
+        return None
     if isinstance(default, tf.PreTrainedConfig):
         return {"model_type": default.model_type} | _small_keys(type(default), rules)
     if key.endswith(("_token_id", "_index")):

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from test_targets import TARGETS
 
-from qualify.candidate.artifact import ExportSettings, export_settings
+from qualify.candidate.export_settings import ExportSettings, export_settings
 from qualify.config.parser_rules import parser_limits
 from qualify.errors import Failure
 from qualify.graph.model_file import ModelFile

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from qualify.task import Axis, Row
+from qualify.tasks._shared.model_limits import position_count
 from qualify.tasks._shared.pretrained import DATA, PretrainedTask, missing
 from qualify.tasks._shared.tokenizer_check import tokenizer_caveats, tokenizer_differences
 
@@ -77,13 +78,13 @@ class TextTask(PretrainedTask):
         self.padding_by_input = {"input_ids": next((pad for pad in pads if pad is not None), 0)}
         self.rows_ignore_padding = tokenizer.padding_side != "left"
         self._table = model.get_input_embeddings()
-        self._vocabulary = min(len(tokenizer), self._table.num_embeddings)
+        self._vocabulary = min(len(tokenizer), len(self._table.weight))
         added = np.intersect1d(list(tokenizer.get_added_vocab().values()), self._ordinary_ids)
         self.rare_tokens = sorted({*added[-96:].tolist(), *self._ordinary_ids[-16:].tolist()})
         window = getattr(config, "local_attention", None) or getattr(config, "sliding_window", None)
         shortest = max(1, tokenizer.num_special_tokens_to_add())
-        limit = getattr(config, "max_position_embeddings", None)
-        most = limit - self._positions_start if isinstance(limit, int) and limit > 0 else None
+        limit = position_count(config.to_dict())
+        most = limit - self._positions_start if limit else None
         sequence = Axis(
             shortest,
             min(_DEFAULT_LENGTH, most or _DEFAULT_LENGTH),

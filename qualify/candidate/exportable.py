@@ -1,0 +1,128 @@
+"""Rewrites a loaded model into an equal one that PyTorch's exporters can take.
+
+Only the exporter's process does this. The reference stays as it was loaded, so a rewrite that
+changed the results would be rejected like any other wrong export.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+from unittest import mock
+
+_DENSE_EXPERTS = "qualify_dense"
+_MOST_WINDOW_ELEMENTS = 100_000  # TensorRT's limit for a pool.
+
+
+def make_exportable(model: Any) -> list[str]:
+    """Change the model in place. Returns what a user should know of the changes."""
+    _fold_parametrizations(model)
+    _shrink_global_pools(model)
+    if not _use_dense_experts(model):
+        return []
+    return [
+        "The file runs every expert on every token, and keeps the chosen ones' results. That "
+        "gives it fixed shapes, at the cost of more arithmetic than PyTorch does."
+    ]
+
+
+def _fold_parametrizations(model: Any) -> None:
+    """Compute weight-normalised weights now, because TensorRT wants a convolution's constant."""
+    from torch.nn.utils import parametrize
+
+    for module in list(model.modules()):
+        for name in list(getattr(module, "parametrizations", ())):
+            parametrize.remove_parametrizations(module, name)
+
+
+def _shrink_global_pools(model: Any) -> None:
+    """Replace a pool whose window is larger than its input by the mean that it computes.
+
+    TensorRT refuses the huge window with which some networks spell a global pool.
+    """
+    import torch
+
+    def forward(pool: Any, values: Any) -> Any:
+        if all(int(side) < pool.kernel_size for side in values.shape[-2:]):
+            return values.mean((-2, -1), keepdim=True)
+        return type(pool).forward(pool, values)
+
+    for module in model.modules():
+        if type(module) is torch.nn.AvgPool2d and isinstance(module.kernel_size, int):
+            is_huge = module.kernel_size**2 >= _MOST_WINDOW_ELEMENTS
+            if is_huge and module.ceil_mode and not (module.padding or module.divisor_override):
+                module.forward = partial(forward, module)
+
+
+def _use_dense_experts(model: Any) -> bool:
+    """Switch transformers' mixtures of experts to `_dense_experts`. Returns whether any exist."""
+    library = sys.modules.get("transformers.integrations.moe")
+    experts = [module for module in model.modules() if hasattr(module, "_apply_gate")]
+    if not (library and experts):
+        return False
+    library.ExpertsInterface.register(_DENSE_EXPERTS, _dense_experts)
+    for module in experts:
+        module.config._experts_implementation = _DENSE_EXPERTS
+    return True
+
+
+def _dense_experts(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    """The weighted sum of each token's chosen experts, as [tokens, width].
+
+    transformers' own forms do not suit an engine. Two of them split the tokens by their values,
+    and `batched_mm` copies an expert's weights for each token, which takes gigabytes.
+    """
+
+    def project(name: str, values: Any) -> Any:
+        weight = getattr(experts, name)
+        values = values @ (weight if experts.is_transposed else weight.transpose(1, 2))
+        return values + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else values
+
+    if experts.has_gate:
+        inner = experts._apply_gate(project("gate_up_proj", hidden_states[None]))
+    else:
+        inner = experts.act_fn(project("up_proj", hidden_states[None]))
+    by_token = project("down_proj", inner).transpose(0, 1)  # [tokens, experts, width]
+    width = by_token.shape[-1]
+    chosen = by_token.gather(1, top_k_index[..., None].expand(-1, -1, width))
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(chosen.flatten(0, 1), top_k_index.flatten())
+        chosen = rows.reshape_as(chosen)
+    return (chosen * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+
+
+@contextlib.contextmanager
+def torchscript_substitutes() -> Iterator[None]:
+    """Spell out the functions that the TorchScript exporter lacks or gets wrong."""
+    import torch
+
+    repeat_interleave = _with_positive_dim(torch.repeat_interleave)
+    with (
+        mock.patch.object(torch, "rms_norm", _rms_norm),
+        mock.patch.object(torch, "repeat_interleave", repeat_interleave),
+        mock.patch.object(torch.Tensor, "repeat_interleave", repeat_interleave),
+    ):
+        yield
+
+
+def _rms_norm(
+    input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
+) -> Any:
+    import torch
+
+    axes = list(range(-len(normalized_shape), 0))
+    eps = torch.finfo(input.dtype).eps if eps is None else eps
+    normalised = input * torch.rsqrt(input.pow(2).mean(axes, keepdim=True) + eps)
+    return normalised if weight is None else normalised * weight
+
+
+def _with_positive_dim(original: Any) -> Any:
+    """The exporter miscounts a `dim` that is given from the end."""
+
+    def repeat_interleave(input: Any, repeats: Any = None, dim: Any = None, **keys: Any) -> Any:
+        if repeats is None:
+            return original(input, **keys)
+        return original(input, repeats, dim if dim is None else dim % input.ndim, **keys)
+
+    return repeat_interleave
