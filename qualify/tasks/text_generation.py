@@ -13,6 +13,7 @@ from qualify.tasks._shared.generation import GenerationTask
 from qualify.tasks._shared.text import TextTask, sentences
 
 _LONGEST_PROMPT, _STEPS = 256, 32
+_PADDING_TOLERANCE = 1e-4  # As a share of the largest logit. Rounding stays well below it.
 
 
 class TextGeneration(GenerationTask, TextTask):
@@ -28,10 +29,29 @@ class TextGeneration(GenerationTask, TextTask):
         steps = min(_STEPS, sequence.high // 2)
         longest = min(_LONGEST_PROMPT, sequence.high - steps)
         # The next token follows the last position, so that must be a live one in every row.
-        sequence = replace(sequence, high=longest, pads_left=True)
+        sequence = replace(sequence, high=longest, pads_left=True, pads=self._takes_padding(model))
         self.axes = self.axes | {"sequence": sequence, STEPS: Axis(1, steps)}
         self._prepare_loop(model)
         return model
+
+    def _takes_padding(self, model: Any) -> bool:
+        """Whether a prompt can be padded on the left. Some models count padding as positions."""
+        import torch
+
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            return True
+        prompt = torch.tensor(self._prose[:4])[None]
+        padding = torch.full_like(prompt, self.padding_by_input["input_ids"])
+        mask = torch.cat([torch.zeros_like(prompt), torch.ones_like(prompt)], dim=1)
+        with torch.no_grad():
+            model.eval()
+            alone = model(prompt).logits[0, -1]
+            padded = model(torch.cat([padding, prompt], dim=1), attention_mask=mask).logits[0, -1]
+        if (padded - alone).abs().max() <= _PADDING_TOLERANCE * alone.abs().max():
+            return True
+        text = "In PyTorch itself, padding changes this model's results, so no prompt was padded."
+        self.signoff_caveats = [*self.signoff_caveats, text]
+        return False
 
     def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
         row = super().generate(sizes, content, rng)
