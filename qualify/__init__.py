@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from qualify.api import Comparison as Comparison
     from qualify.api import Export as Export
-    from qualify.bench.plan import Plan as Plan
     from qualify.builder.host_build import HostBuild as HostBuild
     from qualify.candidate.candidate import Candidate as Candidate
     from qualify.cases.case import Case as Case
+    from qualify.comparison.plan import Plan as Plan
     from qualify.config.entry import Entry as Entry
     from qualify.errors import assert_none as assert_none
     from qualify.errors import assert_that as assert_that
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api": ("Comparison", "Export"),
-    "bench.plan": ("Plan",),
+    "comparison.plan": ("Plan",),
     "builder.host_build": ("HostBuild",),
     "candidate.candidate": ("Candidate",),
     "cases.case": ("Case",),

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench import generation, inspections, loop_shapes
-from qualify.bench.recorder import Recorder
-from qualify.bench.sample_results import SampleResults, assert_case_agrees, assert_right_together
-from qualify.bench.trial import Trial
 from qualify.candidate.profiles import impossible_profile
 from qualify.cases import content_sweep
 from qualify.cases.batches import Batch
 from qualify.cases.case import Case
+from qualify.comparison import generation, inspections, loop_shapes
+from qualify.comparison.case_run import CaseRun
+from qualify.comparison.recorder import Recorder
+from qualify.comparison.sample_results import (
+    SampleResults,
+    assert_case_agrees,
+    assert_right_together,
+)
 from qualify.diagnosis.mismatch import Mismatch
 from qualify.errors import MISMATCH, Unjudged, assert_none
 from qualify.evidence import BundleFile, Caveat
@@ -32,12 +36,12 @@ class Comparison:
     """One batch, run through PyTorch and through the ONNX file."""
 
     def __init__(self, recorder: Recorder, case: Case) -> None:
-        self._recorder, self._bench, self._case = recorder, recorder.bench, case
+        self._recorder, self._comparator, self._case = recorder, recorder.comparator, case
         self._result = recorder.result(case)
 
     @cached_property
-    def _trial(self) -> Trial:
-        return self._bench.outcome(self._case).whole
+    def _trial(self) -> CaseRun:
+        return self._comparator.outcome(self._case).whole
 
     @property
     def inputs(self) -> dict[str, np.ndarray]:
@@ -73,16 +77,16 @@ class Comparison:
         """The decisions are PyTorch's, apart from ties. Where there are none, the values count."""
         if not (self._result.worst.measured and self._result.agreement.total):
             self.assert_parity()
-        assert_case_agrees(self._bench.rules, self._result)
+        assert_case_agrees(self._comparator.rules, self._result)
 
     def assert_repeats(self) -> None:
         """A second run gives the same outputs."""
-        changes = inspections.run_to_run_changes(self._bench, self._trial)
+        changes = inspections.run_to_run_changes(self._comparator, self._trial)
         assert_none("The file is not deterministic", changes)
 
     def assert_declared_shapes(self) -> None:
         """The outputs have the shapes that the file declares."""
-        claims = dict(inspections.false_declarations(self._bench, self._trial))
+        claims = dict(inspections.false_declarations(self._comparator, self._trial))
         self._recorder.send(
             Caveat("axis-name", text) for text, harmless in claims.items() if harmless
         )
@@ -99,8 +103,8 @@ class Export:
     """One entry of models.toml, exported."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._bench = recorder, recorder.bench
-        self._name, self._path = self._bench.entry.name, self._bench.candidate.path
+        self._recorder, self._comparator = recorder, recorder.comparator
+        self._name, self._path = self._comparator.entry.name, self._comparator.candidate.path
         self._samples: SampleResults | None = None
 
     def __repr__(self) -> str:
@@ -124,15 +128,15 @@ class Export:
         return Comparison(self._recorder, case)
 
     def _require_room_for(self, rows: int) -> None:
-        most = self._bench.reference.space.batch.high
+        most = self._comparator.reference.space.batch.high
         if rows > most:
-            key = self._bench.entry.where("axes.batch")
+            key = self._comparator.entry.where("axes.batch")
             advice = "The file need not run that. Compare fewer rows at a time, or widen the range."
             raise Unjudged(f"The test gives {rows} rows, but {key} ends at {most}", [advice])
 
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         """The file's decision for each raw input. With several outputs, each is a dict."""
-        rows, facts = _listed(inputs), self._bench.reference.facts
+        rows, facts = _listed(inputs), self._comparator.reference.facts
         most = 1 if facts.runs_samples_alone else facts.space.batch.high
         decisions: list[Any] = []
         for chunk in (rows[at : at + most] for at in range(0, len(rows), most)):
@@ -140,10 +144,10 @@ class Export:
             result._assert_measured()
             if result._result.inside:  # It rejects the file anyway, so it is explained here.
                 result.assert_parity()
-            if self._bench.reference.facts.decoding:
+            if self._comparator.reference.facts.decoding:
                 decisions += self._texts(result._trial.batch)[: len(chunk)]
                 continue
-            rules, labels = self._bench.rules, self._bench.reference.facts.labels
+            rules, labels = self._comparator.rules, self._comparator.reference.facts.labels
             count = len(result._trial.batch.rows)
             columns = predictions(rules, labels, result.actual, result.valid, count)
             for row in list(zip(*columns.values()))[: len(chunk)]:
@@ -151,32 +155,32 @@ class Export:
         return decisions
 
     def _texts(self, batch: Batch) -> list[str]:
-        return self._bench.reference.text_of(generation.file_tokens(self._bench, batch))
+        return self._comparator.reference.text_of(generation.file_tokens(self._comparator, batch))
 
     def assert_same_texts(self) -> bool:
         """Running free on the samples, it writes what `generate()` does. False if it cannot."""
-        if decodes := self._bench.reference.facts.decoding is not None:
+        if decodes := self._comparator.reference.facts.decoding is not None:
             self.compare_samples()
-            texts, partings = generation.compare_texts(self._bench)
+            texts, partings = generation.compare_texts(self._comparator)
             self._recorder.send([texts])
             assert_none("The file writes another text than PyTorch", partings, cause=MISMATCH)
         return decodes
 
     def record_interface(self) -> None:
         """Put interface.json and a known answer in the bundle. The file must give that answer."""
-        reference, candidate = self._bench.reference, self._bench.candidate
+        reference, candidate = self._comparator.reference, self._comparator.candidate
         case, files = known_case(reference)
         (result := self.compare(case)).assert_parity()
         recipe = recipe_of(reference, candidate.artifact)
         if recipe.problem:
             reference.run.caveat("no-recipe", recipe.note)
-        answer, tensors = known_answer(self._bench, result._trial)
+        answer, tensors = known_answer(self._comparator, result._trial)
         described = interface(reference, candidate, recipe) | {
             "known_answer": {"input": next(iter(files), None)} | answer
         }
-        if steps := postprocessing(self._bench):
+        if steps := postprocessing(self._comparator):
             described["postprocessing"] = steps
-            described["known_answer"] |= known_objects(self._bench, case, result._trial)
+            described["known_answer"] |= known_objects(self._comparator, case, result._trial)
         files |= tensors | recipe.files | {INTERFACE: json.dumps(described, indent=1).encode()}
         for name, blob in files.items():
             reference.run.send(BundleFile(name), blob)
@@ -187,14 +191,14 @@ class Export:
 
     def sweep_content(self) -> Case | None:
         """Run new rows until enough distinct inputs have been judged. Returns a case that fails."""
-        bench, recorder = self._bench, self._recorder
-        facts, run = bench.reference.facts, bench.reference.run
-        least = bench.entry.amend(bench.candidate.policy).min_inputs
+        comparator, recorder = self._comparator, self._recorder
+        facts, run = comparator.reference.facts, comparator.reference.run
+        least = comparator.entry.amend(comparator.candidate.policy).min_inputs
         wanted, beat = content_sweep.wanted_inputs(facts.space, run.depth, least), run.heartbeat()
 
         def judge(case: Case) -> Result:
             beat(f"judged {recorder.inputs.count} of {wanted} distinct inputs")
-            return recorder.result(*bench.plan.named(DRAWN, [case]))
+            return recorder.result(*comparator.plan.named(DRAWN, [case]))
 
         def missing() -> int:
             return wanted - recorder.inputs.count
@@ -205,21 +209,21 @@ class Export:
 
     def assert_state_shapes(self, cases: list[Case]) -> bool:
         """On these cases, each carried value has PyTorch's shape. False if nothing is carried."""
-        if not self._bench.candidate.script.framed:
+        if not self._comparator.candidate.script.framed:
             return False
         for case in cases:
             self.compare(case)
-            differences = loop_shapes.state_differences(self._bench, case)
+            differences = loop_shapes.state_differences(self._comparator, case)
             assert_none("The file's state does not have PyTorch's shape", differences)
         return True
 
     def assert_profile_runs(self, case: Case) -> bool:
         """The least and greatest shapes of a loop's profiles can run. False without a loop."""
-        if not self._bench.candidate.script.loops:
+        if not self._comparator.candidate.script.loops:
             return False
         self.compare(case)
-        if crashes := loop_shapes.corners_that_cannot_run(self._bench, case):
-            raise impossible_profile(self._bench.reference, crashes)
+        if crashes := loop_shapes.corners_that_cannot_run(self._comparator, case):
+            raise impossible_profile(self._comparator.reference, crashes)
         return True
 
     def leave_to_device(self, case: Case) -> None:
@@ -228,7 +232,7 @@ class Export:
 
     def compare_samples(self) -> SampleResults:
         """Run all the samples, and record their counts and accuracy."""
-        for case in self._bench.plan.group("samples"):
+        for case in self._comparator.plan.group("samples"):
             self.compare(case)._assert_measured()
         self._samples = self._samples or SampleResults(self._recorder)
         return self._samples
@@ -239,31 +243,31 @@ class Export:
 
     def assert_parity_unoptimised(self, cases: list[Case]) -> None:
         """These cases pass with onnxruntime's optimiser off, too."""
-        mismatches = inspections.unoptimised_mismatches(self._bench, cases)
+        mismatches = inspections.unoptimised_mismatches(self._comparator, cases)
         assert_none("The file is right only after onnxruntime has optimised it", mismatches)
 
     def assert_level_across_windows(self) -> bool:
         """The error does not jump at an attention window's edge. False if that cannot show."""
-        bench, axes = self._bench, self._bench.reference.space.axes
+        comparator, axes = self._comparator, self._comparator.reference.space.axes
         windows = {name: axis.window for name, axis in axes.items() if axis.window}
-        if applies := bool(windows) and bench.trials[-1].question.form.policy.exact:
-            steps = inspections.window_steps(bench, windows)
+        if applies := bool(windows) and comparator.case_runners[-1].evaluator.variant.policy.exact:
+            steps = inspections.window_steps(comparator, windows)
             assert_none("The error jumps at the attention window", steps, cause=MISMATCH)
         return applies
 
     def measure_headroom(self) -> bool:
         """Record how near FP16 comes to overflowing. False for a file that has none."""
-        if not self._bench.candidate.policy.half:
+        if not self._comparator.candidate.policy.half:
             return False
-        from qualify.bench.headroom import headroom_of
+        from qualify.comparison.headroom import headroom_of
 
         groups = ("samples", "ragged", "content", "padding", "few-long")
-        most = min(8, self._bench.reference.space.affordable_rows // 4)
-        cases = [case for group in groups for case in self._bench.plan.group(group)[:most]]
+        most = min(8, self._comparator.reference.space.affordable_rows // 4)
+        cases = [case for group in groups for case in self._comparator.plan.group(group)[:most]]
         for case in cases:
             self.compare(case)
-        batches = list(map(self._bench.reference.runs.batch, cases))
-        self._recorder.send(headroom_of(self._bench.trials[0].question, batches))
+        batches = list(map(self._comparator.reference.runs.batch, cases))
+        self._recorder.send(headroom_of(self._comparator.case_runners[0].evaluator, batches))
         return True
 
 

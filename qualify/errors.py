@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from qualify.portable.children import ChildFailure
+from qualify.portable.logs import log_giving_up
 
 MISMATCH = "mismatch"  # The cause that all wrong values and decisions share.
 # What Python and the libraries say when an allocation fails. A user's own words do not count.
@@ -111,14 +112,14 @@ def machines_fault(error: BaseException | str) -> MachineTrouble | None:
 
 
 @contextlib.contextmanager
-def ignoring_refusals() -> Iterator[None]:
-    """Go on if the model refuses what the block gives it. Trouble of the machine is no refusal."""
+def ignoring_refusals(what: str) -> Iterator[None]:
+    """Give up `what` if the model refuses the block's input. Trouble of the machine is raised."""
     try:
         yield
     except MachineTrouble:
         raise
-    except Unjudged:
-        return
+    except Unjudged as refusal:
+        log_giving_up(what, refusal)
 
 
 def raise_if_the_machines_fault(error: BaseException | str) -> None:

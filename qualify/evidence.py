@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from qualify.graph.outline import Finding, Footprint
 from qualify.portable.arrays import Shape
 from qualify.portable.judge.policy import Policy
-from qualify.portable.judge.pooled import shortfalls
+from qualify.portable.judge.pooled import unmet_requirements
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.rule import Rule
-from qualify.portable.judge.verdict import Shortfall
+from qualify.portable.judge.verdict import UnmetRequirement
 from qualify.portable.replay.plan import ReplayPlan, SavedCase
 from qualify.regimes.partition import Regimes
 
@@ -60,7 +60,7 @@ class Untrained:
 
 
 @dataclass(frozen=True)
-class Spared:
+class KeptInHigherPrecision:
     """A part that a conversion left in a higher precision."""
 
     part: str
@@ -80,7 +80,7 @@ class Origin:
     notes: list[str] = field(default_factory=list)  # How the model was rewritten for its export.
     fallback: str | None = None  # Why the default exporter's file was not used.
     calibration: str | None = None
-    spared: list[Spared] = field(default_factory=list)
+    spared: list[KeptInHigherPrecision] = field(default_factory=list)
     layout: list[str] = field(default_factory=list)  # Of an export: the part for each call.
 
 
@@ -113,14 +113,16 @@ class Criteria:
             rule.policy.quantised for rule in (self.unrounded or self.plan.rules).values()
         )
 
-    def shortfalls(self, results: Sequence[Result]) -> Iterator[Shortfall]:
+    def unmet_requirements(self, results: Sequence[Result]) -> Iterator[UnmetRequirement]:
         """Of these results together. For INT8, each blames the graph or its rounding."""
         exact = {name: rule for name, rule in self.unrounded.items() if not rule.policy.quantised}
         bare = [replace(result, deviations=result.unrounded) for result in results if exact]
-        faults = [found for found in shortfalls(bare, exact, 0) if found.requirement.rejects]
+        faults = [
+            found for found in unmet_requirements(bare, exact, 0) if found.requirement.rejects
+        ]
         notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
         if not faults:
-            faults = list(shortfalls(results, self.plan.rules, self.plan.samples))
+            faults = list(unmet_requirements(results, self.plan.rules, self.plan.samples))
             notes = self._about_rounding(results, bool(exact) and exact == self.unrounded)
         for found in faults:
             yield found._replace(facts=[*found.facts, *notes * found.requirement.rejects])

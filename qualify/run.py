@@ -69,7 +69,7 @@ class Run:
         return beat
 
 
-def step(method: Callable[[Any], T]) -> T:
+def computed_once(method: Callable[[Any], T]) -> T:
     """A cached property that keeps a failure too, so that a failed step is not tried again."""
 
     @wraps(method)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,61 +69,178 @@ class Output:
     class_axis: int | None = None  # Where the classes are, if not last.
 
 
-class Task:
-    """One kind of model. Subclass it, and name the subclass as `task = "module:Class"`."""
+class TaskInternals:
+    """The private members of `Task`. Only built-in tasks override them."""
 
-    inputs: dict[str, Axes] = {}
-    outputs: dict[str, Output] = {}
-    axes: dict[str, Any] = {"batch": (1, 8)}  # Each is anything that `Axis.of` takes.
-    derived_axes: DerivedAxes = {}  # {"samples": ("frames", 160, 0)}: 160 x frames + 0.
-    labels: Sequence[str] = ()
-    option_types: Mapping[str, Any] | None = None  # None: any options are taken.
-    carried: Mapping[str, str] = {}  # Each input that is fed back -> the output that feeds it.
+    inputs: dict[str, Axes]
+    outputs: dict[str, Output]
+    derived_axes: DerivedAxes
+    forward_for_export: Callable[..., Any]
 
-    padding_by_input: Mapping[str, int] = {}
-    rows_ignore_padding = False  # A claim, which qualify tests before relying on it.
-    returns_one_row = False
-    row_contents: Sequence[str] = ("natural",)
-    stress_contents: Sequence[str] = ()  # Beyond what the processor yields.
-    rare_tokens: Sequence[int] = ()
-    implied_inputs: Mapping[str, str] = {}  # What a file may take besides -> how to make it.
-    sample_form = "record"  # What `encode` takes from a table: a "text", a "file" or all of it.
-    gates: Sequence[str] = ()  # Private. The keys of the metrics that fit a built-in task.
-    preferred_exporter = "torchscript"
-    takes_entry_samples = False
-    # Private. Otherwise it learns the names of its axes and tensors when it loads, and a
-    # supplied file's other names are matched by their order.
+    gates: Sequence[str] = ()  # The keys of the metrics that fit this task.
+    # False for a task that learns the names of its axes and tensors when it loads. A supplied
+    # file's other names are then matched by their order.
     knows_its_names = True
 
-    remote_code_allowed = False  # Set from the entry, before `load`.
-    written_axes: Mapping[str, Axis] = {}  # Likewise: those that it gives a range.
-    project_folder = Path()  # Likewise: that of models.toml.
-    entry_samples: Sequence[Any] = ()  # Likewise: its `samples`, if `takes_entry_samples`.
-    tokenizer_folder: Path | None = None  # Likewise: the `tokenizer` key.
-    base_folder: Path | None = None  # Likewise: where the checkpoint is an adapter, its model.
+    def calls(self, model: torch.nn.Module, example: Row) -> list[Call]:
+        """Each kind of call that is exported, in the order of its first use."""
+        outputs = {name: output.axes for name, output in self.outputs.items()}
+        wiring = Wiring(derived=dict(self.derived_axes))
+        return [Call(self.inputs, outputs, example, self.forward_for_export, wiring)]
+
+    def decoding(self) -> Decoding | None:
+        """How a decoder chooses its tokens. None for a model that is not fed its own."""
+        return None
+
+    def text_of(self, tokens: list[int]) -> str:
+        """The text that a decoder's tokens spell."""
+        raise NotImplementedError
+
+    def token_places(self, sample: Any, words: Sequence[str]) -> dict[str, Any] | None:
+        """Where a text's words, or its passage's letters, are among its tokens."""
+        return None
+
+    def transcript_normaliser(self) -> dict[str, Any] | None:
+        """The settings of Whisper's normaliser, for a model that is scored with it."""
+        return None
+
+
+class TaskOptions(TaskInternals):
+    """The optional members of `Task`. They are public, and the defaults suit most models."""
+
+    option_types: Mapping[str, Any] | None = None  # Each option's type. None takes any options.
+    padding_by_input: Mapping[str, int] = {}  # The value that pads each input. Absent: 0.
+    rows_ignore_padding = False  # A claim, which qualify tests before relying on it.
+    returns_one_row = False  # The outputs have no batch axis, so only batch 1 is qualified.
+    row_contents: Sequence[str] = ("natural",)  # The contents that `generate` knows.
+    stress_contents: Sequence[str] = ()  # Contents beyond what the processor yields.
+    rare_tokens: Sequence[int] = ()  # Ids that are always run.
+    implied_inputs: Mapping[str, str] = {}  # What a file may take besides -> how to make it.
+    sample_form = "record"  # What `encode` takes from a table: a "text", a "file" or all of it.
+    preferred_exporter = "torchscript"  # The exporter that is tried first.
+    takes_entry_samples = False  # Whether `load` needs `entry_samples`.
+
+    # qualify sets these from the entry, before it calls `load`.
+    remote_code_allowed = False  # Its `trust_remote_code`.
+    written_axes: Mapping[str, Axis] = {}  # The axes that it gives a range.
+    project_folder = Path()  # The folder of models.toml.
+    entry_samples: Sequence[Any] = ()  # Its `samples`, if `takes_entry_samples`.
+    tokenizer_folder: Path | None = None  # Its `tokenizer`.
+    base_folder: Path | None = None  # The base model, where the checkpoint is an adapter.
+
+    # The task sets these, and the sign-off reports them.
     weights_not_found: Sequence[str] = ()
     weights_not_used: Sequence[str] = ()
     signoff_caveats: Sequence[str] = ()
     truncated_samples = 0  # `encode` counts those that it cuts.
+
+    def sizes_of_output_axes(self, sizes: dict[str, int]) -> dict[str, int]:
+        """A row's size along the axes that only outputs have, given its input's `sizes`."""
+        return {}
+
+    def implied_input(self, name: str, inputs: Row) -> np.ndarray:
+        """The array for `name`, one of `implied_inputs`, that goes with the padded batch `inputs`.
+
+        It has the axes of the first input.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define implied_input()")
+
+    def inputs_under_options(self, inputs: Row) -> Iterable[tuple[dict[str, Any], Row]]:
+        """Pairs of other options, and the batch `inputs` as a file made with them would take it.
+
+        A mismatch tries each, so that it can name the options that fit the file.
+        """
+        return ()
+
+    def token_table_of(self, model: torch.nn.Module) -> torch.Tensor | None:
+        """The model's token embeddings, which are compared with the file's. None without tokens.
+
+        With a table, `generate` must also take contents such as "tokens:1,2".
+        """
+        return None
+
+    def box_placement(self, sample: Any) -> Sequence[float] | None:
+        """(x scale, y scale, x shift, y shift), which take the model's boxes to `sample`'s pixels.
+
+        A mask is taken as a box from 0 to 1. With None, the numbers are measured on `encode`.
+        """
+        return None
+
+    def preprocessing(self) -> dict[str, Any]:
+        """How a caller makes the inputs, for interface.json. An array in it ships as a file."""
+        return {}
+
+    def known_input(self) -> tuple[str, bytes, Any] | None:
+        """One input as a person has it: a file's name, its bytes, and what `encode` takes."""
+        return None
+
+    def save_processor(self, folder: Path) -> None:
+        """Write to `folder` the tokenizer or processor that must ship beside the file."""
+
+    def processor_differences(self, folder: Path) -> list[str]:
+        """A line for each way in which the processor in `folder` differs from the checkpoint's."""
+        return []
+
+    def processor_caveats(self, folder: Path) -> list[str]:
+        """A line for each thing that a caller must add to what the processor in `folder` yields."""
+        return []
+
+
+class Task(TaskOptions):
+    """One kind of model. Subclass it, and name the subclass as `task = "module:Class"`.
+
+    A subclass sets `inputs` and `outputs`, and defines `load` and `generate`. `TaskOptions` has
+    the members that fewer tasks need.
+
+    Attributes:
+        inputs: Each input's name and its leading axes. An axis of one fixed size is None.
+        outputs: Each output's name and its `Output`.
+        axes: Each axis's range, as anything that `Axis.of` takes.
+        derived_axes: Axes that follow another. {"samples": ("frames", 160, 0)} means
+            160 x frames + 0.
+        labels: The names of the classes, in order.
+        carried: For a model in a loop, each input that is fed back and the output that feeds it.
+        checkpoint: The entry's checkpoint, as a file or folder on this machine.
+        options: The entry's `options`.
+    """
+
+    inputs: dict[str, Axes] = {}
+    outputs: dict[str, Output] = {}
+    axes: dict[str, Any] = {"batch": (1, 8)}
+    derived_axes: DerivedAxes = {}
+    labels: Sequence[str] = ()
+    carried: Mapping[str, str] = {}
 
     def __init__(self, checkpoint: Path, options: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
         self.options = options
 
     def load(self) -> torch.nn.Module:
-        """The trained model, read from `self.checkpoint`."""
+        """Return the trained model, read from `self.checkpoint`."""
         raise NotImplementedError(f"{type(self).__name__} must define load()")
 
     def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
-        """One row of these sizes, without the batch axis, drawn from `rng` alone."""
+        """Make up one row of input.
+
+        Args:
+            sizes: The row's size along each ranged axis but the batch.
+            content: One of `row_contents`, which by default has only "natural".
+            rng: The only source of randomness, so that a case can be made again.
+
+        Returns:
+            An array for each of `inputs`, without the batch axis.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define generate()")
 
     def start(self, batch: int) -> Any:
-        """The first value of each `carried` input, in that order or by name."""
+        """Return the first value of each `carried` input for `batch` rows, in order or by name."""
         raise NotImplementedError(f"{type(self).__name__} must define start()")
 
     def encode(self, sample: Any) -> Row:
-        """One real input as a row. By default it is already one: a mapping, or the sole input."""
+        """Turn one real input into a row, as `generate` returns it.
+
+        By default `sample` is a row already: a mapping, an .npz file, or the sole input's array.
+        """
         first, *others = self.inputs
         if is_array_file(sample):
             sample = arrays_for(list(self.inputs), read_arrays(sample))
@@ -134,79 +251,20 @@ class Task:
         return {name: a.astype(np.float32) if a.dtype.kind == "f" else a for name, a in row.items()}
 
     def samples(self) -> list[Any]:
-        """Real inputs for an entry that has no `samples`."""
+        """Return real inputs, as `encode` takes them, for an entry that has no `samples`."""
         return []
 
     def forward(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
-        """A tensor, or a tuple in the order of `outputs` and then of `carried`."""
+        """Run `model` on a padded batch, whose tensors `inputs` gives by name.
+
+        Returns:
+            A tensor, or a tuple in the order of `outputs` and then of `carried`.
+        """
         return model(*inputs.values())
 
     def forward_for_export(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
-        """The same function, in a form that survives tracing. The reference never uses it."""
+        """Compute what `forward` does, in a form that survives tracing. Only the export uses it."""
         return self.forward(model, inputs)
-
-    def calls(self, model: torch.nn.Module, example: Row) -> list[Call]:
-        """Private. What is exported, in the order of its first use."""
-        outputs = {name: output.axes for name, output in self.outputs.items()}
-        wiring = Wiring(derived=dict(self.derived_axes))
-        return [Call(self.inputs, outputs, example, self.forward_for_export, wiring)]
-
-    def decoding(self) -> Decoding | None:
-        """Private. For a model that is fed its own tokens."""
-        return None
-
-    def text_of(self, tokens: list[int]) -> str:
-        """Private. For the same."""
-        raise NotImplementedError
-
-    def sizes_of_output_axes(self, sizes: dict[str, int]) -> dict[str, int]:
-        """A row's size along axes that only outputs have."""
-        return {}
-
-    def implied_input(self, name: str, inputs: Row) -> np.ndarray:
-        """One of `implied_inputs` for a padded batch. It has the first input's axes."""
-        raise NotImplementedError(f"{type(self).__name__} must define implied_input()")
-
-    def inputs_under_options(self, inputs: Row) -> Iterable[tuple[dict[str, Any], Row]]:
-        """A padded batch as files made with other options would take it, to explain a mismatch."""
-        return ()
-
-    def token_table_of(self, model: torch.nn.Module) -> torch.Tensor | None:
-        """The table of tokens. With one, `generate` must also take the content "tokens:1,2"."""
-        return None
-
-    def box_placement(self, sample: Any) -> Sequence[float] | None:
-        """(x scale, y scale, x shift, y shift), which take the model's boxes to the sample's own
-        pixels. A mask is taken as a box from 0 to 1. By default they are measured on `encode`.
-        """
-        return None
-
-    def token_places(self, sample: Any, words: Sequence[str]) -> dict[str, Any] | None:
-        """Private. Where a text's words, or its passage's letters, are among its tokens."""
-        return None
-
-    def transcript_normaliser(self) -> dict[str, Any] | None:
-        """Private. The settings of Whisper's normaliser, for a model that is scored with it."""
-        return None
-
-    def preprocessing(self) -> dict[str, Any]:
-        """How a caller makes the inputs, for interface.json. An array ships as a file."""
-        return {}
-
-    def known_input(self) -> tuple[str, bytes, Any] | None:
-        """One input as a person has it: a file's name, its bytes, and what `encode` takes."""
-        return None
-
-    def save_processor(self, folder: Path) -> None:
-        """Write the tokenizer or processor that must ship beside the file."""
-
-    def processor_differences(self, folder: Path) -> list[str]:
-        """How the tokenizer or processor saved in `folder` differs from the checkpoint's."""
-        return []
-
-    def processor_caveats(self, folder: Path) -> list[str]:
-        """What a caller must add to what the processor saved in `folder` yields."""
-        return []
 
 
 def unbatched_outputs(task: Task) -> list[str]:

@@ -15,7 +15,7 @@ from qualify.evidence import Caveat, EngineBuild
 from qualify.portable.children import ChildFailure
 from qualify.portable.modules import MODULES, THOR
 from qualify.reference.reference import Reference
-from qualify.run import step
+from qualify.run import computed_once
 
 if TYPE_CHECKING:
     from qualify.builder.process import BuilderProcess
@@ -47,7 +47,7 @@ class HostBuild:
             return "the entry has no `target` that runs TensorRT"
         return "" if version_of("tensorrt-rtx") else INSTALL
 
-    @step
+    @computed_once
     def _jobs(self) -> dict[str, dict[str, object]]:
         """By part."""
         file, target = self._candidate, self._entry.profile
@@ -86,7 +86,7 @@ class HostBuild:
         if self._process:
             self._process.close()
 
-    @step
+    @computed_once
     def result(self) -> EngineBuild:
         def wait() -> EngineBuild:
             self._process = self._process or self._started()

@@ -20,7 +20,7 @@ from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.evidence import Origin
 from qualify.portable.children import Bounds, Child, ChildFailure
 from qualify.portable.files import hash_folder, write_json
-from qualify.reference.python_child import start_module
+from qualify.reference.python_child import relay_log, start_module
 from qualify.reference.reference import Reference
 
 _EXPORTER_BOUNDS = Bounds(seconds=3600)
@@ -93,6 +93,7 @@ class ExportJob:
             started, beat = time.monotonic(), self.reference.run.heartbeat()
             while child.is_running(wait_seconds=0.05 if next(meanwhile, None) is None else 0):
                 beat(f"still exporting after {time.monotonic() - started:.0f} s")
+            relay_log(child)
             try:
                 child.wait()
             except ChildFailure as failure:

@@ -12,17 +12,17 @@ from qualify.candidate.artifact import Artifact
 from qualify.candidate.converted import converted
 from qualify.candidate.export_settings import final_opset
 from qualify.candidate.fallback import export_with_fallback
-from qualify.candidate.form import Form, arithmetic_of
 from qualify.candidate.part import Part, parts_of, script_of
 from qualify.candidate.signature import Signature
 from qualify.candidate.supplied import gather, supplied_files
+from qualify.candidate.variant import GraphVariant, arithmetic_of
 from qualify.candidate.work_shares import record_work
 from qualify.errors import Failure, Unjudged, assert_none
 from qualify.evidence import EngineBuild, FileUnderTest
 from qualify.portable.files import sha256
 from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
-from qualify.run import step
+from qualify.run import computed_once
 
 
 class Candidate:
@@ -31,21 +31,21 @@ class Candidate:
         self.artifact, self.parts = artifact, parts
         *_, self._last = self.parts.values()
         self.path, self.graph = self._last.path, self._last.graph
-        self.form = self._form(unrounded=False)
-        self.policy = self.form.policy
+        self.variant = self._variant(unrounded=False)
+        self.policy = self.variant.policy
         pairs = self.policy.quantised and any(p.graph.unrounded for p in self.parts.values())
-        self.unrounded = self._form(unrounded=True) if pairs else None
+        self.unrounded = self._variant(unrounded=True) if pairs else None
 
-    def _form(self, unrounded: bool) -> Form:
+    def _variant(self, unrounded: bool) -> GraphVariant:
         script = None
         with contextlib.suppress(Failure):  # The test that needs the signature reports it.
             script = self.script
         found = arithmetic_of({n: p.graph for n, p in self.parts.items()}, script, unrounded)
         paths = {name: part.path for name, part in self.parts.items()}
         hashes = self.artifact.hashes
-        return Form(paths, found, self._entry.engine, self._run, hashes, script, unrounded)
+        return GraphVariant(paths, found, self._entry.engine, self._run, hashes, script, unrounded)
 
-    @step
+    @computed_once
     def script(self) -> Script:
         return script_of(self.parts, self._reference)
 
@@ -104,7 +104,7 @@ class Candidate:
     def assert_loads(self) -> None:
         self.assert_data_whole()
         try:
-            _ = self.form.runners
+            _ = self.variant.runners
         except Failure as failure:
             if "BFLOAT16" in self.graph.dtypes and "implementation" in str(failure):
                 title = "The file computes in bfloat16, which onnxruntime cannot run on a CPU"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from qualify.config.entry import Entry
-from qualify.config.targets import HALF_STEPS_OPSET
+from qualify.config.targets import FP16_SCALES_OPSET
 from qualify.errors import Failure
 
 DYNAMO_IR = 10
@@ -49,10 +49,10 @@ def other_settings(entry: Entry, tried: str | None) -> ExportSettings | None:
 def final_opset(entry: Entry, exporter: str | None) -> int:
     """The opset of the file that ships: the export's, or the next if INT8 needs FP16 scales."""
     opset, target = _opset(entry, exporter), entry.profile
-    allowed = not target or min(target.max_opset, target.parser.max_opset) >= HALF_STEPS_OPSET
-    wanted = entry.policy.quantised and entry.takes_half_steps and not entry.opset
-    if allowed and wanted and opset + 1 == HALF_STEPS_OPSET:
-        return HALF_STEPS_OPSET
+    allowed = not target or min(target.max_opset, target.parser.max_opset) >= FP16_SCALES_OPSET
+    wanted = entry.policy.quantised and entry.takes_fp16_scales and not entry.opset
+    if allowed and wanted and opset + 1 == FP16_SCALES_OPSET:
+        return FP16_SCALES_OPSET
     return opset
 
 

@@ -67,7 +67,7 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
 
 def _extremes(calls: list[Call], space: Space) -> list[tuple[Call, Shape]]:
     """Each call with its sizes at the least shape, the traced one, and the greatest."""
-    least = space.nearest(next(space.corners())) | dict.fromkeys(space.loop_axes, 1)
+    least = space.nearest(next(space.corners())) | space.one_step
     shapes = (least, dict(space.traced.shape), space.largest)
     return [
         (call, call.wiring.sizes(shape, at)) for call in calls for at, shape in enumerate(shapes)

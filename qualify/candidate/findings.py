@@ -12,7 +12,7 @@ from qualify.errors import Failure
 from qualify.graph.outline import Finding, Footprint, Outline, Work
 from qualify.portable.arrays import Arrays
 from qualify.reference.reference import Reference
-from qualify.run import step
+from qualify.run import computed_once
 
 if TYPE_CHECKING:
     from qualify.graph.model_file import ModelFile
@@ -25,7 +25,7 @@ class Findings:
         self._path, self._digest, self._reference = path, digest, reference
         self._memo = reference.memo
 
-    @step
+    @computed_once
     def file(self) -> ModelFile:
         from qualify.graph.model_file import ModelFile, NotOnnx
 

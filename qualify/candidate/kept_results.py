@@ -35,7 +35,7 @@ def processor() -> list[str]:
 class KeptResults:
     def __init__(self, hashes: dict[str, str], run: Run, *settings: object) -> None:
         """`hashes` are the model's files, and `settings` say how those are run."""
-        code = own_code("graph", "candidate", "bench", "portable/runners")
+        code = own_code("graph", "candidate", "comparison", "portable/runners")
         key = digest(hashes, settings, versions(), processor(), run.threads, code)
         self._memo, self._run = Memo(run.cache.use("outputs", key), run.fresh), run
         self._has_told = False

@@ -12,7 +12,7 @@ from qualify.portable.runners.build import BOUNDS, Profile
 from qualify.portable.runners.script import Binding, Script
 from qualify.reference.call_facts import CallFacts, Tensor
 from qualify.reference.reference import Reference
-from qualify.run import step
+from qualify.run import computed_once
 
 
 class Part:
@@ -28,7 +28,7 @@ class Part:
     def _calls(self) -> list[CallFacts]:
         return [self._reference.facts.calls[at] for at in self.serves]
 
-    @step
+    @computed_once
     def signature(self) -> Signature:
         entry, facts = self._reference.entry, self._reference.facts
         tensors = [name for call in facts.calls for name in (*call.inputs, *call.outputs)]
@@ -56,9 +56,7 @@ class Part:
     def _extreme(self, bound: int) -> Shape:
         """The least sizes over all its calls, or the greatest."""
         space, calls = self._reference.space, self._calls
-        shape = (
-            space.largest if bound else next(space.corners()) | dict.fromkeys(space.loop_axes, 1)
-        )
+        shape = space.largest if bound else next(space.corners()) | space.one_step
         each = [call.wiring.sizes(shape, bound) for call in calls]
         sizes = {axis: (max if bound else min)(own[axis] for own in each) for axis in each[0]}
         # TensorRT wants sizes that fit together, though no one call may have them all.
@@ -69,7 +67,7 @@ class Part:
 
     def dims_at(self, shape: Shape) -> dict[str, list[int]]:
         """Of each of the file's inputs for a batch of this shape, halfway through any loop."""
-        halfway = {STEPS: (shape[STEPS] + 1) // 2} if self._reference.space.loop_axes else {}
+        halfway = {STEPS: (shape[STEPS] + 1) // 2} if self._reference.space.is_loop else {}
         return self.signature.dims_at(self._calls[-1].wiring.sizes(shape | halfway, 1))
 
     @property
@@ -125,7 +123,7 @@ def parts_of(
 def script_of(parts: dict[str, Part], reference: Reference) -> Script:
     facts, serving = reference.facts, {at: part for part in parts.values() for at in part.serves}
     made = [(call.wiring.opens, serving[at].binding(call)) for at, call in enumerate(facts.calls)]
-    streams = facts.space.loop_axes and not facts.decoding
+    streams = facts.space.is_loop and not facts.decoding
     return Script(
         [binding for opens, binding in made if not opens],
         [binding for opens, binding in made if opens],

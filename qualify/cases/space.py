@@ -67,6 +67,16 @@ class Space:
         return [name for name, axis in self.axes.items() if axis.counts_calls]
 
     @property
+    def is_loop(self) -> bool:
+        """Whether the model is called once for each step of a case."""
+        return bool(self.loop_axes)
+
+    @property
+    def one_step(self) -> Shape:
+        """The sizes that make any shape a loop of one step. Empty for a model without a loop."""
+        return dict.fromkeys(self.loop_axes, 1)
+
+    @property
     def sized_axes(self) -> list[str]:
         """Those with special sizes. A long loop goes through every shorter one."""
         return [name for name in self.row_axes if name not in self.loop_axes]

@@ -77,11 +77,16 @@ class Entry(EntryKeys):
 
         INT8 fits its scales to them. FP16 fits nothing, so they only do not count as new inputs.
         """
-        return self.family_quantises or (self.converts and self.policy.quantised)
+        return self.family_quantises or self.quantises
 
     @property
-    def takes_half_steps(self) -> bool:
-        return not self.profile or self.profile.takes_half_steps
+    def quantises(self) -> bool:
+        """Whether qualify itself makes a quantised file for this entry."""
+        return self.converts and self.policy.quantised
+
+    @property
+    def takes_fp16_scales(self) -> bool:
+        return not self.profile or self.profile.takes_fp16_scales
 
     @property
     def takes_int8_depthwise(self) -> bool:

@@ -16,6 +16,7 @@ from qualify.config.targets import load_targets
 from qualify.config.text_files import NOT_UTF8, open_text
 from qualify.config.validation import validate
 from qualify.errors import ConfigError, suggest
+from qualify.portable.judge.policy import POLICIES
 
 _MERGED = ("axes", "tolerance", "options", "names", "budget")
 
@@ -127,7 +128,7 @@ class ModelsFile:
             file=self.path,
             lineage=tuple(dict.fromkeys((model, *lineage))),
             family=name if precision else "",
-            family_quantises="int8" in listed,
+            family_quantises=any(POLICIES[name].quantised for name in listed),
             profile=profile,
             default_axes=shared,
             **table,

@@ -11,7 +11,7 @@ from qualify.errors import ConfigError, suggest
 from qualify.portable.modules import Module
 from qualify.portable.runners.build import release
 
-HALF_STEPS_OPSET = 19  # The first in which a Q/DQ pair takes FP16.
+FP16_SCALES_OPSET = 19  # The first in which a Q/DQ pair takes FP16.
 _DATA = Path(__file__).with_name("data")
 
 
@@ -41,7 +41,7 @@ class Target(TargetKeys):
         return (self.provider, runtime) != ("tensorrt", "tensorrt")
 
     @property
-    def takes_half_steps(self) -> bool:
+    def takes_fp16_scales(self) -> bool:
         """Whether a Q/DQ pair may work on FP16. TensorRT 8 reads any step as FP32."""
         return self.provider == "tensorrt" and not self.before("10.0")
 

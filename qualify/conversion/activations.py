@@ -59,8 +59,8 @@ def measure(
     del model.graph.outputs[-len(taps) :]
     model.graph.remove([node for tap in taps.values() if (node := tap.producer())], safe=True)
     seen = {value: _Seen() for value in taps}
-    for lesson in calibration.lessons:
-        for fetched, share in calibration.calls(runner, lesson):
+    for calibration_batch in calibration.batches:
+        for fetched, share in calibration.calls(runner, calibration_batch):
             for value, tap in taps.items():
                 values = np.atleast_2d(fetched[str(tap.name)])
                 if values.size:
@@ -68,7 +68,7 @@ def measure(
                     rows = values.reshape(-1, values.shape[-1])
                     seen[value].extremes += [rows.min(axis=0), rows.max(axis=0)]
                     quota = share * _KEPT_VALUES / rows.shape[1] / len(calibration.natural)
-                    if lesson.case.content == "natural":
+                    if calibration_batch.case.content == "natural":
                         seen[value].keep(rows, max(4, int(quota)), rng)
     return {value: _joined(own) for value, own in seen.items() if own.rows}
 

@@ -35,7 +35,7 @@ def calibration_cases(reference: Reference) -> list[Case]:
     rows = 1 if alone else space.rows_of_samples(_MOST_TOKENS)
     real = [Case(inputs=values[at : at + rows]) for at in range(0, len(values), rows)]
     natural = [space.example(*size) for size in _GENERATED]
-    while not space.loop_axes and len(values) + sum(s["batch"] for s in natural) < _LEAST_ROWS:
+    while not space.is_loop and len(values) + sum(s["batch"] for s in natural) < _LEAST_ROWS:
         natural.append(natural[1])
     made, unusual_rows = list(map(space.ragged, natural)), 2
     if not reference.entry.policy.quantised and space.affordable_rows < 2 * _LEAST_ROWS:
@@ -60,14 +60,14 @@ def _first_rows(cases: list[Case], most: int) -> list[Case]:
 
 
 @dataclass
-class Lesson:
+class CalibrationBatch:
     case: Case
     batch: Batch
     expectation: Expectation
 
 
-class Attempt(NamedTuple):
-    lesson: Lesson
+class TrialResult(NamedTuple):
+    calibration_batch: CalibrationBatch
     actual: Arrays
     result: Result
 
@@ -80,12 +80,14 @@ class Surroundings(NamedTuple):
     others: Runners
 
 
-def lessons_from(full: Runners, script: Script, reference: Reference) -> Iterator[Lesson]:
+def calibration_batches(
+    full: Runners, script: Script, reference: Reference
+) -> Iterator[CalibrationBatch]:
     for case in calibration_cases(reference):
         batch = reference.runs.batch(case)
         with contextlib.suppress(RuntimeFault):  # The suite explains a crash.
             outputs = script.run(full, batch.inputs | batch.implied)
-            yield Lesson(case, batch, reference.runs.masked(batch, outputs))
+            yield CalibrationBatch(case, batch, reference.runs.masked(batch, outputs))
 
 
 @dataclass
@@ -102,7 +104,11 @@ class Calibration:
     """The lessons, and the rules of the precision that is being searched for."""
 
     def __init__(
-        self, reference: Reference, lessons: list[Lesson], around: Surroundings, policy: Policy
+        self,
+        reference: Reference,
+        batches: list[CalibrationBatch],
+        around: Surroundings,
+        policy: Policy,
     ) -> None:
         script, self._part, self._others = around
         # The lessons hold what an encoder gives, so it runs again only while it is the part.
@@ -113,46 +119,76 @@ class Calibration:
             b.inputs[n]: out for b in own for n, out in b.carried.items() if n in b.inputs
         }
         if not policy.quantised:
-            real = [lesson for lesson in lessons if not lesson.case.shape]
-            generated = [lesson for lesson in lessons if lesson.case.shape]
-            lessons = (
+            real = [
+                calibration_batch
+                for calibration_batch in batches
+                if not calibration_batch.case.shape
+            ]
+            generated = [
+                calibration_batch for calibration_batch in batches if calibration_batch.case.shape
+            ]
+            batches = (
                 real[: len(_first_rows([own.case for own in real], _FP16_SAMPLES))] + generated
             )
-        self.space, self.lessons, self.quantised = reference.space, lessons, policy.quantised
+        self.space, self.batches, self.quantised = reference.space, batches, policy.quantised
         self.judging = len(reference.samples.used) or 1
         outputs, entry = reference.facts.outputs, reference.entry
         # On the way to INT8, a rate that the entry allows is no excuse for FP16.
         rules = rules_for(outputs, entry, dict.fromkeys(outputs, policy), policy != entry.policy)
-        samples = [lesson.expectation for lesson in lessons if not lesson.case.shape]
+        samples = [
+            calibration_batch.expectation
+            for calibration_batch in batches
+            if not calibration_batch.case.shape
+        ]
         self.rules = {name: knowing_samples(name, rule, samples) for name, rule in rules.items()}
 
     @property
-    def natural(self) -> list[Lesson]:
+    def natural(self) -> list[CalibrationBatch]:
         """Unusual content can amplify any rounding, so it shows ranges and not errors."""
-        return [lesson for lesson in self.lessons if lesson.case.content == "natural"]
+        return [
+            calibration_batch
+            for calibration_batch in self.batches
+            if calibration_batch.case.content == "natural"
+        ]
 
-    def calls(self, runner: Runner, lesson: Lesson) -> Iterator[tuple[Arrays, float]]:
+    def calls(
+        self, runner: Runner, calibration_batch: CalibrationBatch
+    ) -> Iterator[tuple[Arrays, float]]:
         """All that the part gives at each of its calls, and the share of them that each is."""
-        steps = lesson.batch.shape[STEPS] if self._script.loops else 1
-        for called in self._script.calls({**self._others, self._part: runner}, _given(lesson)):
+        steps = calibration_batch.batch.shape[STEPS] if self._script.loops else 1
+        for called in self._script.calls(
+            {**self._others, self._part: runner}, _given(calibration_batch)
+        ):
             if called.binding.part == self._part:
                 yield called.fetched, 1 / steps if called.binding is self._script.steps[-1] else 1
             elif self._script.opening:
                 return
 
-    def attempt(self, runner: Runner, lesson: Lesson, switches: Arrays) -> Attempt:
+    def trial(
+        self, runner: Runner, calibration_batch: CalibrationBatch, switches: Arrays
+    ) -> TrialResult:
         runners = {**self._others, self._part: _Switched(runner, switches)}
         try:
-            actual = lesson.expectation.outputs | self._script.run(runners, _given(lesson))
+            actual = calibration_batch.expectation.outputs | self._script.run(
+                runners, _given(calibration_batch)
+            )
         except RuntimeFault as fault:
-            return Attempt(lesson, {}, Result.of_crash(str(fault)))
-        sample = not lesson.case.shape
+            return TrialResult(calibration_batch, {}, Result.of_crash(str(fault)))
+        sample = not calibration_batch.case.shape
         limits = {
             n: limit_for(r.policy, r.sizes.typical, sample=sample) for n, r in self.rules.items()
         }
-        result = compare(replace(lesson.expectation, limits=limits), actual, self.rules)
-        return Attempt(lesson, actual, replace(result, shape=lesson.batch.shape, sample=sample))
+        result = compare(replace(calibration_batch.expectation, limits=limits), actual, self.rules)
+        return TrialResult(
+            calibration_batch,
+            actual,
+            replace(result, shape=calibration_batch.batch.shape, sample=sample),
+        )
 
 
-def _given(lesson: Lesson) -> Arrays:
-    return lesson.expectation.outputs | lesson.batch.inputs | lesson.batch.implied
+def _given(calibration_batch: CalibrationBatch) -> Arrays:
+    return (
+        calibration_batch.expectation.outputs
+        | calibration_batch.batch.inputs
+        | calibration_batch.batch.implied
+    )

@@ -10,14 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qualify.config.entry import Entry
-from qualify.config.targets import HALF_STEPS_OPSET
-from qualify.conversion import sites
-from qualify.conversion.calibration import Calibration, Surroundings, lessons_from
+from qualify.config.targets import FP16_SCALES_OPSET
+from qualify.conversion import layer_groups
+from qualify.conversion.calibration import Calibration, Surroundings, calibration_batches
 from qualify.conversion.fp16 import needing_fp32
 from qualify.conversion.half_cache import narrow_cache
 from qualify.conversion.int8 import Quantiser
 from qualify.errors import Unjudged, suggest
-from qualify.evidence import Spared
+from qualify.evidence import KeptInHigherPrecision
 from qualify.graph import editing, half, qdq
 from qualify.graph.footprint import multiply_adds
 from qualify.portable.judge.policy import FP16, INT8, Policy
@@ -34,24 +34,28 @@ class Unconverted(NamedTuple):
     dims: dict[str, dict[str, list[int]]]  # Of each part's inputs, at the usual shape.
 
 
-def convert(export: Unconverted, folder: Path, reference: Reference, opset: int) -> list[Spared]:
+def convert(
+    export: Unconverted, folder: Path, reference: Reference, opset: int
+) -> list[KeptInHigherPrecision]:
     """Each part is searched while the others stay FP32. `opset` is the converted files'."""
     entry, threads = reference.entry, reference.run.threads
     named, work = _read(export, entry)
     spared = [
-        Spared(pattern, f"`keep_fp32` names it ({sum(map(len, found.values()))} nodes)")
+        KeptInHigherPrecision(
+            pattern, f"`keep_fp32` names it ({sum(map(len, found.values()))} nodes)"
+        )
         for pattern, found in named.items()
     ]
     full = {
         n: OnnxRuntimeRunner(path, session_options(threads)) for n, path in export.paths.items()
     }
-    lessons = list(lessons_from(full, export.script, reference))
+    batches = list(calibration_batches(full, export.script, reference))
     models = {}
     for part, source in export.paths.items():
         others = {name: runner for name, runner in full.items() if name != part}
         full = full if others else {}  # Its memory is needed.
         calibration = partial(
-            Calibration, reference, lessons, Surroundings(export.script, part, others)
+            Calibration, reference, batches, Surroundings(export.script, part, others)
         )
         kept = set[str]().union(*(found[part] for found in named.values()))
         models[part], own = _converted(source, kept, work[part], calibration, reference, opset)
@@ -72,23 +76,27 @@ def _converted(
     calibration: Callable[[Policy], Calibration],
     reference: Reference,
     opset: int,
-) -> tuple[ir.Model, list[Spared]]:
+) -> tuple[ir.Model, list[KeptInHigherPrecision]]:
     entry, run = reference.entry, reference.run
     more, reasons = needing_fp32(source, kept, work, calibration(FP16), run)
     kept, model = kept | more, editing.load(source)
-    spared = [Spared(*item) for item in reasons.items()]
+    spared = [KeptInHigherPrecision(*item) for item in reasons.items()]
     if entry.policy.quantised:
-        half_steps = opset >= HALF_STEPS_OPSET and entry.takes_half_steps
-        quantiser = Quantiser(calibration(INT8), run, np.float16 if half_steps else np.float32)
-        unbuilt = set() if entry.takes_int8_depthwise else sites.depthwise(model.graph) - kept
+        fp16_scales = opset >= FP16_SCALES_OPSET and entry.takes_fp16_scales
+        quantiser = Quantiser(calibration(INT8), run, np.float16 if fp16_scales else np.float32)
+        unbuilt = (
+            set() if entry.takes_int8_depthwise else layer_groups.depthwise(model.graph) - kept
+        )
         if unbuilt:
             reason = "TensorRT 8 often finds no INT8 kernel for one"
-            spared.append(Spared(f"{len(unbuilt)} depthwise convolutions", reason, "fp16"))
+            spared.append(
+                KeptInHigherPrecision(f"{len(unbuilt)} depthwise convolutions", reason, "fp16")
+            )
         costly = quantiser.quantise(model, kept | unbuilt, work)
-        spared += [Spared(*item, "fp16") for item in costly.items()]
-        if not half_steps:
+        spared += [KeptInHigherPrecision(*item, "fp16") for item in costly.items()]
+        if not fp16_scales:
             kept |= set(map(editing.name_of, qdq.int8_nodes(model.graph)))
-    if opset > model.opset_imports[""] == HALF_STEPS_OPSET - 1 and entry.policy.quantised:
+    if opset > model.opset_imports[""] == FP16_SCALES_OPSET - 1 and entry.policy.quantised:
         # Operators only gained types and options in that step.
         model.opset_imports[""], model.ir_version = opset, max(model.ir_version, _IR_OF_OPSET_19)
     half.to_half(model, kept)

@@ -51,7 +51,11 @@ def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run)
     values = list(dict.fromkeys(value for ends in touched.values() for value in ends))
     names = tap_extremes(model, values)
     runner, peaks = open_copy(model, run.threads), dict.fromkeys(values, 0.0)
-    calls = (call for lesson in calibration.lessons for call in calibration.calls(runner, lesson))
+    calls = (
+        call
+        for calibration_batch in calibration.batches
+        for call in calibration.calls(runner, calibration_batch)
+    )
     for fetched, _ in calls:
         for value, high, low in zip(values, names[::3], names[1::3]):
             extremes = np.nan_to_num([fetched[high], 0 if value in masks else -fetched[low]])
@@ -112,12 +116,12 @@ def _mixed_graph(
             for place, value in enumerate(node.inputs):
                 enters = value and value.name in floats and value.producer() not in nodes
                 if enters and editing.constant(value) is None:
-                    mixed.lower_input(at, node, place, _rounded)
+                    mixed.convert_input(at, node, place, _rounded)
             for value in node.outputs if node.op_type not in EXACT or _table_size(node) else ():
                 if value.name in floats:
-                    mixed.lower_output(at, value, _rounded)
+                    mixed.convert_output(at, value, _rounded)
         if work.get(name) and (weight := editing.weight_of(nodes[0])) is not None:
-            mixed.lower_weight(at, nodes[0], partial(_round_weight, weight), weight)
+            mixed.convert_weight(at, nodes[0], partial(_round_weight, weight), weight)
     return mixed
 
 

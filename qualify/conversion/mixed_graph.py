@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qualify.graph.editing import FULL, derive
 
-Lower = Callable[[ir.Value, str], ir.Value]  # A tensor and a fresh name -> it in low precision.
+Convert = Callable[[ir.Value, str], ir.Value]  # A tensor and a fresh name -> it in low precision.
 
 
 class MixedGraph:
@@ -23,24 +23,24 @@ class MixedGraph:
         self._made += 1
         return f"switch/{self._made}"
 
-    def _switched(self, block: int, value: ir.Value, lower: Lower) -> ir.Value:
+    def _switched(self, block: int, value: ir.Value, lower: Convert) -> ir.Value:
         low, name = lower(value, self._name()), self._name()
         result = derive(low, name, "Where", low, value)
         result.producer().replace_input_with(0, self._flags[block])  # type: ignore[union-attr]
         return result
 
-    def lower_input(self, block: int, node: ir.Node, at: int, lower: Lower) -> None:
+    def convert_input(self, block: int, node: ir.Node, at: int, lower: Convert) -> None:
         value = node.inputs[at]
         assert value is not None
         node.replace_input_with(at, self._switched(block, value, lower))
 
-    def lower_output(self, block: int, value: ir.Value, lower: Lower) -> None:
+    def convert_output(self, block: int, value: ir.Value, lower: Convert) -> None:
         readers = list(value.uses())
         switched = self._switched(block, value, lower)
         for node, at in readers:
             node.replace_input_with(at, switched)
 
-    def lower_weight(
+    def convert_weight(
         self, block: int, node: ir.Node, weight: Callable[[], np.ndarray], like: np.ndarray
     ) -> None:
         """The node becomes an If, which reads only one of the two weights."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qualify.conversion.calibration import Attempt, Calibration, Lesson
+from qualify.conversion.calibration import Calibration, CalibrationBatch, TrialResult
+from qualify.conversion.error_budget import budget_share
 from qualify.conversion.mixed_graph import MixedGraph
-from qualify.conversion.strain import strain
 from qualify.graph.sessions import open_copy
 from qualify.portable.judge.result import Result
 from qualify.portable.judge.sums import Sums
@@ -34,11 +34,11 @@ class Search:
 
     def spared(self, blocks: Sequence[Block]) -> dict[str, str]:
         """Each with the reason. One block always stays low."""
-        lessons, every = self._calibration.natural, set(range(len(blocks)))
-        attempts = self._attempts(lessons if blocks[1:] else [], every)
-        if (now := strain(self._calibration, attempts)) <= 1:
+        batches, every = self._calibration.natural, set(range(len(blocks)))
+        trials = self._trials(batches if blocks[1:] else [], every)
+        if (now := budget_share(self._calibration, trials)) <= 1:
             return {}
-        harms = self._harms(self._probe(attempts), len(blocks))
+        harms = self._harms(self._probe(trials), len(blocks))
         # Squared errors add up, and a block costs at least its casts.
         least = sum(block.cost for block in blocks) / len(blocks) / 20 + 1
         order = sorted(every, key=lambda at: -(harms[at] ** 2) / (blocks[at].cost + least))
@@ -53,39 +53,44 @@ class Search:
                 count = (failing + passing) // 2
             count = min(max(count, failing + 1), passing - 1)
             self._beat(f"searching: sparing {count} of {len(blocks)} blocks")
-            now = strain(self._calibration, self._attempts(lessons, set(order[count:])))
+            now = budget_share(self._calibration, self._trials(batches, set(order[count:])))
             failing, passing = (failing, count) if now <= 1 else (count, passing)
         return {
             blocks[at].name: f"alone it moves the outputs by {harms[at]:.2%}"
             for at in sorted(order[:passing])
         }
 
-    def _attempts(self, lessons: list[Lesson], low: set[int]) -> list[Attempt]:
+    def _trials(self, batches: list[CalibrationBatch], low: set[int]) -> list[TrialResult]:
         switches = self._mixed.feed(low)
-        return [self._calibration.attempt(self._runner, lesson, switches) for lesson in lessons]
+        return [
+            self._calibration.trial(self._runner, calibration_batch, switches)
+            for calibration_batch in batches
+        ]
 
-    def _probe(self, attempts: list[Attempt]) -> list[Lesson]:
+    def _probe(self, trials: list[TrialResult]) -> list[CalibrationBatch]:
         """The lesson that shows most error for its cost, among those that matter most."""
-        cost, samples = self._calibration.space.tokens, [t for t in attempts if t.result.sample]
+        cost, samples = self._calibration.space.tokens, [t for t in trials if t.result.sample]
 
-        def worth(attempt: Attempt) -> float:
-            return _error(attempt.result) / max(cost(attempt.lesson.batch.shape), _PROBE_TOKENS)
+        def worth(trial: TrialResult) -> float:
+            return _error(trial.result) / max(
+                cost(trial.calibration_batch.batch.shape), _PROBE_TOKENS
+            )
 
-        worst = max(attempt.result.worst.ratio for attempt in attempts)
-        fair = [t for t in attempts if t.result.fault or 2 * t.result.worst.ratio >= worst]
+        worst = max(trial.result.worst.ratio for trial in trials)
+        fair = [t for t in trials if t.result.fault or 2 * t.result.worst.ratio >= worst]
         if self._calibration.quantised and samples and not any(t.result.fault for t in fair):
             fair = samples  # They judge INT8.
-        return [max(fair, key=worth).lesson]
+        return [max(fair, key=worth).calibration_batch]
 
-    def _harms(self, probe: list[Lesson], blocks: int) -> np.ndarray:
+    def _harms(self, probe: list[CalibrationBatch], blocks: int) -> np.ndarray:
         groups = _MOST_GROUPS
         if not self._calibration.quantised:
             groups = min(groups, 2 * self._calibration.space.affordable_rows)
         harms, size = np.zeros(blocks), (blocks - 1) // groups + 1
         for first in range(0, blocks, size):
             self._beat(f"searching: measured {first} of {blocks} blocks")
-            attempts = self._attempts(probe, {*range(first, first + size)})
-            harms[first : first + size] = np.mean([_error(attempt.result) for attempt in attempts])
+            trials = self._trials(probe, {*range(first, first + size)})
+            harms[first : first + size] = np.mean([_error(trial.result) for trial in trials])
         return harms
 
 

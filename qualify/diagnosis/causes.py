@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench.analysis import conditions_between
-from qualify.bench.bench import Bench
-from qualify.bench.headroom import first_harm, peaks
-from qualify.bench.inspections import moves_with_batch_mates
-from qualify.bench.trial import Trial
 from qualify.candidate.kept_results import Sessions
 from qualify.cases.case import Case
+from qualify.comparison.analysis import conditions_between
+from qualify.comparison.case_run import CaseRun
+from qualify.comparison.comparator import Comparator
+from qualify.comparison.headroom import first_harm, peaks
+from qualify.comparison.inspections import moves_with_batch_mates
 from qualify.diagnosis.activations import guesses
 from qualify.diagnosis.loops import loop_causes, stalled_state
 from qualify.diagnosis.modules import Location
@@ -26,34 +26,38 @@ from qualify.reference.facts import same
 
 
 class Causes:
-    def __init__(self, bench: Bench, smallest: Smallest, trial: Trial) -> None:
-        self.bench, self.smallest, self.trial = bench, smallest, trial
-        self.facts, self.runs = bench.reference.facts, bench.reference.runs
-        self.rules, self.outputs = trial.question.rules, trial.question.outputs
+    def __init__(self, comparator: Comparator, smallest: Smallest, case_run: CaseRun) -> None:
+        self.comparator, self.smallest, self.case_run = comparator, smallest, case_run
+        self.facts, self.runs = comparator.reference.facts, comparator.reference.runs
+        self.rules, self.outputs = case_run.evaluator.rules, case_run.evaluator.outputs
 
     def of_precision(self, seen: Case) -> str:
         """Rounding is to blame if the file is right without it."""
-        trial, form = self.trial, self.trial.question.form
-        if trial.result.fault in ("crash", "shape"):
+        case_run, variant = self.case_run, self.case_run.evaluator.variant
+        if case_run.result.fault in ("crash", "shape"):
             return ""
-        if self.bench.result(self.smallest.case).unrounded and not form.unrounded:
+        if self.comparator.result(self.smallest.case).unrounded and not variant.unrounded:
             return (
                 "the file is right with its Q/DQ pairs taken out. Calibrate on inputs like this "
                 "one, spare the sensitive layers, or use FP16."
             )
-        if not form.policy.half:
+        if not variant.policy.half:
             return ""
-        if stalled := next(stalled_state(self.bench, trial), ""):
+        if stalled := next(stalled_state(self.comparator, case_run), ""):
             return stalled
-        harm = first_harm(peaks(trial.question, [self.runs.batch(seen), trial.batch]), form.policy)
-        proven = trial.result.fault == "non-finite" or not harm
+        harm = first_harm(
+            peaks(case_run.evaluator, [self.runs.batch(seen), case_run.batch]), variant.policy
+        )
+        proven = case_run.result.fault == "non-finite" or not harm
         # A CPU computes FP16 in FP32.
         return (
-            harm if proven or self._file_gives({}, trial.expectation.outputs, form.open()) else ""
+            harm
+            if proven or self._file_gives({}, case_run.expectation.outputs, variant.open())
+            else ""
         )
 
     def likely(self, location: Location | None) -> str:
-        worst, signature = self.trial.result.worst, self.bench.candidate.signature
+        worst, signature = self.case_run.result.worst, self.comparator.candidate.signature
         if "invalid dimensions" in worst.summary and any(signature.frozen_axes()):
             return "an axis is fixed in the file. Export with it declared dynamic."
         if self.facts.state:
@@ -63,7 +67,7 @@ class Causes:
 
     def _file_gives(self, changes: Arrays, wanted: Arrays, runners: Sessions | None = None) -> bool:
         """Whether the file gives these outputs when some inputs are changed."""
-        batch = self.trial.batch
+        batch = self.case_run.batch
         try:
             actual = self.outputs(replace(batch, inputs=batch.inputs | changes), runners)
         except RuntimeFault:
@@ -73,27 +77,30 @@ class Causes:
     def _close(self, wanted: Arrays, actual: Arrays) -> bool:
         """Whether the outputs in `wanted` are met, within their limits."""
         rules = {name: rule for name, rule in self.rules.items() if name in wanted}
-        return not compare(Expectation(wanted, self.trial.expectation.valid), actual, rules).fault
+        return not compare(
+            Expectation(wanted, self.case_run.expectation.valid), actual, rules
+        ).fault
 
     def _explains(self, name: str, wanted: np.ndarray, got: np.ndarray) -> bool:
         """A loose limit is easily met, so most of the error must be gone too."""
-        guess = Expectation({name: wanted.astype(np.float32)}, self.trial.expectation.valid)
+        guess = Expectation({name: wanted.astype(np.float32)}, self.case_run.expectation.valid)
         left = compare(guess, {name: got}, {name: self.rules[name]})
-        return not left.fault and left.error < 0.2 * self.trial.result.worst.error
+        return not left.fault and left.error < 0.2 * self.case_run.result.worst.error
 
     def _candidates(self, where: Location) -> Iterator[str]:
-        trial, smallest = self.trial, self.smallest
-        inputs, expected = trial.batch.inputs, trial.expectation.outputs
+        case_run, smallest = self.case_run, self.smallest
+        inputs, expected = case_run.batch.inputs, case_run.expectation.outputs
         if any(
-            np.isnan(np.where(trial.expectation.valid[n], a, 0)).any() for n, a in expected.items()
+            np.isnan(np.where(case_run.expectation.valid[n], a, 0)).any()
+            for n, a in expected.items()
         ):
             yield "PyTorch itself returns NaN for this input, so mend the model first."
-        graph = self.bench.candidate.graph
-        if trial.result.fault == "non-finite":
+        graph = self.comparator.candidate.graph
+        if case_run.result.fault == "non-finite":
             if smallest.needs_padding and graph.infinite_masks:
                 yield "padding leaves a softmax with nothing to attend to. Use a finite mask value."
             return
-        if not self._file_gives({}, trial.actual, trial.question.form.runners_again):
+        if not self._file_gives({}, case_run.actual, case_run.evaluator.variant.runners_again):
             yield "; ".join(["the result changes between runs", *graph.training_nodes[:1]]) + "."
         for first, second in combinations(inputs, 2):
             swapped = {first: inputs[second], second: inputs[first]}
@@ -101,15 +108,15 @@ class Causes:
                 yield f"{first} and {second} are swapped. List input_names in forward()'s order."
         types = inputs.get("token_type_ids", np.zeros(0))
         one_pair = types.any() and not smallest.needs_rows
-        if one_pair and self._file_gives({"token_type_ids": types * 0}, trial.actual):
+        if one_pair and self._file_gives({"token_type_ids": types * 0}, case_run.actual):
             yield "token_type_ids are ignored. Pass them to the model when exporting."
-        yield from loop_causes(self.bench, trial)
+        yield from loop_causes(self.comparator, case_run)
         yield from self._branches()
         yield from self._other_inputs()
         if smallest.needs_padding:
             yield from self._missing_positions()
             yield from self._padding()
-        if smallest.needs_rows and moves_with_batch_mates(self.bench, trial):
+        if smallest.needs_rows and moves_with_batch_mates(self.comparator, case_run):
             yield "rows affect each other: something reduces or normalises across the batch."
         yield from self._added_step()
         if smallest.needs_content:
@@ -119,8 +126,8 @@ class Causes:
         yield from self._everywhere(where)
 
     def _worst_output(self) -> tuple[str, np.ndarray, np.ndarray]:
-        name = self.trial.result.worst.output
-        return name, self.trial.expectation.outputs[name], self.trial.actual[name]
+        name = self.case_run.result.worst.output
+        return name, self.case_run.expectation.outputs[name], self.case_run.actual[name]
 
     def _added_step(self) -> Iterator[str]:
         """Whether the file's output is PyTorch's with one more step applied."""
@@ -131,7 +138,9 @@ class Causes:
             step, temperature = changes["activation"], changes.get("temperature", 1)
             what = "no activation" if step == "none" else f"a {step}"
             warmth = f" at temperature {temperature:g}" * (temperature != 1)
-            line = f" If it is meant to, write {self.bench.entry.line_with('options', changes)}"
+            line = (
+                f" If it is meant to, write {self.comparator.entry.line_with('options', changes)}"
+            )
             told = f"the graph applies {what} to {name}{warmth}, unlike PyTorch's model."
             yield told + line * self._activates
         moved = got[~np.isclose(wanted, got, rtol=1e-3)]
@@ -147,9 +156,9 @@ class Causes:
     def _activation(self, got: np.ndarray) -> dict[str, Any]:
         """The options under which PyTorch would give this for the worst output, if any."""
         name, wanted, _ = self._worst_output()
-        written = self.bench.entry.options if self._activates else {}
+        written = self.comparator.entry.options if self._activates else {}
         now = written.get("activation", "none"), written.get("temperature", 1.0)
-        axis, valid = self.rules[name].class_axis or -1, self.trial.expectation.valid[name]
+        axis, valid = self.rules[name].class_axis or -1, self.case_run.expectation.valid[name]
         for step, temperature, result in guesses(wanted, got, valid, axis, *now):
             if (step, temperature) != now and self._explains(name, result, got):
                 changes = {"activation": step, "temperature": temperature}
@@ -159,21 +168,23 @@ class Causes:
         return {}
 
     def _other_inputs(self) -> Iterator[str]:
-        batch, (name, wanted, got) = self.trial.batch, self._worst_output()
-        for options, inputs in self.bench.reference.model.task.inputs_under_options(batch.inputs):
+        batch, (name, wanted, got) = self.case_run.batch, self._worst_output()
+        for options, inputs in self.comparator.reference.model.task.inputs_under_options(
+            batch.inputs
+        ):
             actual = self.outputs(replace(batch, inputs=batch.inputs | inputs))
-            if wanted.shape != got.shape or self._close(self.trial.actual, actual):
+            if wanted.shape != got.shape or self._close(self.case_run.actual, actual):
                 continue
-            right = self._close(self.trial.expectation.outputs, actual)
+            right = self._close(self.case_run.expectation.outputs, actual)
             more = {} if right or not self._activates else self._activation(actual[name])
             if right or more:
-                line = self.bench.entry.line_with("options", options | more)
+                line = self.comparator.entry.line_with("options", options | more)
                 yield f"the file takes its input in another form. If it is meant to, write {line}"
 
     def _missing_positions(self) -> Iterator[str]:
         """Whether a decoder that pads on the left has no way to learn where each row starts."""
-        facts, padded = self.facts, self.trial.batch.padded_left
-        takes = self.bench.candidate.signature.binding.inputs
+        facts, padded = self.facts, self.case_run.batch.padded_left
+        takes = self.comparator.candidate.signature.binding.inputs
         lacks = "position_ids" in facts.calls[-1].inputs and "position_ids" not in takes
         if facts.decoding and padded and lacks:
             axis = facts.space.axes[padded[0]]
@@ -181,21 +192,21 @@ class Causes:
             yield (
                 "the file takes no position_ids, so padding on the left can shift a row's "
                 "positions. Export it with that input or, if you never pad, write "
-                + self.bench.entry.line_with("axes", never)
+                + self.comparator.entry.line_with("axes", never)
             )
 
     def _padding(self) -> Iterator[str]:
-        batch = self.trial.batch
+        batch = self.case_run.batch
         name, array = next(iter(batch.inputs.items()))
         axes = self.facts.inputs[name].axes
         live = batch.valid(axes, array.shape)
         other = np.where(live, array, array.max()).astype(array.dtype)
         masks = {key: np.ones_like(mask) for key, mask in batch.inputs.items() if "mask" in key}
-        if masks and self._file_gives(masks, self.trial.actual):
+        if masks and self._file_gives(masks, self.case_run.actual):
             yield "the attention mask is ignored. Export with a padded example, and pass the mask."
         # Otherwise PyTorch sees padding too.
         hidden = self.facts.has_mask or self.facts.rows_independent
-        if hidden and not self._file_gives({name: other}, self.trial.actual):
+        if hidden and not self._file_gives({name: other}, self.case_run.actual):
             yield "padding leaks into the result: pooling counts it, or a layer lacks the mask."
         if axes[1:] and axes[1] in batch.padded_left:
             shifts = [row[axes[1]] for row in batch.rows]
@@ -204,28 +215,29 @@ class Causes:
                 for key, rows in batch.inputs.items()
                 if rows.shape[:2] == array.shape[:2]
             }
-            if self._file_gives(on_the_right, self.trial.expectation.outputs):
+            if self._file_gives(on_the_right, self.case_run.expectation.outputs):
                 yield "the graph assumes padding on the right, and this tokenizer pads on the left."
 
     def _content(self) -> Iterator[str]:
-        name, values = next(iter(self.trial.batch.inputs.items()))
-        stale = self.bench.candidate.stale_tokens()
+        name, values = next(iter(self.case_run.batch.inputs.items()))
+        stale = self.comparator.candidate.stale_tokens()
         if stale and np.isin(values, stale).any():
             yield "some tokens' embeddings differ from the checkpoint's. Export it again."
         top = 0.9 * np.abs(values).max()
         if values.dtype.kind == "f" and top:
             clipped = replace(
-                self.trial.batch, inputs=self.trial.batch.inputs | {name: values.clip(-top, top)}
+                self.case_run.batch,
+                inputs=self.case_run.batch.inputs | {name: values.clip(-top, top)},
             )
-            if same(self.outputs(clipped), self.trial.actual):
+            if same(self.outputs(clipped), self.case_run.actual):
                 yield f"the graph clips {name}: cutting its peaks changes nothing."
 
     def _branches(self) -> Iterator[str]:
         """Whether PyTorch's code goes another way on this input than on one that passes."""
         usual = replace(self.smallest.case, content="natural")
-        usual = usual if usual.shape else Case(self.trial.batch.shape)
-        seen = self.runs.watched(self.trial.batch)
-        if not (seen and seen.exits) or self.bench.result(usual).fault:
+        usual = usual if usual.shape else Case(self.case_run.batch.shape)
+        seen = self.runs.watched(self.case_run.batch)
+        if not (seen and seen.exits) or self.comparator.result(usual).fault:
             return
         passing = self.runs.watched(self.runs.batch(usual))
         if passing and not seen.traces_like(passing):
@@ -238,12 +250,14 @@ class Causes:
 
     def _frozen_values(self) -> Iterator[str]:
         """Whether the user's code takes values out of PyTorch, and only the traced input passes."""
-        seen = self.runs.watched(self.trial.batch) if self.bench.entry.runs_own_code else None
+        seen = (
+            self.runs.watched(self.case_run.batch) if self.comparator.entry.runs_own_code else None
+        )
         exits = seen.exits.items() if seen else ()
         places = [place for place, line in exits if line.own and line.kind != "size"]
-        if not places or self.bench.entry.onnx:
+        if not places or self.comparator.entry.onnx:
             return
-        if not self.bench.result(self.facts.space.traced).fault:
+        if not self.comparator.result(self.facts.space.traced).fault:
             yield (
                 f"{places[0]} takes values out of PyTorch, and the input that was traced "
                 "passes. Tracing froze what was made of them: compute it with torch."
@@ -251,15 +265,15 @@ class Causes:
 
     def _sizes(self) -> Iterator[str]:
         """Whether either side changes its path between the failing shape and the passing one."""
-        shape, smallest = self.trial.batch.shape, self.smallest
-        if smallest.edge and smallest.sudden and self.trial.result.worst.measured:
+        shape, smallest = self.case_run.batch.shape, self.smallest
+        if smallest.edge and smallest.sudden and self.case_run.result.worst.measured:
             window = self.facts.space.axes[smallest.edge[0]].window or 0
             if window and any(0 <= smallest.edge[1] - size <= 3 for size in (window // 2, window)):
                 yield f"it starts at the edge of the attention window of {window}: check that edge."
         if not smallest.passes or (smallest.edge and not smallest.sudden):
             return
-        bench, shapes = self.bench, (shape, shape | smallest.passes)
-        found = conditions_between(bench.reference, bench.candidate, shapes)
+        comparator, shapes = self.comparator, (shape, shape | smallest.passes)
+        found = conditions_between(comparator.reference, comparator.candidate, shapes)
         ours, theirs = (
             [c for c in found if (c.side == "PyTorch") == side] for side in (True, False)
         )
@@ -282,7 +296,7 @@ class Causes:
         ours, theirs = (self.rules[name].classes_last(side) for side in (wanted, got))
         ours, theirs = (side.reshape(-1, side.shape[-1])[0] for side in (ours, theirs))
         order, rule = ours.argsort()[theirs.argsort().argsort()], self.rules[name]
-        other = self.bench.outcome(replace(self.facts.space.traced, seed=1)).worst
+        other = self.comparator.outcome(replace(self.facts.space.traced, seed=1)).worst
         if not (other.result.fault and other.result.worst.measured):
             return False
         expected = other.expectation
@@ -302,7 +316,7 @@ class Causes:
         if where.weights_found is False:
             own = [
                 n
-                for n in self.bench.reference.seeded_weights
+                for n in self.comparator.reference.seeded_weights
                 if n.startswith(f"{where.first_wrong}.")
             ]
             if own:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from qualify.bench.bench import Bench
 from qualify.cases.case import Case, case_id, serialise
+from qualify.comparison.comparator import Comparator
 from qualify.diagnosis.causes import Causes
 from qualify.diagnosis.mismatch import title_of
 from qualify.diagnosis.modules import locate
@@ -24,10 +24,10 @@ class Diagnosis:
     files: dict[str, bytes]  # That case, saved.
 
 
-def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis:
-    smallest = Shrinker(bench).shrink(seen)
-    case, first, outcome = smallest.case, bench.result(seen), bench.outcome(smallest.case)
-    result, trial, worst = outcome.result, outcome.worst, outcome.result.worst
+def diagnose(comparator: Comparator, seen: Case, rerun: Callable[[str], str]) -> Diagnosis:
+    smallest = Shrinker(comparator).shrink(seen)
+    case, first, outcome = smallest.case, comparator.result(seen), comparator.outcome(smallest.case)
+    result, case_run, worst = outcome.result, outcome.worst, outcome.result.worst
     lines = [("shape", "; ".join(smallest.boundary) + _rows(case))]
     if worst.fault == "crash":
         lines.append(("crash", worst.summary))
@@ -37,33 +37,36 @@ def diagnose(bench: Bench, seen: Case, rerun: Callable[[str], str]) -> Diagnosis
         run = ", with the Q/DQ pairs taken out" * result.graph_is_wrong
         value = "within its limit" if worst.fault == "decision" else worst.summary + times
         lines += [("value", value), ("limit", worst.why and worst.why + run)]
-        lines.append(("decision", _decision(trial.result, first)))
-    ran, causes = worst.fault not in ("crash", "shape"), Causes(bench, smallest, trial)
+        lines.append(("decision", _decision(case_run.result, first)))
+    ran, causes = worst.fault not in ("crash", "shape"), Causes(comparator, smallest, case_run)
     cause = causes.of_precision(seen)
-    location = locate(bench.reference, trial) if ran and not cause else None
+    location = locate(comparator.reference, case_run) if ran and not cause else None
     lines.append(("where", str(location or result.place)))
-    if smallest.needs_content and bench.candidate.stale_tokens() == []:
+    if smallest.needs_content and comparator.candidate.stale_tokens() == []:
         lines.append(("checked", "the token table is right"))
     lines.append(("cause", cause or causes.likely(location)))
     if not cause:
-        lines.append(("exporter", _other_exporter(bench, [case, seen])))
+        lines.append(("exporter", _other_exporter(comparator, [case, seen])))
     if smallest.needs_shape or not ran:
-        lines += [("tracer", text) for text in bench.candidate.artifact.origin.warnings[:2]]
+        lines += [("tracer", text) for text in comparator.candidate.artifact.origin.warnings[:2]]
     if first.shape != result.shape:
         lines.append(("seen at", f"{describe_shape(first.shape)}: {first.worst.summary}"))
 
-    name, (data, arrays) = f"{bench.entry.name}-{case_id(case)[:8]}", serialise(case)
+    name, (data, arrays) = f"{comparator.entry.name}-{case_id(case)[:8]}", serialise(case)
     files = {f"{name}.json": json.dumps(data, indent=1).encode(), f"{name}.npz": arrays}
-    text = [title_of(result, bench.candidate.precision), *(f"  {line}" for line in labelled(lines))]
+    text = [
+        title_of(result, comparator.candidate.precision),
+        *(f"  {line}" for line in labelled(lines)),
+    ]
     text.append(f"  rerun    {rerun(name)}")
     text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
-    text.append(_regression_test(bench.entry.name, name, case))
+    text.append(_regression_test(comparator.entry.name, name, case))
     return Diagnosis("\n".join(text), case, {key: blob for key, blob in files.items() if blob})
 
 
-def _other_exporter(bench: Bench, failed: list[Case]) -> str:
+def _other_exporter(comparator: Comparator, failed: list[Case]) -> str:
     try:
-        return about_other_exporter(bench, failed)
+        return about_other_exporter(comparator, failed)
     except Unjudged as trouble:  # The rest of the diagnosis holds without it.
         return f"the other one could not be tried: {trouble.title}"
 

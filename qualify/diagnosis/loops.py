@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench.bench import Bench
-from qualify.bench.trial import Trial
+from qualify.comparison.case_run import CaseRun
+from qualify.comparison.comparator import Comparator
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.rule import Expectation
@@ -18,26 +18,29 @@ from qualify.reference.unrolled import Unrolled
 _STILL = 0.1  # Of the distance that PyTorch's state moves.
 
 
-def loop_causes(bench: Bench, trial: Trial) -> Iterator[str]:
-    yield from stalled_state(bench, trial)
-    if not trial.question.script.decoding:
+def loop_causes(comparator: Comparator, case_run: CaseRun) -> Iterator[str]:
+    yield from stalled_state(comparator, case_run)
+    if not case_run.evaluator.script.decoding:
         return
-    if _later_tokens_change_earlier_scores(bench, trial):
+    if _later_tokens_change_earlier_scores(comparator, case_run):
         yield (
             "in PyTorch itself, later tokens change the scores of earlier ones, which no cache "
             "can follow. If that starts at some length, as with LongRoPE, keep `axes` below it."
         )
-    if trial.result.worst.first_step and _right_uncached(trial):
+    if case_run.result.worst.first_step and _right_uncached(case_run):
         yield (
             "the same tokens, given as one prompt, are right. So the cache is at fault, or the "
             "positions or the mask that go with it."
         )
 
 
-def stalled_state(bench: Bench, trial: Trial) -> Iterator[str]:
+def stalled_state(comparator: Comparator, case_run: CaseRun) -> Iterator[str]:
     """Whether a carried value moves over the later steps in PyTorch, and hardly in the file."""
-    model, task = bench.reference.model, trial.question.script.framed and bench.reference.model.task
-    if not (isinstance(task, Unrolled) and trial.result.worst.measured):
+    model, task = (
+        comparator.reference.model,
+        case_run.evaluator.script.framed and comparator.reference.model.task,
+    )
+    if not (isinstance(task, Unrolled) and case_run.result.worst.measured):
         return
     ours: list[Arrays] = []
 
@@ -46,8 +49,8 @@ def stalled_state(bench: Bench, trial: Trial) -> Iterator[str]:
             ours.append({name: named[out].numpy().copy() for name, out in task.carried.items()})
         return forward()
 
-    model.forward(trial.batch.inputs, noting)
-    calls = trial.question.calls(trial.batch)
+    model.forward(case_run.batch.inputs, noting)
+    calls = case_run.evaluator.calls(case_run.batch)
     theirs = [{name: c.fetched[out] for name, out in c.binding.carried.items()} for c in calls]
     for name in task.carried:
         sides = [[side[len(side) // 2 - 1][name], side[-1][name]] for side in (ours, theirs)]
@@ -58,35 +61,39 @@ def stalled_state(bench: Bench, trial: Trial) -> Iterator[str]:
                 yield (
                     f"{name} stalls: over the later half of the steps it moves by {got:.2g} in "
                     f"the file, and by {wanted:.2g} in PyTorch."
-                ) + fix * trial.question.form.policy.half
+                ) + fix * case_run.evaluator.variant.policy.half
 
 
-def _later_tokens_change_earlier_scores(bench: Bench, trial: Trial) -> bool:
+def _later_tokens_change_earlier_scores(comparator: Comparator, case_run: CaseRun) -> bool:
     """Whether PyTorch's scores after the prompt differ when no tokens follow it."""
-    inputs = trial.batch.inputs
-    alone = bench.reference.model.forward(inputs | {NEXT: inputs[NEXT][:, :0]})[LOGITS]
-    wanted = trial.expectation
+    inputs = case_run.batch.inputs
+    alone = comparator.reference.model.forward(inputs | {NEXT: inputs[NEXT][:, :0]})[LOGITS]
+    wanted = case_run.expectation
     first = Expectation(
         {LOGITS: wanted.outputs[LOGITS][:, :1]}, {LOGITS: wanted.valid[LOGITS][:, :1]}
     )
-    return bool(compare(first, {LOGITS: alone}, {LOGITS: trial.question.rules[LOGITS]}).fault)
+    return bool(compare(first, {LOGITS: alone}, {LOGITS: case_run.evaluator.rules[LOGITS]}).fault)
 
 
-def _right_uncached(trial: Trial) -> bool:
-    question, inputs, step = trial.question, trial.batch.inputs, trial.result.worst.first_step
-    decoding = question.script.decoding
+def _right_uncached(case_run: CaseRun) -> bool:
+    evaluator, inputs, step = (
+        case_run.evaluator,
+        case_run.batch.inputs,
+        case_run.result.worst.first_step,
+    )
+    decoding = evaluator.script.decoding
     assert decoding is not None
     longer = {decoding.prompt: np.hstack([inputs[decoding.prompt], inputs[NEXT][:, :step]])}
     if decoding.mask:
         longer[decoding.mask] = decoding.given(inputs, step)["mask_so_far"]
     try:
-        actual = question.outputs(
-            replace(trial.batch, inputs=inputs | longer | {NEXT: inputs[NEXT][:, :0]})
+        actual = evaluator.outputs(
+            replace(case_run.batch, inputs=inputs | longer | {NEXT: inputs[NEXT][:, :0]})
         )
     except RuntimeFault:
         return False
-    wanted = trial.expectation
+    wanted = case_run.expectation
     at_step = [
         {LOGITS: side[LOGITS][:, step : step + 1]} for side in (wanted.outputs, wanted.valid)
     ]
-    return not compare(Expectation(*at_step), actual, {LOGITS: question.rules[LOGITS]}).fault  # type: ignore[arg-type]
+    return not compare(Expectation(*at_step), actual, {LOGITS: evaluator.rules[LOGITS]}).fault  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """A failed comparison. The plugin has it diagnosed, as a step of its own."""
 
-from qualify.bench.recorder import Recorder
 from qualify.cases.case import Case
+from qualify.comparison.recorder import Recorder
 from qualify.errors import MISMATCH, Failure
 from qualify.portable.judge.result import Result
 
@@ -22,6 +22,6 @@ class Mismatch(Failure):
     def __init__(self, recorder: Recorder, case: Case) -> None:
         result = recorder.result(case)
         cause = "crash" if result.fault == "crash" else MISMATCH
-        title = title_of(result, recorder.bench.candidate.precision)
+        title = title_of(result, recorder.comparator.candidate.precision)
         super().__init__(title, [result.worst.summary], cause=cause)
         self.recorder, self.case = recorder, case

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench.trial import Trial
+from qualify.comparison.case_run import CaseRun
 from qualify.graph.stored_weights import holds
 from qualify.graph.taps import sampled, tap_samples
 from qualify.model_state import takes_hooks
@@ -50,27 +50,27 @@ class Location:
         return f"after the last module, {self.last_right}, which still matches"
 
 
-def locate(reference: Reference, trial: Trial) -> Location | None:
-    if trial.question.script.loops:
+def locate(reference: Reference, case_run: CaseRun) -> Location | None:
+    if case_run.evaluator.script.loops:
         return None
-    outputs, every = _module_outputs(reference, trial)
+    outputs, every = _module_outputs(reference, case_run)
     if not outputs:
         return None
-    form, batch = trial.question.form, trial.batch
-    model, _ = form.graph(MODEL)
+    variant, batch = case_run.evaluator.variant, case_run.batch
+    model, _ = variant.graph(MODEL)
     names = tap_samples(model)
-    (called,) = trial.question.calls(batch, {MODEL: form.open_copy(model)})
+    (called,) = case_run.evaluator.calls(batch, {MODEL: variant.open_copy(model)})
     fetched = [called.fetched[name] for name in names]
     tensors: dict[int, list[np.ndarray]] = {}
     for size, values in zip(fetched[::2], fetched[1::2]):
         tensors.setdefault(int(size[0]), []).append(values)
-    rtol = 1e-4 if form.policy.exact else 0.1
+    rtol = 1e-4 if variant.policy.exact else 0.1
     held = [
         any(out.matches(values, rtol) for values in tensors.get(out.size, ())) for out in outputs
     ]
     wrong = _first_wrong(outputs, held)
     right = [out.module for out, matched in zip(outputs[:wrong], held) if matched]
-    returned = next(iter(trial.actual.values()))
+    returned = next(iter(case_run.actual.values()))
     twin = [o for o in every if o.size == returned.size and o.matches(sampled(returned), rtol)]
     location = Location(None, right[-1] if right else None, twin[-1].module if twin else None)
     if wrong < len(outputs):
@@ -78,11 +78,11 @@ def locate(reference: Reference, trial: Trial) -> Location | None:
         module = reference.model.module.get_submodule(location.first_wrong)
         location.has_weights = bool(module.state_dict())
         # A quantiser may have moved a factor from a layer's input into its weights.
-        if not (form.policy.quantised or form.unrounded or any(module.children())):
+        if not (variant.policy.quantised or variant.unrounded or any(module.children())):
             others = map(reference.model.module.get_submodule, reversed(right))
             like = next((other for other in others if type(other) is type(module)), None)
             location.weights_found = _weights_found(
-                form.graph(MODEL, simulated=False)[0], module, like
+                variant.graph(MODEL, simulated=False)[0], module, like
             )
     return location
 
@@ -125,11 +125,11 @@ def _sources(pending: list[Any]) -> set[Any]:
     return found
 
 
-def _module_outputs(reference: Reference, trial: Trial) -> tuple[list[_Output], list[_Output]]:
+def _module_outputs(reference: Reference, case_run: CaseRun) -> tuple[list[_Output], list[_Output]]:
     """A sample of the output of each module that the result needs, and of all, in order."""
     import torch
 
-    batch, model = trial.batch, reference.model.module
+    batch, model = case_run.batch, reference.model.module
     outputs: list[_Output] = []
 
     def hook(name: str) -> Any:

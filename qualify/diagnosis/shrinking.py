@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from qualify.bench.bench import Bench
 from qualify.cases.batches import row_alone
 from qualify.cases.case import Case, case_id, sample_id
+from qualify.comparison.comparator import Comparator
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Shape
 
@@ -33,8 +33,8 @@ class Smallest:
 
 
 class Shrinker:
-    def __init__(self, bench: Bench) -> None:
-        self.bench, self.space = bench, bench.reference.space
+    def __init__(self, comparator: Comparator) -> None:
+        self.comparator, self.space = comparator, comparator.reference.space
         self.runs = 0
 
     def verdict(self, case: Case) -> bool | None:
@@ -43,7 +43,7 @@ class Shrinker:
         if self.runs > MOST_RUNS:
             return None
         try:
-            return bool(self.bench.result(case).fault)
+            return bool(self.comparator.result(case).fault)
         except Unjudged:
             return None
 
@@ -87,7 +87,7 @@ class Shrinker:
         Sizes change a row's content, so any boundary that was found is then only chance.
         """
         searched, self.runs = self.runs, 0  # The search for a shape may have spent them all.
-        missed = self.bench.result(case).worst.misses
+        missed = self.comparator.result(case).worst.misses
         rows = sorted(range(case.shape["batch"]), key=lambda at: at not in missed)
         alone = (row_alone(case, at, self.space) for at in rows[:_MOST_ROWS_ALONE])
         case = next((row for row in alone if self.verdict(row)), case)
@@ -101,7 +101,7 @@ class Shrinker:
 
     def _generated_twin(self, start: Case) -> Case | None:
         """A generated case of the same sizes that fails too, since that can be resized."""
-        batch = self.bench.reference.runs.batch(start)
+        batch = self.comparator.reference.runs.batch(start)
         rows = {axis: [row[axis] for row in batch.rows] for axis in batch.shape if axis != "batch"}
         twins = [
             Case(batch.shape, rows, c) for c in ("natural", "pair") if c in self.space.contents
@@ -111,7 +111,7 @@ class Shrinker:
     def _one_sample(self, start: Case) -> Smallest:
         alone = (Case(inputs=[sample]) for sample in start.inputs[:16])
         case = next((case for case in alone if self.verdict(case)), start)
-        places = {sample_id(s.value): s.place for s in self.bench.reference.samples.used}
+        places = {sample_id(s.value): s.place for s in self.comparator.reference.samples.used}
         which = places.get(case_id(case), "this input")
         note = f"it takes {which}; generated rows of the same sizes pass"
         return Smallest(case, [note], needs_content=True)
@@ -154,12 +154,12 @@ class Shrinker:
             else:
                 found.edge = axis, failing
                 near = (self._resized(case, axis, size) for size in (sizes[passing], failing))
-                sides = [self.bench.result(side) for side in near]
+                sides = [self.comparator.result(side) for side in near]
                 if sides[1].graph_is_wrong:
                     sides = [replace(side, deviations=side.unrounded) for side in sides]
                 below, above_edge = (side.worst for side in sides)
                 # In low precision an error near the limit comes and goes with the values.
-                floor = 0 if self.bench.trials[-1].question.form.policy.exact else 1
+                floor = 0 if self.comparator.case_runners[-1].evaluator.variant.policy.exact else 1
                 jumps = above_edge.ratio > _JUMP * max(below.ratio, floor)
                 found.sudden = jumps or not above_edge.measured
         return self._resized(case, axis, failing)
@@ -177,8 +177,8 @@ class Shrinker:
 
     def _nearest_pass(self, case: Case) -> Shape:
         """Nothing smaller passes, so look above: nearby, and at sizes that may be frozen."""
-        graph, signature = self.bench.candidate.graph, self.bench.candidate.signature
-        frozen = dict(self.bench.candidate.artifact.origin.traced_shape)
+        graph, signature = self.comparator.candidate.graph, self.comparator.candidate.signature
+        frozen = dict(self.comparator.candidate.artifact.origin.traced_shape)
         for ours, theirs in signature.binding.inputs.items():
             dims = zip(signature.inputs[ours].axes, graph.inputs[theirs].dims or ())
             frozen |= {
@@ -193,9 +193,9 @@ class Shrinker:
         shapes = [above(axis, 1) for axis in reversed(self.space.axes)]
         shapes += [dict(case.shape) | {axis: size} for axis, size in frozen.items()]
         shapes.append(dict(case.shape) | frozen)
-        passed = [result.shape for result in self.bench.results.values() if not result.fault]
+        passed = [result.shape for result in self.comparator.results.values() if not result.fault]
         shapes += sorted(passed, key=self.space.tokens)[:2]
-        crashes = self.bench.result(case).fault == "crash"
+        crashes = self.comparator.result(case).fault == "crash"
         for axis in reversed(self.space.axes):  # A crash is cheap, so more are tried.
             steps = range(2, 4 if axis == "batch" or not crashes else 33)
             shapes += [above(axis, step) for step in steps]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench import generation
-from qualify.bench.bench import Bench
-from qualify.bench.criteria import build_of
-from qualify.bench.trial import Trial
 from qualify.cases.case import Case
 from qualify.cases.storage import from_data, to_data
+from qualify.comparison import generation
+from qualify.comparison.case_run import CaseRun
+from qualify.comparison.comparator import Comparator
+from qualify.comparison.criteria import build_of
 from qualify.handoff.interface import engine_dtype
 from qualify.handoff.tensor_files import raw, stored
 from qualify.portable.arrays import Arrays
@@ -41,11 +41,13 @@ def known_case(reference: Reference) -> tuple[Case, dict[str, bytes]]:
     return Case(inputs=[from_data(data[1], arrays)]), files
 
 
-def known_answer(bench: Bench, trial: Trial) -> tuple[dict[str, Any], dict[str, bytes]]:
+def known_answer(
+    comparator: Comparator, case_run: CaseRun
+) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Its entry in interface.json, and its files. Of a loop, the tensors are the first call's."""
-    reference, files = bench.reference, dict[str, bytes]()
-    called = next(trial.question.calls(trial.batch))
-    declared = bench.candidate.parts[called.binding.part].graph.inputs
+    reference, files = comparator.reference, dict[str, bytes]()
+    called = next(case_run.evaluator.calls(case_run.batch))
+    declared = comparator.candidate.parts[called.binding.part].graph.inputs
 
     def saved(name: str, array: np.ndarray) -> dict[str, Any]:
         file = f"{FOLDER}/{len(files)}-{re.sub(r'[^A-Za-z0-9_.]', '_', name)}.bin"
@@ -58,24 +60,27 @@ def known_answer(bench: Bench, trial: Trial) -> tuple[dict[str, Any], dict[str, 
     }
     outputs = {}
     for ours, name in called.binding.outputs.items():
-        if ours in trial.question.rules:
-            wanted, limit = _expected(ours, called, trial)
+        if ours in case_run.evaluator.rules:
+            wanted, limit = _expected(ours, called, case_run)
             outputs[name] = saved(f"{name}.expected", wanted) | limit
     found: dict[str, Any] = {"inputs": inputs, "outputs": outputs}
-    found["trtexec"] = _trtexec(bench, called.binding.part, inputs)
-    if trial.question.script.loops:
+    found["trtexec"] = _trtexec(comparator, called.binding.part, inputs)
+    if case_run.evaluator.script.loops:
         found["first_values"] = {
             state: saved(state, array) if array.any() else {"fill": 0, "shape": list(array.shape)}
-            for state, array in _first_values(trial).items()
+            for state, array in _first_values(case_run).items()
         }
-    if trial.question.script.decoding:
-        found |= _whole_text(bench, trial)
+    if case_run.evaluator.script.decoding:
+        found |= _whole_text(comparator, case_run)
     return found, files
 
 
-def _trtexec(bench: Bench, part: str, inputs: dict[str, Any]) -> str:
+def _trtexec(comparator: Comparator, part: str, inputs: dict[str, Any]) -> str:
     """Shell commands for the bundle's folder. A replay through onnxruntime saves no engine."""
-    build, target = build_of(bench.candidate.parts[part], bench.entry.engine), bench.entry.profile
+    build, target = (
+        build_of(comparator.candidate.parts[part], comparator.entry.engine),
+        comparator.entry.profile,
+    )
     shapes = (
         f"{n}:{'x'.join(map(str, own['shape']))}" for n, own in inputs.items() if own["shape"]
     )
@@ -93,12 +98,12 @@ def _trtexec(bench: Bench, part: str, inputs: dict[str, Any]) -> str:
     )
 
 
-def _first_values(trial: Trial) -> Arrays:
+def _first_values(case_run: CaseRun) -> Arrays:
     """Each state that a call reads before any call has written it."""
-    script = trial.question.script
+    script = case_run.evaluator.script
     unwritten = {state for binding in script.bindings for state in binding.carried}
     found: Arrays = {}
-    for called in islice(trial.question.calls(trial.batch), len(script.bindings)):
+    for called in islice(case_run.evaluator.calls(case_run.batch), len(script.bindings)):
         for ours, theirs in called.binding.inputs.items():
             if ours in unwritten:
                 found.setdefault(ours, np.asarray(called.feed[theirs]))
@@ -106,18 +111,18 @@ def _first_values(trial: Trial) -> Arrays:
     return found
 
 
-def _whole_text(bench: Bench, trial: Trial) -> dict[str, Any]:
+def _whole_text(comparator: Comparator, case_run: CaseRun) -> dict[str, Any]:
     """What PyTorch's `generate()` writes. A rounded file may leave it at a near tie."""
-    tokens = generation.pytorch_tokens(trial.batch)[0]
-    by_file = generation.file_tokens(bench, trial.batch)[0]
+    tokens = generation.pytorch_tokens(case_run.batch)[0]
+    by_file = generation.file_tokens(comparator, case_run.batch)[0]
     matched = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(tokens, by_file)))
-    (text,) = bench.reference.text_of([tokens])
+    (text,) = comparator.reference.text_of([tokens])
     return {"tokens": tokens, "text": text, "tokens_matched_on_host": matched}
 
 
-def _expected(name: str, called: Called, trial: Trial) -> tuple[np.ndarray, dict[str, Any]]:
-    script, rule = trial.question.script, trial.question.rules[name]
-    wanted, limit = trial.expectation.outputs[name], trial.expectation.limits[name]
+def _expected(name: str, called: Called, case_run: CaseRun) -> tuple[np.ndarray, dict[str, Any]]:
+    script, rule = case_run.evaluator.script, case_run.evaluator.rules[name]
+    wanted, limit = case_run.expectation.outputs[name], case_run.expectation.limits[name]
     if rule.stepped:
         # A step's output that has only a batch axis was given a second one to be judged.
         wanted = wanted[:, 0, 0] if called.outputs[name].ndim == 1 else wanted[:, 0]

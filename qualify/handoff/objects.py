@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from qualify.bench.bench import Bench
-from qualify.bench.trial import Trial
 from qualify.cases.case import Case, case_id
+from qualify.comparison.case_run import CaseRun
+from qualify.comparison.comparator import Comparator
 from qualify.portable.answers import placed
 from qualify.portable.judge.decisions.objects import ObjectsDecision
 from qualify.portable.judge.rule import as_decided
@@ -14,18 +14,18 @@ from qualify.portable.judge.rule import as_decided
 _SOURCES = ("boxes", "scores", "classes", "objectness", "rows", "count", "angle", "keypoints")
 
 
-def _detector(bench: Bench) -> ObjectsDecision | None:
-    deciders = (rule.decider for rule in bench.rules.values())
+def _detector(comparator: Comparator) -> ObjectsDecision | None:
+    deciders = (rule.decider for rule in comparator.rules.values())
     return next((own for own in deciders if isinstance(own, ObjectsDecision)), None)
 
 
-def postprocessing(bench: Bench) -> dict[str, Any]:
+def postprocessing(comparator: Comparator) -> dict[str, Any]:
     """The layout of the outputs and the settings of suppression. It is empty without objects."""
-    if not (decision := _detector(bench)):
+    if not (decision := _detector(comparator)):
         return {}
     steps = {key: getattr(decision, key) for key in _SOURCES if getattr(decision, key)}
     first = decision.reads[0]
-    class_axis = bench.rules[first].class_axis
+    class_axis = comparator.rules[first].class_axis
     steps |= {"columns_along_axis": -1 if class_axis is None else class_axis}
     steps |= {"box_format": decision.box_format, "least_score": decision.threshold}
     if decision.keypoints:
@@ -45,12 +45,12 @@ def postprocessing(bench: Bench) -> dict[str, Any]:
     return {key: value for key, value in steps.items() if value is not None}
 
 
-def known_objects(bench: Bench, case: Case, trial: Trial) -> dict[str, Any]:
+def known_objects(comparator: Comparator, case: Case, case_run: CaseRun) -> dict[str, Any]:
     """PyTorch's objects for the known input, in its own pixels if the task says where it lies."""
-    if not (decision := _detector(bench)):
+    if not (decision := _detector(comparator)):
         return {}
-    reference, outputs = bench.reference, trial.expectation.outputs
-    outputs, _ = as_decided(outputs, outputs, {}, bench.rules)
+    reference, outputs = comparator.reference, case_run.expectation.outputs
+    outputs, _ = as_decided(outputs, outputs, {}, comparator.rules)
     found = decision.reported(outputs, 0)
     objects = decision.described(outputs, found, reference.facts.labels)
     for item, logits in zip(

@@ -14,7 +14,9 @@ class Metric:
     title: str
     key: str  # That of its gate in models.toml. It starts with max_ if less is better.
     kinds: tuple[str, ...]  # The answers that it takes.
-    mark: Callable[[Any, Any], Any]  # Of a label and an answer: JSON that is all the figure needs.
+    score_sample: Callable[
+        [Any, Any], Any
+    ]  # Of a label and an answer: JSON that is all the figure needs.
     figure: Callable[[list[Any]], float]
     by_class: Callable[[list[Any]], dict[str, float]] = lambda _: {}
     is_share: bool = True
@@ -52,19 +54,19 @@ def heading(title: str) -> str:
     return title if title[1:2].isupper() else title[0].upper() + title[1:]
 
 
-def ratio_of_sums(marks: list[Any]) -> float:
+def ratio_of_sums(sample_scores: list[Any]) -> float:
     """For marks that are a part and a whole."""
-    part, whole = np.sum(marks, axis=0)
+    part, whole = np.sum(sample_scores, axis=0)
     return float(part / max(whole, 1))
 
 
-def summed(marks: list[dict[str, list[int]]]) -> dict[str, np.ndarray]:
+def summed(sample_scores: list[dict[str, list[int]]]) -> dict[str, np.ndarray]:
     """For marks that are counts by class."""
     classes: dict[str, list[list[int]]] = {}
-    for name, counts in (item for mark in marks for item in mark.items()):
+    for name, counts in (item for score_sample in sample_scores for item in score_sample.items()):
         classes.setdefault(name, []).append(counts)
     return {name: np.sum(classes[name], axis=0) for name in sorted(classes)}
 
 
 def mean_over(by_class: Callable[[list[Any]], dict[str, float]]) -> Callable[[list[Any]], float]:
-    return lambda marks: float(np.mean([*by_class(marks).values()] or [0]))
+    return lambda sample_scores: float(np.mean([*by_class(sample_scores).values()] or [0]))

@@ -14,9 +14,9 @@ def own_metric(name: str, key: str, home: Path) -> Metric:
     """`name` is "module:function", and the module is looked for in `home` first."""
     function, attribute = import_named(name, home, "`metric`"), name.partition(":")[2]
 
-    def figure(marks: list[Any]) -> float:
+    def figure(sample_scores: list[Any]) -> float:
         try:
-            value = float(function(*([*map(_usable, side)] for side in zip(*marks))))
+            value = float(function(*([*map(_usable, side)] for side in zip(*sample_scores))))
         except Exception as error:
             advice = "It takes a list of labels and a list of answers, and returns a number."
             raise Unjudged(f"`metric`: {name} raised {type(error).__name__}", [advice]) from None

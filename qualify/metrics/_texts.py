@@ -33,7 +33,7 @@ def normalised(metric: Metric, settings: dict[str, Any] | None) -> Metric:
     english = whisper.EnglishTextNormalizer(settings["spellings"])
     normalise = english if settings["is_english"] else whisper.BasicTextNormalizer()
 
-    def mark(label: str, answer: str) -> Any:
-        return metric.mark(normalise(composed(label)), normalise(composed(answer)))
+    def score_sample(label: str, answer: str) -> Any:
+        return metric.score_sample(normalise(composed(label)), normalise(composed(answer)))
 
-    return replace(metric, mark=mark)
+    return replace(metric, score_sample=score_sample)

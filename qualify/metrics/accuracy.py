@@ -12,8 +12,8 @@ def is_right(answer: str, label: str | None) -> bool:
     return composed(answer) == composed(str(label))
 
 
-def _recall(marks: list[Any]) -> dict[str, float]:
-    counts = summed([{label: [right, 1]} for label, right in marks])
+def _recall(sample_scores: list[Any]) -> dict[str, float]:
+    counts = summed([{label: [right, 1]} for label, right in sample_scores])
     return {name: float(right / count) for name, (right, count) in counts.items() if count > 1}
 
 
@@ -22,6 +22,6 @@ METRIC = Metric(
     "min_accuracy",
     ("class", "text"),
     lambda label, answer: [label, is_right(answer, label)],
-    lambda marks: float(np.mean([right for _, right in marks])),
+    lambda sample_scores: float(np.mean([right for _, right in sample_scores])),
     _recall,
 )

@@ -15,7 +15,7 @@ def _words(text: str) -> Counter[str]:
     return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
 
 
-def _mark(label: list[str], answer: str) -> float:
+def _score_sample(label: list[str], answer: str) -> float:
     got = _words(answer)
     rights = [words for words in map(_words, label) if words] or [Counter()]
     return max(
@@ -24,4 +24,10 @@ def _mark(label: list[str], answer: str) -> float:
     )
 
 
-METRIC = Metric("answer F1", "min_f1", ("span",), _mark, lambda marks: float(np.mean(marks)))
+METRIC = Metric(
+    "answer F1",
+    "min_f1",
+    ("span",),
+    _score_sample,
+    lambda sample_scores: float(np.mean(sample_scores)),
+)

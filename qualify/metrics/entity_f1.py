@@ -18,20 +18,20 @@ def entities(tags: list[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
-def _mark(label: list[str], answer: list[str]) -> dict[str, list[int]]:
+def _score_sample(label: list[str], answer: list[str]) -> dict[str, list[int]]:
     """For each type: twice the entities that both have, and those that each has."""
     wanted, got = entities(label), entities(answer)
     each = [{entity[0]: [entity in wanted & got, 1]} for entity in (*wanted, *got)]
     return {kind: counts.tolist() for kind, counts in summed(each).items()}
 
 
-def _figure(marks: list[Any]) -> float:
-    counts = summed(marks).values()
+def _figure(sample_scores: list[Any]) -> float:
+    counts = summed(sample_scores).values()
     return float(sum(both for both, _ in counts) / max(sum(each for _, each in counts), 1))
 
 
-def _by_class(marks: list[Any]) -> dict[str, float]:
-    return {kind: float(both / each) for kind, (both, each) in summed(marks).items()}
+def _by_class(sample_scores: list[Any]) -> dict[str, float]:
+    return {kind: float(both / each) for kind, (both, each) in summed(sample_scores).items()}
 
 
-METRIC = Metric("entity F1", "min_f1", ("tags",), _mark, _figure, _by_class)
+METRIC = Metric("entity F1", "min_f1", ("tags",), _score_sample, _figure, _by_class)

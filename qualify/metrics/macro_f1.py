@@ -5,18 +5,20 @@ from typing import Any
 from qualify.metrics._metric import Metric, mean_over
 
 
-def _mark(label: str | list[str], answer: str | list[str]) -> list[list[str]]:
+def _score_sample(label: str | list[str], answer: str | list[str]) -> list[list[str]]:
     return [[side] if isinstance(side, str) else sorted(side) for side in (label, answer)]
 
 
-def _by_class(marks: list[Any]) -> dict[str, float]:
+def _by_class(sample_scores: list[Any]) -> dict[str, float]:
     from sklearn.metrics import f1_score
     from sklearn.preprocessing import MultiLabelBinarizer
 
-    names = sorted({name for mark in marks for side in mark for name in side})
+    names = sorted(
+        {name for score_sample in sample_scores for side in score_sample for name in side}
+    )
     # With one column it would read a list of classes, so there are always more.
     columns = MultiLabelBinarizer(classes=[*names, None, ()]).fit([])
-    sides = (columns.transform(side) for side in zip(*marks))
+    sides = (columns.transform(side) for side in zip(*sample_scores))
     return dict(zip(names, f1_score(*sides, average=None, zero_division=0).tolist()))
 
 
@@ -24,7 +26,7 @@ METRIC = Metric(
     "macro F1",
     "min_f1",
     ("class", "classes"),
-    _mark,
+    _score_sample,
     mean_over(_by_class),
     _by_class,
     library="sklearn",

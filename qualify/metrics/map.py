@@ -41,7 +41,7 @@ def _dataset(objects: list[Any], names: list[str]) -> Any:
     return found
 
 
-def _mark(label: list[Any], answer: list[Any]) -> dict[str, Any]:
+def _score_sample(label: list[Any], answer: list[Any]) -> dict[str, Any]:
     """For each class: how many it has, and each detection's score and outcome at each overlap."""
     from pycocotools.cocoeval import COCOeval
 
@@ -50,31 +50,48 @@ def _mark(label: list[Any], answer: list[Any]) -> dict[str, Any]:
         evaluator = COCOeval(_dataset(label, names), _dataset(answer, names), "bbox")
         evaluator.params.areaRng = evaluator.params.areaRng[:1]
         evaluator.evaluate()
-    marks = {}
+    sample_scores = {}
     for found in filter(None, evaluator.evalImgs):
         outcomes = np.where(found["dtIgnore"], _NEITHER, np.where(found["dtMatches"], _HIT, _MISS))
         count = int((found["gtIgnore"] == 0).sum())
         scores = [round(score, 6) for score in found["dtScores"]]
-        marks[names[found["category_id"]]] = [count, scores, ["".join(own) for own in outcomes.T]]
-    return marks
+        sample_scores[names[found["category_id"]]] = [
+            count,
+            scores,
+            ["".join(own) for own in outcomes.T],
+        ]
+    return sample_scores
 
 
-def _average_precision(marks: list[Any]) -> float:
-    scores = np.array([score for mark in marks for score in mark[1]])
-    letters = "".join(own for mark in marks for own in mark[2]).encode()
+def _average_precision(sample_scores: list[Any]) -> float:
+    scores = np.array([score for score_sample in sample_scores for score in score_sample[1]])
+    letters = "".join(own for score_sample in sample_scores for own in score_sample[2]).encode()
     outcomes = np.frombuffer(letters, "S1").reshape(-1, 10)[np.argsort(-scores, kind="stable")]
     hits, misses = ((outcomes == which.encode()).cumsum(axis=0) for which in (_HIT, _MISS))
     precision = np.vstack([hits / np.maximum(hits + misses, 1), np.zeros(10)])
     best = np.maximum.accumulate(precision[::-1])[::-1]
-    recall = hits / sum(mark[0] for mark in marks)
+    recall = hits / sum(score_sample[0] for score_sample in sample_scores)
     return float(np.mean([best[recall[:, at].searchsorted(_RECALLS), at] for at in range(10)]))
 
 
-def _by_class(marks: list[Any]) -> dict[str, float]:
-    names = sorted({name for mark in marks for name, own in mark.items() if own[0]})
-    return {n: _average_precision([mark[n] for mark in marks if n in mark]) for n in names}
+def _by_class(sample_scores: list[Any]) -> dict[str, float]:
+    names = sorted(
+        {name for score_sample in sample_scores for name, own in score_sample.items() if own[0]}
+    )
+    return {
+        n: _average_precision(
+            [score_sample[n] for score_sample in sample_scores if n in score_sample]
+        )
+        for n in names
+    }
 
 
 METRIC = Metric(
-    "mAP", "min_map", ("objects",), _mark, mean_over(_by_class), _by_class, library="pycocotools"
+    "mAP",
+    "min_map",
+    ("objects",),
+    _score_sample,
+    mean_over(_by_class),
+    _by_class,
+    library="pycocotools",
 )

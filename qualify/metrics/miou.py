@@ -10,7 +10,7 @@ from qualify.portable.answers import UNSEEN, unpacked
 IGNORED = 255
 
 
-def _mark(label: Any, answer: Any) -> dict[str, list[int]]:
+def _score_sample(label: Any, answer: Any) -> dict[str, list[int]]:
     wanted, got = unpacked(label), unpacked(answer)
     counted = (wanted != IGNORED) & (got != UNSEEN)
     wanted, got = wanted[counted], got[counted]
@@ -20,8 +20,8 @@ def _mark(label: Any, answer: Any) -> dict[str, list[int]]:
     return {str(at): [int(both[at]), int(either[at])] for at in np.flatnonzero(either)}
 
 
-def _by_class(marks: list[Any]) -> dict[str, float]:
-    return {name: float(both / either) for name, (both, either) in summed(marks).items()}
+def _by_class(sample_scores: list[Any]) -> dict[str, float]:
+    return {name: float(both / either) for name, (both, either) in summed(sample_scores).items()}
 
 
-METRIC = Metric("mIoU", "min_miou", ("mask",), _mark, mean_over(_by_class), _by_class)
+METRIC = Metric("mIoU", "min_miou", ("mask",), _score_sample, mean_over(_by_class), _by_class)

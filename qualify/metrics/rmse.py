@@ -5,12 +5,12 @@ import numpy as np
 from qualify.metrics._metric import Metric
 
 
-def _mark(label: list[float], answer: list[float]) -> float:
+def _score_sample(label: list[float], answer: list[float]) -> float:
     return float(np.square(np.subtract(label, answer)).mean())
 
 
-def _figure(marks: list[float]) -> float:
-    return float(np.mean(marks) ** 0.5)
+def _figure(sample_scores: list[float]) -> float:
+    return float(np.mean(sample_scores) ** 0.5)
 
 
-METRIC = Metric("RMSE", "max_rmse", ("numbers",), _mark, _figure, is_share=False)
+METRIC = Metric("RMSE", "max_rmse", ("numbers",), _score_sample, _figure, is_share=False)

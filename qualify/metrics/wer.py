@@ -15,8 +15,8 @@ def edits(process: str, label: str, answer: str) -> list[int]:
     return [kept + found.insertions, kept + found.hits]
 
 
-def _mark(label: str, answer: str) -> list[int]:
+def _score_sample(label: str, answer: str) -> list[int]:
     return edits("process_words", label, answer)
 
 
-METRIC = Metric("WER", "max_wer", ("text",), _mark, ratio_of_sums, library="jiwer")
+METRIC = Metric("WER", "max_wer", ("text",), _score_sample, ratio_of_sums, library="jiwer")

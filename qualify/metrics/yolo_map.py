@@ -50,24 +50,26 @@ def _outcomes(label: list[Any], answer: list[Any]) -> list[str]:
     return outcomes
 
 
-def _mark(label: list[Any], answer: list[Any]) -> dict[str, Any]:
+def _score_sample(label: list[Any], answer: list[Any]) -> dict[str, Any]:
     """For each class: how many it has, and each detection's score and outcomes."""
-    marks = {}
+    sample_scores = {}
     for name in sorted({item["label"] for item in (*label, *answer)}):
         wanted = [item for item in label if item["label"] == name and not item.get("crowd")]
         found = [item for item in answer if item["label"] == name]
         scores = [round(item["score"], 6) for item in found]
-        marks[name] = [len(wanted), scores, _outcomes(wanted, found)]
-    return marks
+        sample_scores[name] = [len(wanted), scores, _outcomes(wanted, found)]
+    return sample_scores
 
 
-def _average_precision(marks: list[Any]) -> float:
-    scores = np.array([score for mark in marks for score in mark[1]])
+def _average_precision(sample_scores: list[Any]) -> float:
+    scores = np.array([score for score_sample in sample_scores for score in score_sample[1]])
     if not scores.size:
         return 0.0
-    outcomes = np.array([list(own) for mark in marks for own in mark[2]]) == "1"
+    outcomes = (
+        np.array([list(own) for score_sample in sample_scores for own in score_sample[2]]) == "1"
+    )
     hits = outcomes[np.argsort(-scores, kind="stable")].cumsum(axis=0)
-    labelled, areas = sum(mark[0] for mark in marks), []
+    labelled, areas = sum(score_sample[0] for score_sample in sample_scores), []
     for own in hits.T:
         # The curve starts at a precision of 1, and falls to 0 at the last recall that is reached.
         recall = np.r_[0, own / labelled, own[-1] / labelled, 1]
@@ -77,11 +79,18 @@ def _average_precision(marks: list[Any]) -> float:
     return float(np.mean(areas))
 
 
-def _by_class(marks: list[Any]) -> dict[str, float]:
-    names = sorted({name for mark in marks for name, own in mark.items() if own[0]})
-    return {n: _average_precision([mark[n] for mark in marks if n in mark]) for n in names}
+def _by_class(sample_scores: list[Any]) -> dict[str, float]:
+    names = sorted(
+        {name for score_sample in sample_scores for name, own in score_sample.items() if own[0]}
+    )
+    return {
+        n: _average_precision(
+            [score_sample[n] for score_sample in sample_scores if n in score_sample]
+        )
+        for n in names
+    }
 
 
 METRIC = Metric(
-    "mAP", "min_map", ("objects",), _mark, mean_over(_by_class), _by_class, is_for_yolo=True
+    "mAP", "min_map", ("objects",), _score_sample, mean_over(_by_class), _by_class, is_for_yolo=True
 )

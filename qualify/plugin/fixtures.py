@@ -42,8 +42,8 @@ def qualify_reference(request: pytest.FixtureRequest, qualify_entry: Entry) -> I
 @pytest.fixture(scope="session")
 def qualify_file(qualify_reference: Reference) -> Iterator[Candidate]:
     """The ONNX file, exported or supplied."""
-    from qualify.bench.ahead import work_ahead
     from qualify.candidate.candidate import obtain_candidate
+    from qualify.comparison.ahead import work_ahead
 
     with not_the_files_fault(), contextlib.closing(work_ahead(qualify_reference)) as meanwhile:
         candidate = obtain_candidate(qualify_reference, meanwhile)
@@ -74,8 +74,8 @@ def export(
     qualify_reference: Reference, qualify_file: Candidate, qualify_plan: Plan, qualify_build: object
 ) -> Export:
     """The ONNX export of one selected entry of models.toml, on the bench beside PyTorch."""
-    from qualify.bench.bench import Bench
-    from qualify.bench.recorder import Recorder
+    from qualify.comparison.comparator import Comparator
+    from qualify.comparison.recorder import Recorder
 
-    bench = Bench(qualify_reference, qualify_file, qualify_plan)
-    return qualify.Export(Recorder(bench, qualify_reference.run))
+    comparator = Comparator(qualify_reference, qualify_file, qualify_plan)
+    return qualify.Export(Recorder(comparator, qualify_reference.run))

@@ -123,15 +123,15 @@ def _explained(failure: Failure) -> str:
 
     if not isinstance(failure, Mismatch):
         return str(failure)
-    recorder, run = failure.recorder, failure.recorder.bench.reference.run
+    recorder, run = failure.recorder, failure.recorder.comparator.reference.run
     run.progress("a case failed; looking for the smallest one and its cause")
     try:
         from qualify.diagnosis.diagnosis import diagnose  # It needs onnx, unlike a healthy run.
 
-        found = diagnose(recorder.bench, failure.case, run.rerun)
+        found = diagnose(recorder.comparator, failure.case, run.rerun)
         for name, blob in found.files.items():
             run.send(FailureFile(name), blob)
-        trial = recorder.bench.outcome(found.smallest).whole
+        trial = recorder.comparator.outcome(found.smallest).whole
         recorder.bundle(found.smallest, "failures", trial.batch, trial.expectation)
     except Exception as error:  # The failure stands, whatever becomes of its diagnosis.
         return f"{failure}\n  (it could not be diagnosed: {brief(error)})"

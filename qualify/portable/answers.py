@@ -6,14 +6,12 @@ Answers are plain JSON data. A `context` is what the task knows of one sample, s
 from __future__ import annotations
 
 import json
-from typing import Any, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from .arrays import Arrays
 from .judge.decision import as_text
-from .judge.decisions.objects import ObjectsDecision
-from .judge.decisions.span import SpanDecision
 from .judge.predictions import predictions
 from .judge.rule import Rule, as_decided
 
@@ -23,20 +21,6 @@ _MOST_SHARE = 2  # If the best box has a larger coordinate, the boxes are in the
 _LINES = 64  # Of a mask, at a time.
 
 
-def kind_of(rule: Rule, rank: int) -> str:
-    """What sort of answer the first output gives. It is empty where no label could be one."""
-    decision = rule.decider
-    if decision.spells_text:
-        return "text"
-    if isinstance(decision, (ObjectsDecision, SpanDecision)):
-        return rule.decision
-    if decision.picks_class:
-        return {2: "class", 3: "tags", 4: "mask"}.get(rank, "")
-    if rule.decision == "threshold":
-        return {2: "classes", 4: "mask"}.get(rank, "")
-    return "numbers" if rule.decision in ("none", "ranking") and rank <= 2 else ""
-
-
 def read(
     kind: str,
     rules: dict[str, Rule],
@@ -44,42 +28,54 @@ def read(
     valid: Arrays,
     contexts: Sequence[Any],
 ) -> list[Any]:
-    """One for each context."""
-    name, rule = next(iter(rules.items()))
-    labels = rule.labels
-    if kind in ("objects", "span", "mask"):
-        turned, masks = as_decided(outputs, outputs, valid, rules)
-        if kind == "mask":
-            level = getattr(rule.decider, "level", 0.0)
-            return [own and _mask(row, own, level) for row, own in zip(turned[name], contexts)]
-        reader = _objects if kind == "objects" else _span
+    """The answer in each row of `outputs` that has a context. `kind` names an `AnswerKind`."""
+    rule = next(iter(rules.values()))
+    name = next(iter(rules))
+    if kind in _FROM_OUTPUTS:
+        arrays, masks = as_decided(outputs, outputs, valid, rules)
+        reader = _FROM_OUTPUTS[kind]
         return [
-            own and reader(rule.decider, turned, masks, at, own, labels)
-            for at, own in enumerate(contexts)
+            context and reader(_Row(name, rule, arrays, masks, at), context)
+            for at, context in enumerate(contexts)
         ]
     rows = len(np.atleast_1d(outputs[name]))
-    decided = next(iter(predictions(rules, labels, outputs, valid, rows).values()))
-    return [_plain(kind, decision, own) for decision, own in zip(decided, contexts)]
+    decisions = next(iter(predictions(rules, rule.labels, outputs, valid, rows).values()))
+    convert = _FROM_DECISION.get(kind, _as_json)
+    return [convert(decision, context) for decision, context in zip(decisions, contexts)]
 
 
-def _plain(kind: str, decision: Any, context: Any) -> Any:
-    if kind == "tags" and context:  # A word has the tag of its first piece, unless it was cut off.
-        return ["O" if at is None else str(decision[at]) for at in context["words"]]
-    if kind == "numbers":
-        return np.nan_to_num(np.ravel(decision).astype(np.float32)).tolist()
-    if kind in ("class", "classes"):
-        return str(decision) if kind == "class" else list(map(str, decision))
-    # A user's decision may be anything, and must come back from JSON as it went in.
+class _Row(NamedTuple):
+    """One row of a batch's outputs, with the name and the rule of the first output."""
+
+    name: str
+    rule: Rule
+    outputs: Arrays
+    valid: Arrays
+    at: int
+
+
+def _as_json(decision: Any, context: Any) -> Any:
+    """A user's decision may be anything, and must come back from JSON as it went in."""
     return json.loads(json.dumps(decision, default=_storable))
+
+
+def _tags(decision: Any, context: Any) -> Any:
+    """Each word gets the tag of its first token, or O if it was cut off."""
+    if not context:
+        return _as_json(decision, context)
+    return ["O" if at is None else str(decision[at]) for at in context["words"]]
+
+
+def _numbers(decision: Any, context: Any) -> Any:
+    return np.nan_to_num(np.ravel(decision).astype(np.float32)).tolist()
 
 
 def _storable(value: Any) -> Any:
     return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else as_text(value)
 
 
-def _objects(
-    decision: Any, outputs: Arrays, _: Arrays, row: int, context: Any, labels: list[str]
-) -> Any:
+def _objects(decision: Any, outputs: Arrays, row: int, context: Any, labels: list[str]) -> Any:
+    """The objects in one row, with their boxes in the pixels of the sample's own picture."""
     found = decision.reported(outputs, row, _LEAST_SCORE)
     scale, shift = np.reshape(context["placement"], (2, 2))
     if "input_size" in context and found.box[:1, :4].max(initial=0) > _MOST_SHARE:
@@ -100,7 +96,7 @@ def placed(objects: list[Any], scale: Any, shift: Any, with_joints: bool = True)
     return objects
 
 
-def _span(decision: Any, outputs: Arrays, valid: Arrays, row: int, context: Any, _: object) -> str:
+def _span(decision: Any, outputs: Arrays, valid: Arrays, row: int, context: Any) -> str:
     """The best that lies in the passage. Where there may be none, the first token says so."""
     own = {name: outputs[name][row][valid[name][row]][None] for name in decision.reads}
     inside = np.array([[place is not None for place in context["offsets"]]])
@@ -144,3 +140,21 @@ def packed(mask: np.ndarray) -> dict[str, list[int]]:
 
 def unpacked(mask: dict[str, list[int]]) -> np.ndarray:
     return np.repeat(mask["values"], mask["runs"]).reshape(mask["size"])
+
+
+# How each kind of answer is read. A kind that neither table has is its decision, as JSON.
+_FROM_OUTPUTS: dict[str, Callable[[_Row, Any], Any]] = {
+    "objects": lambda row, context: _objects(
+        row.rule.decider, row.outputs, row.at, context, row.rule.labels
+    ),
+    "span": lambda row, context: _span(row.rule.decider, row.outputs, row.valid, row.at, context),
+    "mask": lambda row, context: _mask(
+        row.outputs[row.name][row.at], context, getattr(row.rule.decider, "level", 0.0)
+    ),
+}
+_FROM_DECISION: dict[str, Callable[[Any, Any], Any]] = {
+    "class": lambda decision, context: str(decision),
+    "classes": lambda decision, context: list(map(str, decision)),
+    "tags": _tags,
+    "numbers": _numbers,
+}

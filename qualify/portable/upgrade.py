@@ -1,4 +1,7 @@
-"""The one place that knows earlier formats. Only a sign-off's `replay` and its cases differ."""
+"""Migrates the `replay` key of a format 1 sign-off, and its saved cases, to the newest format.
+
+A key that an earlier release merely lacks needs no migration: its readers give it a default.
+"""
 
 from __future__ import annotations
 

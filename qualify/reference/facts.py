@@ -106,17 +106,19 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
         # An exporter drops an input that has no effect, such as the mask at layer 0.
         other = np.zeros_like(array) if (array == 1).all() else np.ones_like(array)
         inert = False  # If the model refuses other values, it certainly has an effect.
-        with ignoring_refusals():
+        with ignoring_refusals("trying whether an input has an effect"):
             inert = len(batch.inputs) > 1 and same(results, forward(batch.inputs | {name: other}))
         inputs[name] = Tensor.of(array, task.inputs[name], inert=inert)
     for name, array in batch.implied.items():
         first = next(iter(task.inputs.values()))
         inputs[name] = Tensor.of(array, first, inert=True, implied=task.implied_inputs[name])
-    loops = bool(Space.of(task).loop_axes)
+    loops = Space.of(task).is_loop
     probes, outputs, caveats = [(batch, results)], {}, list(task.signoff_caveats)
     more_probes = max(3, 0 if loops else _LEAST_PROBE_ROWS // len(batch.rows) - 1)
     for more in (probe_batch(task, tokens) for tokens in (9, 11, 17, 15, 16, 18, 19)[:more_probes]):
-        with ignoring_refusals():  # The case that needs such a shape reports it.
+        with ignoring_refusals(
+            "a probe of the outputs' axes"
+        ):  # The case that needs such a shape reports it.
             probes.append((more, forward(more.inputs)))
     _require_declared_batch(task, results, len(batch.rows))
     for name, output in judged_outputs(task).items():
@@ -129,7 +131,7 @@ def learn(task: Task, model: Any, forward: Forward) -> Facts:
         )
     _check_decisions(task, outputs, results)
     space, work, nudge = Space.of(task), WorkCounter(), Nudge(0)
-    with ignoring_refusals():
+    with ignoring_refusals("counting the model's work"):
         forward(batch.inputs, lambda given, run: nudge(given, lambda: work(given, run)))
     token_work = work.multiply_adds / space.tokens(batch.shape)
     facts = Facts(
@@ -184,7 +186,9 @@ def _varies(task: Task, content: str) -> bool:
     """Whether the task makes other rows of this content from other seeds."""
     shape = Space.of(task).example(1, 14)
     rows = (build_batch(task, Case(shape, content=content, seed=seed)).inputs for seed in range(8))
-    with ignoring_refusals():  # The case that needs such a row reports it.
+    with ignoring_refusals(
+        "trying whether a content varies"
+    ):  # The case that needs such a row reports it.
         first = next(rows)
         return any(not same(first, other) for other in rows)
     return False
@@ -197,7 +201,7 @@ def _state(model: Any, batch: Batch, first: Arrays, forward: Forward) -> str:
         changed.extend(changed_by(model, once))
         return once()
 
-    with ignoring_refusals():
+    with ignoring_refusals("looking for undeclared state"):
         if same(first, forward(batch.inputs, twice)):
             return ""
     return ", ".join(changed[:3]) or "an attribute"

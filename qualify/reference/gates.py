@@ -9,8 +9,8 @@ from qualify.config.samples import Sample, every_sample
 from qualify.errors import Unjudged
 from qualify.metrics import built_in
 from qualify.metrics._own import own_metric
+from qualify.reference.answer_kinds import kind_named
 from qualify.reference.checkpoint import Checkpoint
-from qualify.reference.labels import Labels
 from qualify.reference.loading import task_class
 from qualify.tasks._shared.generation import GenerationTask
 from qualify.tasks._shared.generation_settings import not_followed
@@ -38,8 +38,8 @@ def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
         kind = _likely_kind(entry, key, config, samples)
         if not (is_yolo and kind == "objects"):
             _require_libraries(entry, kind)
-        labels = Labels(entry, checkpoint, kind, names, samples)
-        if not sum(labels.of(sample) is not None for sample in samples):  # Each must fit.
+        labels = kind_named(kind)(entry, checkpoint, names, samples)
+        if not sum(labels.label_of(sample) is not None for sample in samples):  # Each must fit.
             advice = "No sample has a label for it. The manual's page on metrics has the forms."
             raise Unjudged(f"{entry.where(key)} cannot be judged", [advice], blocking=True)
 

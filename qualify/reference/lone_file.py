@@ -22,7 +22,7 @@ from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.call_facts import Tensor
 from qualify.reference.facts import Facts
 from qualify.reference.reference import Reference
-from qualify.run import Run, step
+from qualify.run import Run, computed_once
 from qualify.task import Axis
 
 
@@ -76,7 +76,7 @@ class LoneFile(Reference):
     def typical_shape(self) -> Shape:
         return {name: axis.opt or axis.low for name, axis in self.space.axes.items()}
 
-    @step
+    @computed_once
     def facts(self) -> Facts:
         from qualify.graph.model_file import ModelFile
 

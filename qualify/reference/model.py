@@ -22,7 +22,7 @@ from qualify.reference.facts import probe_batch
 from qualify.reference.loading import load
 from qualify.reference.quiet import quiet
 from qualify.reference.weights import fingerprint
-from qualify.run import Run, step
+from qualify.run import Run, computed_once
 from qualify.task import Task, unbatched_outputs
 
 # Takes the input tensors and a pass of the model, and makes that pass in some special way.
@@ -40,7 +40,10 @@ class Model:
         loaded = digest(fingerprint(self.module), self.task.entry_samples) if open_ended else ""
         key = reference_key(entry, found.digest, loaded)
         if open_ended:
-            with ignoring_refusals(), quiet():  # For the files that a pass reads.
+            with (
+                ignoring_refusals("a first pass of the model"),
+                quiet(),
+            ):  # For the files that a pass reads.
                 self.forward(probe_batch(self.task).inputs)
         self.usage = Usage(run.cache, key, self._used() if open_ended else set())
         self.key = digest(key, self.usage.generation)
@@ -56,7 +59,7 @@ class Model:
             self._noted = usage_mark()
             self.usage.add(self._used())
 
-    @step
+    @computed_once
     def _loaded(self) -> tuple[Task, Any]:
         self._run.progress("loading the PyTorch reference")
         with long_lived():
@@ -112,7 +115,7 @@ class Model:
         return outputs | {name: outputs[name][None] for name in unbatched_outputs(self.task)}
 
     def runs(self, shape: Shape) -> bool:
-        with ignoring_refusals(), contextlib.suppress(ValueError):
+        with ignoring_refusals("trying a shape in PyTorch"), contextlib.suppress(ValueError):
             return bool(self.forward(build_batch(self.task, Case(shape)).inputs))
         return False
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qualify.model_state import takes_hooks
-from qualify.portable.judge.constants import FP32_STEP
+from qualify.portable.judge.constants import FP32_EPSILON
 
 # PyTorch computes these in one way for whole vectors and in another for the rest, so equal inputs
 # can give unequal results. A peak finder's `max_pool(x) == x` then turns on the last digit.
@@ -28,14 +28,14 @@ def jittered(model: Any, forward: Callable[[], Any], step: float, seed: int = 0)
 
     def long_sum(module: Any, inputs: Any) -> Any:
         # A mean over n positions is off by about half the root of n steps.
-        share = FP32_STEP / step / 2  # The sum is in float32 whatever the file's precision.
+        share = FP32_EPSILON / step / 2  # The sum is in float32 whatever the file's precision.
         return tuple(jitter(value, value[0, 0].numel() ** 0.5 * share) for value in inputs)
 
     class Functions(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), keys: Any = None) -> Any:
             result, name = func(*args, **(keys or {})), getattr(func, "__name__", "")
             if name.rstrip("_") in _APPROXIMATED:
-                return result.copy_(jitter(result, FP32_STEP / step))  # It may be in place.
+                return result.copy_(jitter(result, FP32_EPSILON / step))  # It may be in place.
             return result
 
     leaves = [part for part in model.modules() if not any(part.children()) and takes_hooks(part)]

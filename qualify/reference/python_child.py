@@ -3,6 +3,7 @@
 A fork would be quicker, but it can hang on a lock that another thread held.
 """
 
+import logging
 import os
 import pickle
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from qualify.portable.children import Child, end_with_parent
+from qualify.portable.logs import LOGGER
 
+_LOG_FILE = "log.txt"
 _JOB_VARIABLE = "QUALIFY_CHILD_JOB"
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # The other cores compute references meanwhile.
@@ -22,12 +25,23 @@ _ENVIRONMENT = {
 def start_module(child: Child, module: str, *job: object) -> None:
     """Run `python -m module` as the child. It gets `job` from `take_job`."""
     file = child.folder / "job.pickle"
-    file.write_bytes(pickle.dumps((sys.path, job)))
+    file.write_bytes(pickle.dumps((sys.path, LOGGER.getEffectiveLevel(), job)))
     child.run([sys.executable, "-P", "-m", module], _ENVIRONMENT | {_JOB_VARIABLE: str(file)})
 
 
 def take_job() -> tuple[Any, ...]:
     """The parent's job. From here on, the child imports as its parent does, and ends with it."""
     end_with_parent()
-    sys.path[:], job = pickle.loads(Path(os.environ[_JOB_VARIABLE]).read_bytes())
+    file = Path(os.environ[_JOB_VARIABLE])
+    sys.path[:], log_level, job = pickle.loads(file.read_bytes())
+    LOGGER.setLevel(log_level)
+    LOGGER.addHandler(logging.FileHandler(file.with_name(_LOG_FILE), encoding="utf-8"))
     return job
+
+
+def relay_log(child: Child) -> None:
+    """Pass on what the child logged, so that it is shown like this process's own log."""
+    file = child.folder / _LOG_FILE
+    if file.is_file():
+        for line in file.read_text(encoding="utf-8").splitlines():
+            LOGGER.info("%s", line)

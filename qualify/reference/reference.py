@@ -21,7 +21,7 @@ from qualify.reference.quiet import quiet
 from qualify.reference.refusals import first_refusal
 from qualify.reference.runs import Runs
 from qualify.reference.samples import SampleSets, read_files, sample_sets
-from qualify.run import Run, step
+from qualify.run import Run, computed_once
 
 
 class Reference:
@@ -82,7 +82,7 @@ class Reference:
     def seeded_weights(self) -> list[str]:
         return _matching(self._missing, self.entry.untrained)
 
-    @step
+    @computed_once
     def _missing(self) -> list[str]:
         def compute() -> list[str]:
             model = self.model
@@ -91,7 +91,7 @@ class Reference:
 
         return self.memo.value("missing weights", list[str], compute)
 
-    @step
+    @computed_once
     def facts(self) -> Facts:
         def compute() -> Facts:
             model = self.model
@@ -109,11 +109,11 @@ class Reference:
     def space(self) -> Space:
         return self.facts.space
 
-    @step
+    @computed_once
     def placement(self) -> Placement:
         return Placement(self.model)
 
-    @step
+    @computed_once
     def runs(self) -> Runs:
         return Runs(self.model, self.facts)
 
@@ -130,7 +130,7 @@ class Reference:
     def samples_in_a_batch(self) -> int:
         """Where padding changes a row, a labelled sample runs alone, as its users would run it."""
         facts, first = self.facts, next(iter(self.facts.outputs.values()))
-        is_padded = facts.space.row_axes and not (facts.rows_independent or facts.loop)
+        is_padded = facts.space.row_axes and not (facts.rows_independent or facts.space.is_loop)
         alone = self.samples.has_labels and is_padded and first.decision.name != "ranking"
         alone = alone or facts.runs_samples_alone
         alone = alone or any(name in facts.space.axes for name in self.entry.unpadded_axes)
@@ -145,7 +145,7 @@ class Reference:
         written = {name: axis.opt for name, axis in self.space.axes.items() if axis.opt}
         return self.space.nearest((self._sets.typical or middle | {"batch": 1}) | written)
 
-    @step
+    @computed_once
     def _sets(self) -> SampleSets:
         return sample_sets(self.entry, self._files, self.model)
 

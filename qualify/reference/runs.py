@@ -75,7 +75,7 @@ class Runs:
         def compute() -> tuple[None, Arrays]:
             return None, self._model.forward(batch.inputs, around)
 
-        with ignoring_refusals():
+        with ignoring_refusals("a changed pass of the model"):
             return self._memo.arrays([*key, digest(batch.inputs)], compute)[1]
         return None
 
@@ -100,7 +100,9 @@ class Runs:
         """Masks of the elements that depend on how a tie is broken."""
 
         def compute() -> tuple[None, Arrays]:
-            with ignoring_refusals():  # The model may not take the indices that are tried.
+            with ignoring_refusals(
+                "looking for ties among picked indices"
+            ):  # The model may not take the indices that are tried.
                 return None, ties.undecided(partial(self._model.forward, batch.inputs), width)
             return None, {}
 
@@ -129,7 +131,7 @@ class Runs:
 
         def compute() -> Pass | None:
             watch = Watch(type(self._model.task).__module__, forced)
-            with ignoring_refusals():
+            with ignoring_refusals("watching the model's branches"):
                 self._model.forward(batch.inputs, watch)
                 return watch.seen
             return None

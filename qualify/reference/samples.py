@@ -71,7 +71,7 @@ def sample_sets(entry: Entry, files: dict[str, Samples], model: Model) -> Sample
     by_size = sorted(range(len(rest)), key=lambda at: math.prod(rest[at].shape.values()))
     if rest:
         rest.insert(0, rest.pop(by_size[len(rest) // 2]))
-    if entry.converts and entry.policy.quantised:
+    if entry.quantises:
         _require_enough(entry, len(rest), len(calibrating))
     given = given or replace(samples, source=f"{samples.source}, every third")
     return SampleSets(

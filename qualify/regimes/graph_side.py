@@ -14,8 +14,8 @@ from qualify.graph import editing
 from qualify.graph.simulation import FIRST_SIZE_OPERAND
 from qualify.regimes import sizes, values
 from qualify.regimes.expressions import Expression, Number, TooMuch, Unknown, op, values_of
+from qualify.regimes.node_visit import MOST_ITEMS, Abstract, Dims, NodeVisit, objects
 from qualify.regimes.reading import Reading
-from qualify.regimes.step import MOST_ITEMS, Abstract, Dims, Step, objects
 
 _SIZE_OPERANDS = FIRST_SIZE_OPERAND | {"Pad": 1, "Gather": 1, "Shape": 0, "Size": 0}
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -63,55 +63,57 @@ class _Walk:
         for node in (node for node in graph if node.op_type != "Constant" and node.outputs):
             inputs = [None if value is None else self.tensor(value) for value in node.inputs]
             kind = self._kinds.get(node.outputs[0].name)
-            step = Step(node, inputs, kind.numpy() if kind else None, self.reading, self.reached)
-            outputs = self._branches(step) if node.op_type == "If" else self._outputs(step)
+            visit = NodeVisit(
+                node, inputs, kind.numpy() if kind else None, self.reading, self.reached
+            )
+            outputs = self._branches(visit) if node.op_type == "If" else self._outputs(visit)
             self.known.update(zip(node.outputs, outputs))
-            self.reached = step.reached
-            self._trace(step, outputs[0])
+            self.reached = visit.reached
+            self._trace(visit, outputs[0])
         return list(map(self.tensor, graph.outputs))
 
-    def _trace(self, step: Step, result: Abstract) -> None:
+    def _trace(self, visit: NodeVisit, result: Abstract) -> None:
         """A total over positions depends on the sizes, so losing one may hide a path."""
-        name, parts = step.node.op_type, set()
-        for value in filter(None, step.node.inputs):
+        name, parts = visit.node.op_type, set()
+        for value in filter(None, visit.node.inputs):
             given = {"mask" if self.tensor(value).span else "data"}
             parts |= self._made_of.get(
                 value, given if value.is_graph_input() and not value.is_initializer() else set()
             )
         parts = {"sizes"} if name in ("Shape", "Size") else parts
-        varies = any(isinstance(size, Expression) for size in step.tensor(0).dims or ())
+        varies = any(isinstance(size, Expression) for size in visit.tensor(0).dims or ())
         if "data" not in parts:
             if name.startswith(("Reduce", "Arg")) and varies and result.items is None:
                 parts.add("lost")
             if "lost" in parts and ("mask" not in parts or name in _COMPARISONS):
-                step.give_up("has a total over positions that is not followed")
-        self._made_of |= dict.fromkeys(step.node.outputs, parts)
+                visit.give_up("has a total over positions that is not followed")
+        self._made_of |= dict.fromkeys(visit.node.outputs, parts)
 
-    def _outputs(self, step: Step) -> list[Abstract]:
-        name = "" if step.node.domain else step.node.op_type
-        shapes = _tried(sizes.RULES.get(name), step) or self._inferred(step)
-        found = _tried(values.RULES.get(name), step, shapes[0])
+    def _outputs(self, visit: NodeVisit) -> list[Abstract]:
+        name = "" if visit.node.domain else visit.node.op_type
+        shapes = _tried(sizes.RULES.get(name), visit) or self._inferred(visit)
+        found = _tried(values.RULES.get(name), visit, shapes[0])
         outputs = [_sized(*pair) for pair in zip([*found, *[Abstract()] * len(shapes)], shapes)]
         if outputs[0].items is None:
-            for at, given in enumerate(step.inputs):
-                as_size = at >= _SIZE_OPERANDS.get(name, len(step.inputs))
+            for at, given in enumerate(visit.inputs):
+                as_size = at >= _SIZE_OPERANDS.get(name, len(visit.inputs))
                 for expression in given.expressions if given else ():
                     if (expression, as_size) not in self._met:
                         self._met.add((expression, as_size))
-                        values.meets_data(step, expression, as_size)
-        if not _known(shapes[0]) and all(_known(given.dims) for given in step.inputs if given):
-            why = f"has an operator whose sizes are not followed, {step.node.op_type},"
+                        values.meets_data(visit, expression, as_size)
+        if not _known(shapes[0]) and all(_known(given.dims) for given in visit.inputs if given):
+            why = f"has an operator whose sizes are not followed, {visit.node.op_type},"
             by_data = name in (*_SIZED_BY_DATA, *_SIZE_OPERANDS)
-            step.give_up("has a size that depends on values" if by_data else why)
+            visit.give_up("has a size that depends on values" if by_data else why)
         elif name in ("Loop", "Scan", "SequenceMap"):
-            step.give_up("has a loop")
+            visit.give_up("has a loop")
         return outputs
 
-    def _inferred(self, step: Step) -> list[Any]:
+    def _inferred(self, visit: NodeVisit) -> list[Any]:
         named: dict[str, Expression] = {}
-        node, types, data = step.node, {}, {}
+        node, types, data = visit.node, {}, {}
         with contextlib.suppress(Exception):  # It has no schema, or refuses these inputs.
-            for value, given in zip(node.inputs, step.inputs):
+            for value, given in zip(node.inputs, visit.inputs):
                 if value is not None and given is not None:
                     named |= {str(id(n)): n for n in given.dims or () if isinstance(n, Expression)}
                     dims = given.dims and [
@@ -126,17 +128,17 @@ class _Walk:
             return [_dims(found.get(value.name), named) for value in node.outputs]
         return [None] * len(node.outputs)
 
-    def _branches(self, step: Step) -> list[Abstract]:
-        items, sides = step.tensor(0).items, []
+    def _branches(self, visit: NodeVisit) -> list[Abstract]:
+        items, sides = visit.tensor(0).items, []
         test = None if items is None else op("Cast", items.flat[0], dtype=bool)
         if test is None:
-            step.give_up("branches on values")
+            visit.give_up("branches on values")
         for name, taken in (("then_branch", True), ("else_branch", False)):
             here = True if test is None else op("Equal", test, taken)
-            self.reached = op("And", step.reached, here)
+            self.reached = op("And", visit.reached, here)
             if here is not False:
-                sides.append(self.graph(step.attribute(name)))
-        return [_either(step, test, *pair) for pair in zip(sides[0], sides[-1])]
+                sides.append(self.graph(visit.attribute(name)))
+        return [_either(visit, test, *pair) for pair in zip(sides[0], sides[-1])]
 
 
 def _tried(rule: Callable[..., Any] | None, *arguments: Any) -> list[Any]:
@@ -164,14 +166,14 @@ def _dims(kind: Any, named: dict[str, Expression]) -> Dims | None:
     return tuple(d.dim_value if d.HasField("dim_value") else named.get(d.dim_param) for d in dims)
 
 
-def _either(step: Step, test: Number, first: Abstract, second: Abstract) -> Abstract:
+def _either(visit: NodeVisit, test: Number, first: Abstract, second: Abstract) -> Abstract:
     def pick(a: Number, b: Number) -> Number:
         return a if a == b else None if None in (test, a, b) else op("Where", test, a, b)
 
     if first is second:
         return first
     if first.dims is None or second.dims is None or len(first.dims) != len(second.dims):
-        step.give_up("has branches that differ in rank")
+        visit.give_up("has branches that differ in rank")
         return first if test is None or np.mean(values_of(test)) >= 0.5 else second
     dims = tuple(map(pick, first.dims, second.dims))
     if first.whole and second.whole and first.dims == second.dims and test is not None:

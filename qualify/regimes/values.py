@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qualify.regimes.expressions import OPERATIONS, Expression, Number, Unknown, op
+from qualify.regimes.node_visit import MOST_ITEMS, Abstract, Dims, NodeVisit, objects
 from qualify.regimes.sizes import cuts
-from qualify.regimes.step import MOST_ITEMS, Abstract, Dims, Step, objects
 
 _FEW_VALUES = 12
 _FEW_ENTRIES = 48
@@ -29,49 +29,49 @@ def span_of(tensor: Abstract) -> tuple[Number, Number]:
     return tensor.span
 
 
-def _exact(step: Step, name: str, *operands: Number) -> Number:
-    result, first = op(name, *operands, dtype=step.dtype), operands[0]
+def _exact(visit: NodeVisit, name: str, *operands: Number) -> Number:
+    result, first = op(name, *operands, dtype=visit.dtype), operands[0]
     if isinstance(result, Expression) and result.values.dtype == bool:
-        step.note(result)
+        visit.note(result)
     elif name in ("Min", "Max"):
-        step.note(op("Less", *operands))
+        visit.note(op("Less", *operands))
     elif name in ("Relu", "Abs", "Sign"):
-        step.note(op("Greater", first, 0))
+        visit.note(op("Greater", first, 0))
     elif name == "Mod":
-        step.note(op("Equal", result, 0))
-    elif name == "Cast" and step.dtype and np.dtype(step.dtype).itemsize < 4:
-        step.note(op("NotEqual", result, first))
+        visit.note(op("Equal", result, 0))
+    elif name == "Cast" and visit.dtype and np.dtype(visit.dtype).itemsize < 4:
+        visit.note(op("NotEqual", result, first))
     return result
 
 
-def _spanned(step: Step, name: str, *spans: tuple[Number, Number]) -> Abstract:
+def _spanned(visit: NodeVisit, name: str, *spans: tuple[Number, Number]) -> Abstract:
     (low, high), other = spans[0], spans[-1] if spans[1:] else (0, 0)
     if name in (*_ORDERINGS, "Equal", "Min", "Max", "Relu"):
         for pair in ((high, other[0]), (low, other[1])):
-            step.note(op(name if name in _ORDERINGS else "Greater", *pair))
+            visit.note(op(name if name in _ORDERINGS else "Greater", *pair))
     if name == "Mod":
-        step.note(op("GreaterOrEqual", high, other[0]))
+        visit.note(op("GreaterOrEqual", high, other[0]))
         return Abstract(span=(0, other[1] - 1))
     if name == "Abs":
         return Abstract(span=(op("Max", op("Max", low, 0 - high), 0), op("Max", high, 0 - low)))
     if name not in _MONOTONE:
         raise Unknown
-    corners = [op(name, *ends, dtype=step.dtype) for ends in product(*spans)]
+    corners = [op(name, *ends, dtype=visit.dtype) for ends in product(*spans)]
     return Abstract(span=span_of(Abstract(items=objects(corners))))
 
 
-def _applied(step: Step, name: str, *tensors: Abstract) -> Abstract:
+def _applied(visit: NodeVisit, name: str, *tensors: Abstract) -> Abstract:
     if name in ("Add", "Min", "Max") and len(tensors) != 2:
-        return reduce(partial(_applied, step, name), tensors)
+        return reduce(partial(_applied, visit, name), tensors)
     if any(tensor.items is None for tensor in tensors):
-        return _spanned(step, name, *map(span_of, tensors))
-    each: Any = np.frompyfunc(partial(_exact, step, name), len(tensors), 1)
+        return _spanned(visit, name, *map(span_of, tensors))
+    each: Any = np.frompyfunc(partial(_exact, visit, name), len(tensors), 1)
     return Abstract(items=objects(each(*(tensor.items for tensor in tensors))))
 
 
-def _elementwise(step: Step, dims: Dims) -> Abstract:
-    name = {"Sum": "Add"}.get(step.node.op_type, step.node.op_type)
-    operands = list(map(step.tensor, range(len(step.inputs))))
+def _elementwise(visit: NodeVisit, dims: Dims) -> Abstract:
+    name = {"Sum": "Add"}.get(visit.node.op_type, visit.node.op_type)
+    operands = list(map(visit.tensor, range(len(visit.inputs))))
     masks = [tensor for tensor in operands if tensor.live]
     plain = [
         tensor.items for tensor in operands if tensor.items is not None and not tensor.expressions
@@ -82,32 +82,34 @@ def _elementwise(step: Step, dims: Dims) -> Abstract:
         live = tuple((size, count if keeps else size - count) for size, count in masks[0].live)
         if name != "Sub" or (operands[1].live and masks[0].span and (plain[0] == 1).all()):
             return Abstract(span=(0, 1), live=live)
-    return _applied(step, name, *operands)
+    return _applied(visit, name, *operands)
 
 
-def _cast(step: Step, dims: Dims) -> Abstract:
-    source = step.tensor(0)
-    return source if source.live else _applied(step, "Cast", source)
+def _cast(visit: NodeVisit, dims: Dims) -> Abstract:
+    source = visit.tensor(0)
+    return source if source.live else _applied(visit, "Cast", source)
 
 
-def _clip(step: Step, dims: Dims) -> Abstract:
-    result = step.tensor(0)
+def _clip(visit: NodeVisit, dims: Dims) -> Abstract:
+    result = visit.tensor(0)
     for at, key, name in ((1, "min", "Max"), (2, "max", "Min")):
-        for bound in step.numbers(at, key):
-            result = _applied(step, name, result, Abstract(items=objects(bound)))
+        for bound in visit.numbers(at, key):
+            result = _applied(visit, name, result, Abstract(items=objects(bound)))
     return result
 
 
-def _moved(how: Callable[[Step, np.ndarray, Dims], Any]) -> Callable[[Step, Dims], Abstract]:
+def _moved(
+    how: Callable[[NodeVisit, np.ndarray, Dims], Any],
+) -> Callable[[NodeVisit, Dims], Abstract]:
     """For an operator that only picks or rearranges the values of its first input."""
 
-    def rule(step: Step, dims: Dims) -> Abstract:
-        source = step.tensor(0)
+    def rule(visit: NodeVisit, dims: Dims) -> Abstract:
+        source = visit.tensor(0)
         if source.items is not None and len(set(source.items.flat)) == 1:
             return Abstract(items=objects(source.items.flat[0]))
         if source.whole and source.items is not None and is_small(dims):
             try:
-                return Abstract(items=objects(how(step, source.items, dims)))
+                return Abstract(items=objects(how(visit, source.items, dims)))
             except (TypeError, IndexError, ValueError):  # Its operands are not plain numbers.
                 raise Unknown from None
         return Abstract(span=source.span if source.live else span_of(source), live=source.live)
@@ -119,22 +121,22 @@ def is_small(dims: Dims | None) -> bool:
     return dims is not None and {*map(type, dims)} <= {int} and 0 <= math.prod(dims) <= MOST_ITEMS
 
 
-def _sliced(step: Step, items: np.ndarray, dims: Dims) -> np.ndarray:
-    for start, end, axis, stride in cuts(step):
+def _sliced(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    for start, end, axis, stride in cuts(visit):
         items = items[(*[slice(None)] * (axis % items.ndim), slice(start, end, stride))]
     return items
 
 
-def _taken(step: Step, items: np.ndarray, dims: Dims) -> np.ndarray:
-    places = np.array(step.numbers(1), np.int64).reshape(step.dims(1))
-    return items.take(places, step.attribute("axis", 0))
+def _taken(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    places = np.array(visit.numbers(1), np.int64).reshape(visit.dims(1))
+    return items.take(places, visit.attribute("axis", 0))
 
 
-def _look_up(step: Step, axis: int, index: Expression) -> Abstract:
+def _look_up(visit: NodeVisit, axis: int, index: Expression) -> Abstract:
     """Each different entry that a size picks from a stored table is a path of its own."""
-    stored = step.tensor(0).stored
+    stored = visit.tensor(0).stored
     if stored is None or isinstance(stored, ir.ExternalTensor):
-        step.give_up("uses a size as an index into a table that is too large to read")
+        visit.give_up("uses a size as an index into a table that is too large to read")
         return Abstract()
     rows = np.moveaxis(stored.numpy(), axis, 0)
     rows = rows.reshape(len(rows), -1)
@@ -142,66 +144,70 @@ def _look_up(step: Step, axis: int, index: Expression) -> Abstract:
     entries = np.unique(rows, axis=0, return_inverse=True)[1].ravel()[places]
     kinds, counts = np.unique(entries, return_counts=True)
     if len(kinds) > _FEW_ENTRIES:
-        step.give_up("has too many paths, one for each entry of a table")
+        visit.give_up("has too many paths, one for each entry of a table")
     for kind in kinds[np.argsort(counts, kind="stable")] if len(kinds) <= _FEW_ENTRIES else ():
         first = index.values[entries == kind][0]
-        step.note(index.grid.expression(entries == kind, f"{text} == table[{first}]"))
+        visit.note(index.grid.expression(entries == kind, f"{text} == table[{first}]"))
     if rows.shape[1] > 1:
         return Abstract()
     return Abstract(items=objects(index.grid.expression(rows[:, 0][places], text)))
 
 
-def _note_own_rows(step: Step, places: Iterable[Number]) -> None:
+def _note_own_rows(visit: NodeVisit, places: Iterable[Number]) -> None:
     """Where each row of a batch reads its own part of a table, a few rows do not stand for all."""
     by_row = any(isinstance(place, Expression) and place.depends_on("batch") for place in places)
-    if by_row and step.tensor(0).stored is not None:
-        step.give_up("has a table with values for each row of the batch")
+    if by_row and visit.tensor(0).stored is not None:
+        visit.give_up("has a table with values for each row of the batch")
 
 
-def _gather(step: Step, dims: Dims) -> Abstract:
-    axis, indices = step.attribute("axis", 0), step.tensor(1)
+def _gather(visit: NodeVisit, dims: Dims) -> Abstract:
+    axis, indices = visit.attribute("axis", 0), visit.tensor(1)
     if indices.span or indices.items is not None:
-        (low, high), size = span_of(indices), step.dims()[axis]
-        step.fails(op("Or", op("GreaterOrEqual", high, size), op("Less", low + size, 0)))
-    if step.node.op_type == "Gather" and indices.expressions and step.tensor(0).stored is not None:
-        found = [_look_up(step, axis, index) for index in indices.expressions]
+        (low, high), size = span_of(indices), visit.dims()[axis]
+        visit.fails(op("Or", op("GreaterOrEqual", high, size), op("Less", low + size, 0)))
+    if (
+        visit.node.op_type == "Gather"
+        and indices.expressions
+        and visit.tensor(0).stored is not None
+    ):
+        found = [_look_up(visit, axis, index) for index in indices.expressions]
         return found[0] if indices.items is not None and indices.items.size == 1 else Abstract()
-    _note_own_rows(step, indices.span or ())
-    if step.node.op_type != "Gather":
-        return Abstract(span=span_of(step.tensor(0)))
-    return _moved(_taken)(step, dims)
+    _note_own_rows(visit, indices.span or ())
+    if visit.node.op_type != "Gather":
+        return Abstract(span=span_of(visit.tensor(0)))
+    return _moved(_taken)(visit, dims)
 
 
-def _slice(step: Step, dims: Dims) -> Abstract:
-    for start, _, axis, _ in cuts(step):
-        if isinstance(start, Expression) and dims[axis] == 1 and step.tensor(0).stored is not None:
-            return _look_up(step, axis, start)
-    _note_own_rows(step, (place for cut in cuts(step) for place in cut[:2]))
-    return _moved(_sliced)(step, dims)
+def _slice(visit: NodeVisit, dims: Dims) -> Abstract:
+    for start, _, axis, _ in cuts(visit):
+        if isinstance(start, Expression) and dims[axis] == 1 and visit.tensor(0).stored is not None:
+            return _look_up(visit, axis, start)
+    _note_own_rows(visit, (place for cut in cuts(visit) for place in cut[:2]))
+    return _moved(_sliced)(visit, dims)
 
 
-def _split(step: Step, dims: Dims) -> list[Abstract]:
-    source, count = step.tensor(0), len(step.node.outputs)
+def _split(visit: NodeVisit, dims: Dims) -> list[Abstract]:
+    source, count = visit.tensor(0), len(visit.node.outputs)
     if not source.whole or source.items is None:
         raise Unknown
-    ends = np.cumsum(step.numbers(1, "split") or [dims[step.attribute("axis", 0)]] * count)
+    ends = np.cumsum(visit.numbers(1, "split") or [dims[visit.attribute("axis", 0)]] * count)
     return [
-        Abstract(items=part) for part in np.split(source.items, ends, step.attribute("axis", 0))
+        Abstract(items=part) for part in np.split(source.items, ends, visit.attribute("axis", 0))
     ]
 
 
-def _concat(step: Step, dims: Dims) -> Abstract:
-    parts: list[Any] = [part.items for part in step.inputs if part and part.whole]
-    if len(parts) < len(step.inputs):
+def _concat(visit: NodeVisit, dims: Dims) -> Abstract:
+    parts: list[Any] = [part.items for part in visit.inputs if part and part.whole]
+    if len(parts) < len(visit.inputs):
         raise Unknown
-    return Abstract(items=np.concatenate(parts, step.attribute("axis")))
+    return Abstract(items=np.concatenate(parts, visit.attribute("axis")))
 
 
-def _reduce(step: Step, dims: Dims) -> Abstract:
-    source, name = step.tensor(0), _REDUCTIONS[step.node.op_type]
-    axes = tuple(step.numbers(1, "axes") or range(len(step.dims())))
+def _reduce(visit: NodeVisit, dims: Dims) -> Abstract:
+    source, name = visit.tensor(0), _REDUCTIONS[visit.node.op_type]
+    axes = tuple(visit.numbers(1, "axes") or range(len(visit.dims())))
     if source.whole and source.items is not None and source.items.size:
-        each: Any = np.frompyfunc(partial(_exact, step, name), 2, 1)
+        each: Any = np.frompyfunc(partial(_exact, visit, name), 2, 1)
         items = reduce(
             lambda rest, axis: each.reduce(rest, axis, keepdims=True), axes, source.items
         )
@@ -210,41 +216,41 @@ def _reduce(step: Step, dims: Dims) -> Abstract:
         live, (low, high) = dict(source.live), span_of(source)
         if not live and low != high:
             raise Unknown
-        counts = (live.get(size, size) for size in map(step.dims().__getitem__, axes))
+        counts = (live.get(size, size) for size in map(visit.dims().__getitem__, axes))
         return Abstract(items=objects(reduce(partial(op, "Mul"), counts, high)))
     if name in ("Min", "Max") and not source.live:
         return Abstract(items=objects(span_of(source)[name == "Max"]))
     raise Unknown
 
 
-def _cumulative_sum(step: Step, dims: Dims) -> Abstract:
-    (axis,), (low, high) = step.numbers(1), span_of(step.tensor(0))
+def _cumulative_sum(visit: NodeVisit, dims: Dims) -> Abstract:
+    (axis,), (low, high) = visit.numbers(1), span_of(visit.tensor(0))
     return Abstract(
-        span=(low, op("Mul", dict(step.tensor(0).live).get(dims[axis], dims[axis]), high))
+        span=(low, op("Mul", dict(visit.tensor(0).live).get(dims[axis], dims[axis]), high))
     )
 
 
-def _range(step: Step, dims: Dims) -> Abstract:
-    (start,), (stride,) = step.numbers(0), step.numbers(2)
+def _range(visit: NodeVisit, dims: Dims) -> Abstract:
+    (start,), (stride,) = visit.numbers(0), visit.numbers(2)
     if is_small(dims):
         return Abstract(items=objects([start + at * stride for at in range(dims[0])]))
     ends = objects([start, start + op("Sub", dims[0], 1) * stride])
     return Abstract(span=span_of(Abstract(items=ends)))
 
 
-def _shape(step: Step, dims: Dims) -> Abstract:
-    sizes = step.dims()[step.attribute("start") : step.attribute("end")]
-    if step.node.op_type == "Size":
+def _shape(visit: NodeVisit, dims: Dims) -> Abstract:
+    sizes = visit.dims()[visit.attribute("start") : visit.attribute("end")]
+    if visit.node.op_type == "Size":
         return Abstract(items=objects(reduce(partial(op, "Mul"), sizes, 1)))
     return Abstract(items=objects(sizes))
 
 
-def _filled(step: Step, dims: Dims) -> Abstract:
-    value = step.attribute("value")
+def _filled(visit: NodeVisit, dims: Dims) -> Abstract:
+    value = visit.attribute("value")
     return Abstract(items=objects(0.0 if value is None else value.numpy().item()))
 
 
-def meets_data(step: Step, expression: Expression, as_size: bool) -> None:
+def meets_data(visit: NodeVisit, expression: Expression, as_size: bool) -> None:
     """Arithmetic can single out sizes without any comparison, so the values are looked at."""
     slopes = {
         axis: np.sign(np.diff(expression.values.astype(float), axis=axis))
@@ -255,7 +261,7 @@ def meets_data(step: Step, expression: Expression, as_size: bool) -> None:
         rises = np.diff(expression.values.astype(float), axis=axis)
         odd = ~np.isclose(rises, np.median(rises, axis, keepdims=True))
         if 0 < odd.sum(axis).max() <= min(_FEW_VALUES, rises.shape[axis] // 8):
-            step.note(
+            visit.note(
                 expression.grid.expression(
                     np.insert(odd, 0, False, axis), f"{expression.text} jumps"
                 )
@@ -264,17 +270,17 @@ def meets_data(step: Step, expression: Expression, as_size: bool) -> None:
         return  # It only grows, as a length that a mean divides by.
     if not as_size and len(kinds := np.unique(expression.values)) <= _FEW_VALUES:
         for value in kinds[1:].tolist():
-            step.note(op("Equal", expression, value, dtype=bool))
+            visit.note(op("Equal", expression, value, dtype=bool))
         return
     for axis, slope in slopes.items():
         rises = (slope > 0).sum() >= (slope < 0).sum()
         turns = np.insert(slope == (-1 if rises else 1), 0, False, axis)
-        step.note(
+        visit.note(
             expression.grid.expression(turns, f"{expression.text} {'falls' if rises else 'rises'}")
         )
 
 
-RULES: dict[str, Callable[[Step, Dims], Abstract | list[Abstract]]] = {
+RULES: dict[str, Callable[[NodeVisit, Dims], Abstract | list[Abstract]]] = {
     **dict.fromkeys((*OPERATIONS, "Sum"), _elementwise),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("Shape", "Size"), _shape),
@@ -282,12 +288,12 @@ RULES: dict[str, Callable[[Step, Dims], Abstract | list[Abstract]]] = {
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(
         ("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-        _moved(lambda step, items, dims: items.reshape(dims)),
+        _moved(lambda visit, items, dims: items.reshape(dims)),
     ),
-    "Identity": lambda step, dims: step.tensor(0),
-    "Expand": _moved(lambda step, items, dims: np.broadcast_to(items, dims)),
-    "Tile": _moved(lambda step, items, dims: np.tile(items, step.numbers(1))),
-    "Transpose": _moved(lambda step, items, dims: items.transpose(step.attribute("perm"))),
+    "Identity": lambda visit, dims: visit.tensor(0),
+    "Expand": _moved(lambda visit, items, dims: np.broadcast_to(items, dims)),
+    "Tile": _moved(lambda visit, items, dims: np.tile(items, visit.numbers(1))),
+    "Transpose": _moved(lambda visit, items, dims: items.transpose(visit.attribute("perm"))),
     "Slice": _slice,
     "Split": _split,
     "Concat": _concat,

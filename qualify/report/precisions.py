@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qualify.portable.judge.policy import POLICIES
 from qualify.report import scores
 from qualify.report.device_results import DeviceResult
 from qualify.report.stored import Signoff
@@ -15,7 +16,7 @@ _LEAST_SHARE = 0.5  # INT8 at best halves a product's time, so less could save o
 def families(signoffs: list[Signoff]) -> dict[str, list[Signoff]]:
     """The models that come from one entry with several precisions, the widest first."""
     found: dict[str, list[Signoff]] = {}
-    for signoff in sorted(signoffs, key=lambda s: ("fp32", "fp16", "int8").index(_precision(s))):
+    for signoff in sorted(signoffs, key=lambda s: list(POLICIES).index(_precision(s))):
         if "family" in signoff:
             found.setdefault(signoff["family"], []).append(signoff)
     return found

@@ -55,7 +55,7 @@ def _engine_lines(bundle: Path, signoff: Any, answers: dict[str, Any], where: st
             normaliser = read_answers(bundle, signoff, "normaliser")
             metric = normalised(_metric(figure, signoff), normaliser)
             said = _decoded(bundle, signoff, answers)
-            own = [metric.mark(labels[key], said[key]) for key in ids]
+            own = [metric.score_sample(labels[key], said[key]) for key in ids]
             sides = [metric.figure(side) for side in (own, [host[key][1] for key in ids]) if ids]
         except (ImportError, Unjudged):
             needs = "the project's module" if figure["name"] == "own" else "the extra [metrics]"

@@ -5,7 +5,7 @@ from itertools import islice
 
 from qualify.evidence import Criteria, Evidence, FileUnderTest, Gap, OneWayBranch, RequiredPath
 from qualify.portable.arrays import describe_shape
-from qualify.portable.judge.verdict import Requirement, Shortfall, Verdict, decide, of_test
+from qualify.portable.judge.verdict import Requirement, UnmetRequirement, Verdict, decide, of_test
 from qualify.portable.replay.plan import SavedCase
 from qualify.report.inputs import count_inputs
 
@@ -16,24 +16,26 @@ def verdict_on(evidence: Evidence) -> Verdict:
     return decide(_shortfalls(evidence))
 
 
-def _shortfalls(evidence: Evidence) -> Iterator[Shortfall]:
+def _shortfalls(evidence: Evidence) -> Iterator[UnmetRequirement]:
     yield from _tests_with("failure", evidence)
     # A test may ask for a case and never look at it.
     for result in islice((r for r in evidence.results if r.fault and r.inside), _LISTED):
         where = f"{result.where} ({result.group})"
-        yield Shortfall(Requirement.CASES, f"the file fails at {where}: {result.worst.summary}")
+        yield UnmetRequirement(
+            Requirement.CASES, f"the file fails at {where}: {result.worst.summary}"
+        )
     if criteria := evidence.last(Criteria):
-        yield from criteria.shortfalls(evidence.results)
-    yield from (Shortfall(Requirement.WHOLE_RUN, text) for text in _gaps(evidence))
+        yield from criteria.unmet_requirements(evidence.results)
+    yield from (UnmetRequirement(Requirement.WHOLE_RUN, text) for text in _gaps(evidence))
     yield from (_tests_with("error", evidence) or _tests_with("skipped", evidence))[:_LISTED]
-    yield from (Shortfall(Requirement.EVIDENCE, text) for text in _unproven(evidence))
+    yield from (UnmetRequirement(Requirement.EVIDENCE, text) for text in _unproven(evidence))
 
 
 def _short(test: str) -> str:
     return test.rpartition("::")[2]
 
 
-def _tests_with(outcome: str, evidence: Evidence) -> list[Shortfall]:
+def _tests_with(outcome: str, evidence: Evidence) -> list[UnmetRequirement]:
     """Those that first gave a cause, or else all: the list is empty only if there are none."""
     found = [test for test in evidence.tests if test.outcome == outcome]
     first = [test for test in found if not test.told_before] or found

@@ -117,13 +117,13 @@ def patch_path_reader(root, monkeypatch, line):
     """Have the child that reads the paths run this line first."""
     (root / "project").mkdir(exist_ok=True)
     source = f"import os\nfrom qualify.regimes import symbolic\n{line}\n"
-    source += "from qualify.bench.path_reader import _main\n_main()"
+    source += "from qualify.comparison.path_reader import _main\n_main()"
     (root / "project/path_reader.py").write_text(source)
 
     def start(child, _, *job):
         start_module(child, "path_reader", *job)
 
-    monkeypatch.setattr("qualify.bench.path_reader.start_module", start)
+    monkeypatch.setattr("qualify.comparison.path_reader.start_module", start)
 
 
 @pytest.mark.parametrize(

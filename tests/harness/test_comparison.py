@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from rules import rule_of
 
-from qualify.bench.question import Question
-from qualify.bench.trial import Trial, Trials
+from qualify.comparison.case_run import CaseRun, CaseRunner
+from qualify.comparison.evaluator import Evaluator
 from qualify.portable import junit
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.compare import compare
@@ -93,12 +93,12 @@ def test_wrong_direction_fails_its_case_although_each_value_is_within_its_limit(
     ("got", "fault", "judged"), [(1.03, "", True), (4.7, "", False), (60.0, "value", True)]
 )
 def test_noise_widens_a_limit_only_up_to_its_ceiling(got, fault, judged):
-    question = Question(Mock(policy=FP32), None, {"y": rule_of("none")}, {})
+    question = Evaluator(Mock(policy=FP32), None, {"y": rule_of("none")}, {})
     expectation = Expectation({"y": np.float32([[1.0]])}, {})
-    trial = Trial.of(question, None, expectation, {"y": np.float32([[got]])})
+    trial = CaseRun.of(question, None, expectation, {"y": np.float32([[got]])})
     reference = Mock()
     reference.runs.jittered.return_value = {"y": np.float32([[1 + 47 / NOISE_MARGIN]])}
-    result = Trials(question, reference, picks=False, profiles={})._allowing_noise(trial).result
+    result = CaseRunner(question, reference, picks=False, profiles={})._allowing_noise(trial).result
     assert (result.fault, result.judged) == (fault, judged)
     assert result.error < 3.7 + 60 * bool(fault)
 

@@ -8,7 +8,7 @@ from exporting import export
 from in_process import judge
 from own_models import Crowded, entry, supplied
 
-from qualify.bench import plan
+from qualify.comparison import plan
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from in_process import judge
 from project import classifier
 
 from qualify.cli.main import main
-from qualify.conversion import evening, ranges, sites
+from qualify.conversion import layer_groups, scales, smoothing
 from qualify.conversion.activations import Activations
 from qualify.graph import editing, half
 from qualify.graph.arithmetic import full_nodes
@@ -50,15 +50,15 @@ EVENED = {
 
 
 @pytest.mark.parametrize("name", EVENED)
-def test_evening_changes_no_value_and_folds_where_it_can(name):
+def test_smoothing_changes_no_value_and_folds_where_it_can(name):
     shape, body, folds = EVENED[name]
     model = graph(shape, body, g=[4], b=[4], w=[4, 4], v=[4, 4], c=[4, 4, 3, 3])
     rng = np.random.default_rng(1)
     x = {"x": rng.standard_normal(shape, np.float32)}
-    before, site = open_copy(model, 1).run(x)["y"], sites.find(model.graph, set(), {})[-1]
-    smoothing, centre = rng.uniform(1, 9, (2, 4)).astype(np.float32)
-    assert evening.folds(site) == folds
-    evening.even(site, ranges.Rounding(1, smoothing, None if site.convolves else centre))
+    before, group = open_copy(model, 1).run(x)["y"], layer_groups.find(model.graph, set(), {})[-1]
+    factors, centre = rng.uniform(1, 9, (2, 4)).astype(np.float32)
+    assert smoothing.folds(group) == folds
+    smoothing.smooth(group, scales.Quantisation(1, factors, None if group.convolves else centre))
     assert any("smoothed" in editing.name_of(node) for node in model.graph) != folds
     np.testing.assert_allclose(open_copy(model, 1).run(x)["y"], before, rtol=1e-3, atol=2e-3)
 
@@ -67,8 +67,8 @@ def test_skip_and_pool_get_pairs_and_small_layers_none():
     body = """s = Conv(x, narrow) a = Conv(s, w) b = Conv(s, w) r = Relu(a) c = Conv(r, w)
         j = Add(c, b) k = Relu(j) p = GlobalAveragePool(k) f = Flatten(p) y = Gemm(f, head)"""
     model = graph([1, 3, 8, 8], body, narrow=[16, 3, 1, 1], w=[16, 16, 1, 1], head=[16, 16])
-    found = sites.find(model.graph, set(), {"y": 256})
-    assert [[edge.tensor.name for edge in site.edges] for site in found] == [
+    found = layer_groups.find(model.graph, set(), {"y": 256})
+    assert [[edge.tensor.name for edge in group.edges] for group in found] == [
         ["s", "s"],
         ["r", "b", "k"],
     ]
@@ -90,17 +90,17 @@ def test_one_outlier_does_not_set_the_range():
     rows = np.random.default_rng(0).standard_normal((400_000, 1), np.float32)
     rows[0] = 12
     seen = Activations(rows, np.full(len(rows), 1 / len(rows)), np.float32([[-12], [12]]))
-    assert 4 < 127 * ranges.best_rounding(seen, [], False, False).step < 12
+    assert 4 < 127 * scales.best_quantisation(seen, [], False, False).scale < 12
 
 
 @settings(max_examples=15, derandomize=True, deadline=None)
 @given(size=st.floats(1e-3, 1e3))
 def test_weight_steps_cancel_the_bias_of_rounding(size):
     layer = graph([1, 256], "y = MatMul(x, w)", w=[256, 64]).graph[0]
-    weight, mean = ranges.weight_of(layer) * np.float32(size), np.ones(256, np.float32)
+    weight, mean = scales.weight_of(layer) * np.float32(size), np.ones(256, np.float32)
     plain = np.abs(weight).max(axis=0) / 127
-    chosen = ranges.weight_steps(layer, weight, mean, mean / 10)
-    before, after = (np.std(mean @ (ranges.rounded(weight, s) - weight)) for s in (plain, chosen))
+    chosen = scales.weight_scales(layer, weight, mean, mean / 10)
+    before, after = (np.std(mean @ (scales.rounded(weight, s) - weight)) for s in (plain, chosen))
     assert after < before / 2 and (chosen.astype(np.float16) == chosen).all()
 
 

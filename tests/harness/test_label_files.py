@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from qualify.bench.labels_read import summary
 from qualify.config.entry import Entry
 from qualify.config.samples import every_sample
 from qualify.errors import Unjudged
 from qualify.portable.answers import unpacked
-from qualify.reference.labels import Labels
+from qualify.reference.answer_kinds import kind_named
 
 NAMES = ["bolt", "nut"]
 NUT = [{"label": "nut", "box": [10, 20, 30, 40]}]
@@ -28,8 +27,8 @@ def read(root, files, kind, names=NAMES, form="file", **keys):
             Image.fromarray(np.asarray(content, np.uint8)).save(root / name)
     entry = Entry(name="m", file=root / "models.toml", task="mine:Task", samples=keys)
     samples = list(every_sample(entry, form))
-    labels = Labels(entry, SimpleNamespace(tokenizer=root), kind, names, samples)
-    return list(map(labels.of, samples))
+    labels = kind_named(kind)(entry, SimpleNamespace(tokenizer=root), names, samples)
+    return list(map(labels.label_of, samples))
 
 
 def boxes(root, files, pictures=("0.png",), names=NAMES, **keys):
@@ -209,16 +208,18 @@ def test_a_decimal_comma_is_called_by_its_name(tmp_path):
     (tmp_path / "dev.csv").write_text("text;label\nok;1,5")
     entry = Entry(name="m", file=tmp_path / "models.toml", samples={"path": "dev.csv"})
     (sample,) = every_sample(entry, "text")
-    labels = Labels(entry, None, "numbers", ["score"], [sample])
+    labels = kind_named("numbers")(entry, None, ["score"], [sample])
     with pytest.raises(Unjudged, match="decimal point"):
-        labels.require_length(sample, labels.of(sample), 1)
+        labels.require_fit(sample, labels.label_of(sample), [0.0])
 
 
 def test_summary_counts_what_was_read():
     wanted = "3 pictures with 2 objects: 2 nut; 1 of the pictures have none"
-    assert summary("objects", [NUT, [], NUT], NAMES) == wanted
+    assert kind_named("objects").summary([NUT, [], NUT], NAMES) == wanted
     mask = {"values": [0, 1, 255], "runs": [2, 1, 1]}
-    assert summary("mask", [mask], NAMES).endswith("50.0% bolt, 25.0% ignored, 25.0% nut")
+    assert (
+        kind_named("mask").summary([mask], NAMES).endswith("50.0% bolt, 25.0% ignored, 25.0% nut")
+    )
 
 
 PICTURE = np.zeros((50, 100, 3))

@@ -13,7 +13,7 @@ from qualify.portable import judge
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.limit import Noise, UsualError, limit_for
 from qualify.portable.judge.policy import FP32, Arithmetic, policy_for
-from qualify.portable.judge.pooled import shortfalls
+from qualify.portable.judge.pooled import unmet_requirements
 from qualify.portable.judge.rule import Expectation, Rule
 from qualify.portable.judge.scale import learn_sizes
 from qualify.portable.judge.verdict import decide
@@ -66,7 +66,10 @@ def rule_for(wanted, policy, allowances, decision="none"):
 def rejects(rule, wanted, got):
     result = compare(Expectation({"y": wanted}, {}), {"y": np.float32(got)}, {"y": rule})
     result = replace(result, shape={"batch": ROWS}, sample=True)
-    return bool(result.fault) or decide(shortfalls([result], {"y": rule}, ROWS)).name == "rejected"
+    return (
+        bool(result.fault)
+        or decide(unmet_requirements([result], {"y": rule}, ROWS)).name == "rejected"
+    )
 
 
 @pytest.mark.parametrize("harm", HARMS)
@@ -111,15 +114,23 @@ def test_thinned_case_keeps_the_limit_that_it_had(tmp_path, harm):
     assert compare(saved, {"y": HARMS[harm](wanted)}, rules).fault
 
 
+def _numbers_in(path):
+    """The floats in a file. An exponent, such as that of a root, is arithmetic."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    exponents = [node.right for node in nodes if isinstance(getattr(node, "op", None), ast.Pow)]
+    floats = (
+        node for node in nodes if isinstance(node, ast.Constant) and type(node.value) is float
+    )
+    return [node for node in floats if node not in exponents]
+
+
 def test_the_judge_keeps_its_numbers_in_one_module():
-    """Halves, squares and signs are arithmetic, and a decision's public settings are the user's."""
     folder = Path(judge.__file__).parent
     strays = [
         f"{path.name}:{node.lineno}"
         for path in folder.rglob("*.py")
         if path.name != "constants.py"
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and type(node.value) is float
-        if node.value not in (0, 0.5, 1)
+        for node in _numbers_in(path)
+        if node.value not in (0, 1)
     ]
     assert not strays

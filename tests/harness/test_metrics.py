@@ -26,7 +26,7 @@ from qualify.errors import Unjudged
 from qualify.metrics import built_in
 from qualify.metrics.entity_f1 import entities
 from qualify.portable.answers import _mask, packed, unpacked
-from qualify.reference.labels import Labels
+from qualify.reference.answer_kinds import kind_named
 from qualify.tasks._shared.images import make_picture
 from qualify.tasks._shared.text import sentences
 
@@ -37,7 +37,7 @@ few = settings(max_examples=8)
 
 def figure(name, labels, answers):
     metric = METRICS[name]
-    return metric.figure(json.loads(json.dumps(list(map(metric.mark, labels, answers)))))
+    return metric.figure(json.loads(json.dumps(list(map(metric.score_sample, labels, answers)))))
 
 
 @few
@@ -309,8 +309,8 @@ def test_gate_and_baseline_reject_a_worse_model(tmp_path, checkpoints):
 def test_a_flag_for_each_class_is_told_from_class_numbers(tmp_path, names, labels, wanted):
     entry = Entry(name="m", file=tmp_path / "models.toml", samples={"path": "dev.csv"})
     samples = [Sample("text", label) for label in labels]
-    read = Labels(entry, SimpleNamespace(tokenizer=tmp_path), "classes", names, samples)
-    assert ["".join(read.of(sample)) for sample in samples] == wanted
+    read = kind_named("classes")(entry, SimpleNamespace(tokenizer=tmp_path), names, samples)
+    assert ["".join(read.label_of(sample)) for sample in samples] == wanted
 
 
 def test_entities_need_the_tag_that_means_none(tmp_path):
@@ -318,7 +318,9 @@ def test_entities_need_the_tag_that_means_none(tmp_path):
     sample = Sample("a word", truth=Truth("tags", ["0", "1"]))
     names = ["LABEL_0", "LABEL_1"]
     with pytest.raises(Unjudged, match="none of the model's is called O"):
-        Labels(entry, SimpleNamespace(tokenizer=tmp_path), "tags", names, [sample]).of(sample)
+        kind_named("tags")(entry, SimpleNamespace(tokenizer=tmp_path), names, [sample]).label_of(
+            sample
+        )
 
 
 def test_own_metric_must_say_which_way_is_worse(project):

@@ -11,7 +11,7 @@ from rules import rule_of
 
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.policy import FP16, FP32
-from qualify.portable.judge.pooled import shortfalls
+from qualify.portable.judge.pooled import unmet_requirements
 from qualify.portable.judge.rule import Expectation
 
 SETTINGS = {"boxes": "det[0:4]", "scores": "det[4]", "classes": "det[5]", "nms": 0.45}
@@ -77,13 +77,13 @@ def test_a_neighbour_may_survive_instead_only_in_reduced_precision():
     got = changed(1, slice(0, 4), [215, 200, 315, 340])
     assert judged(got).fault and not judged(got, policy=FP16).fault
     results = [judged(changed(3, slice(0, 4), [32, 300, 102, 400]), policy=FP16)] * 20
-    assert [found.title for found in shortfalls(results, rules(FP16), 0)] == [
+    assert [found.title for found in unmet_requirements(results, rules(FP16), 0)] == [
         "Decisions on det disagree in class 2"
     ]
 
 
 def test_no_objects_are_no_evidence():
-    (found,) = shortfalls([judged(FOUND[:0], FOUND[:0])], rules(), 0)
+    (found,) = unmet_requirements([judged(FOUND[:0], FOUND[:0])], rules(), 0)
     assert not found.requirement.rejects and "nothing was compared" in found.title
 
 

@@ -11,7 +11,7 @@ from in_process import judge
 from own_models import Base, entry, supplied
 
 from qualify.portable.judge.compare import compare
-from qualify.portable.judge.constants import FP32_STEP
+from qualify.portable.judge.constants import FP32_EPSILON
 from qualify.portable.replay import main as replay
 from qualify.portable.replay.options import Options
 from qualify.portable.replay.plan import ReplayPlan
@@ -62,7 +62,7 @@ def test_noise_shows_a_plateau_that_a_function_rounds_unevenly():
         heat = torch.full((1, 1, 8, 8), 0.1).sigmoid()
         return torch.nn.functional.max_pool2d(heat, 3, 1, 1) == heat
 
-    assert not jittered(torch.nn.Identity(), peaks, FP32_STEP).all()
+    assert not jittered(torch.nn.Identity(), peaks, FP32_EPSILON).all()
 
 
 @pytest.mark.parametrize("model", ["Best", "Peaks", "Unsorted", "Votes"])

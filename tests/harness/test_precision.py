@@ -8,7 +8,7 @@ import pytest
 from exporting import dynamic_int8, edit, load, plain_fp16, static_int8, text_example
 from project import classifier
 
-from qualify.candidate.form import require_live_rounding
+from qualify.candidate.variant import require_live_rounding
 from qualify.errors import Unjudged
 from qualify.graph import simulation
 

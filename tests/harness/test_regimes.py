@@ -13,9 +13,9 @@ from rare_shapes import LENGTH, PLACES, Rare, at, entry, traced_sizes
 from qualify.graph.editing import element_types
 from qualify.regimes import expressions
 from qualify.regimes.graph_side import _Walk
+from qualify.regimes.node_visit import Abstract
 from qualify.regimes.partition import Regimes, partition
 from qualify.regimes.reading import Condition
-from qualify.regimes.step import Abstract
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from scipy.stats import binom
 from test_replay import ORIN, edit_json
 from tiny import tokenizer
 
-from qualify.bench.baseline import chance_of
+from qualify.comparison.baseline import chance_of
 from qualify.report.git import commit_of
 
 

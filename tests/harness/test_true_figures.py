@@ -104,7 +104,7 @@ def test_boxes_are_shares_or_pixels_whatever_the_scores_are(box):
     keys = {"boxes": "pred[0:4]", "scores": "pred[4:]", "activation": "sigmoid"}
     context = {"placement": [200, 100, 0, 0], "input_size": [32, 64]}
     outputs = {"pred": np.float32([[[*box, 9, -30]]])}
-    (found,) = _objects(Decision.named("objects", **keys), outputs, {}, 0, context, [])
+    (found,) = _objects(Decision.named("objects", **keys), outputs, 0, context, [])
     assert found["box"] == [50, 50, 100, 100]
 
 
@@ -170,7 +170,9 @@ def test_spelling_of_a_transcript_is_no_error():
     assert figure("wer", ["Mu\u0308ller\u2014and/or so"], ["müller and or so"]) == 0
     assert figure("wer", ["one two", ""], ["one two", "thank you"]) == 1
     whisper = normalised(METRICS["wer"], {"is_english": True, "spellings": {"colour": "color"}})
-    assert whisper.mark("MISTER SMITH HAS TWENTY FIVE COLOUR", "Mr. Smith has 25 color.") == [0, 5]
+    assert whisper.score_sample(
+        "MISTER SMITH HAS TWENTY FIVE COLOUR", "Mr. Smith has 25 color."
+    ) == [0, 5]
 
 
 TOKENS = st.integers(0, 5)

@@ -10,7 +10,7 @@ from rules import rule_of
 from qualify import evidence
 from qualify.portable.judge.agreement import Agreement
 from qualify.portable.judge.policy import FP32, INT8
-from qualify.portable.judge.pooled import shortfalls
+from qualify.portable.judge.pooled import unmet_requirements
 from qualify.portable.judge.result import Deviation, Result
 from qualify.portable.judge.verdict import decide
 from qualify.portable.replay.plan import ReplayPlan, SavedCase
@@ -90,13 +90,13 @@ def test_host_and_device_give_one_verdict(rows, flips, each, least):
     result = replace(result, new_inputs=60)
     criteria = evidence.Criteria({}, "a runner", replace(PLAN, rules=rules, samples=rows))
     on_host = verdict(PASSED, FILE, criteria, result, SavedCase("a", "samples", {}))
-    assert on_host == decide(shortfalls([result], rules, rows)).name
+    assert on_host == decide(unmet_requirements([result], rules, rows)).name
 
 
 def test_a_part_of_the_samples_is_not_held_to_the_rate_of_all():
     rules, tally = {"y": rule_of("argmax", INT8)}, Agreement(60, flips=4)
     result = Result([Deviation("y", "", "", agreement=tally)], {"batch": 60}, sample=True)
-    found = [decide(shortfalls([result], rules, samples)).name for samples in (60, 256)]
+    found = [decide(unmet_requirements([result], rules, samples)).name for samples in (60, 256)]
     assert found == ["rejected", "qualified"]
 
 

@@ -11,17 +11,17 @@ import numpy as np
 
 from ..arrays import Shape
 from .constants import CHANCE
-from .decision import Pair, Rulings
+from .decision import DecisionChecks, Pair
 from .rule import Rule
 
-KEPT_RULINGS = 5
+KEPT_CHECKS = 5
 _COUNTS = ("total", "ties", "flips", "transcripts", "equal_transcripts", "telling", "telling_flips")
 
 Choice = Union[bool, int, float, str]
 
 
 @dataclass(frozen=True)
-class Ruling:
+class DecisionCheck:
     output: str
     index: list[int]
     expected: Choice
@@ -47,52 +47,74 @@ class Agreement:
     telling: int = 0  # Decisions that a constant output would get wrong.
     telling_flips: int = 0
     classes: dict[str, list[int]] = field(default_factory=dict)  # Up to two an output.
-    closest: list[Ruling] = field(default_factory=list)
-    flipped: list[Ruling] = field(default_factory=list)
+    closest: list[DecisionCheck] = field(default_factory=list)
+    flipped: list[DecisionCheck] = field(default_factory=list)
     # For each class: the rulings where both sides name it, and those where either does.
     by_class: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, rule: Rule, pair: Pair) -> Agreement:
-        rulings, decision, constant = rule.decider.rulings(pair), rule.decider, rule.constant
-        telling = np.zeros(len(rulings.differs), bool)
+        decision_checks, decision, constant = (
+            rule.decider.decision_checks(pair),
+            rule.decider,
+            rule.constant,
+        )
+        telling = np.zeros(len(decision_checks.differs), bool)
         if constant:
             dead = np.where(pair.valid, constant if len(constant) == pair.got.shape[-1] else 0, 0)
-            guesses = decision.rulings(pair._replace(got=dead.astype(pair.got.dtype)))
+            guesses = decision.decision_checks(pair._replace(got=dead.astype(pair.got.dtype)))
             telling = guesses.differs & ~guesses.tied
-        return cls.of_rulings(name, rule, rulings, telling)
+        return cls.of_decision_checks(name, rule, decision_checks, telling)
 
     @classmethod
-    def of_rulings(cls, name: str, rule: Rule, rulings: Rulings, telling: np.ndarray) -> Agreement:
+    def of_decision_checks(
+        cls, name: str, rule: Rule, decision_checks: DecisionChecks, telling: np.ndarray
+    ) -> Agreement:
         decision = rule.decider
-        flips, texts = rulings.differs & ~rulings.tied, decision.transcripts(rulings)
+        flips, texts = (
+            decision_checks.differs & ~decision_checks.tied,
+            decision.transcripts(decision_checks),
+        )
 
-        def ruling(at: int) -> Ruling:
+        def decision_check(at: int) -> DecisionCheck:
             choices = (
                 decision.worded(side[at].item(), rule.labels)
-                for side in (rulings.expected, rulings.actual)
+                for side in (decision_checks.expected, decision_checks.actual)
             )
-            margin = float(rulings.margin[at]) if np.isfinite(rulings.margin[at]) else None
-            outcome = "flip" if flips[at] else "tie" if rulings.differs[at] else "same"
-            return Ruling(
-                name, rulings.place[at].tolist(), next(choices), next(choices), margin, outcome
+            margin = (
+                float(decision_checks.margin[at])
+                if np.isfinite(decision_checks.margin[at])
+                else None
+            )
+            outcome = "flip" if flips[at] else "tie" if decision_checks.differs[at] else "same"
+            return DecisionCheck(
+                name,
+                decision_checks.place[at].tolist(),
+                next(choices),
+                next(choices),
+                margin,
+                outcome,
             )
 
-        nearest = np.argsort(rulings.margin, kind="stable")[:KEPT_RULINGS]
+        nearest = np.argsort(decision_checks.margin, kind="stable")[:KEPT_CHECKS]
         return cls(
             total=len(flips),
-            ties=int((rulings.differs & rulings.tied).sum()),
+            ties=int((decision_checks.differs & decision_checks.tied).sum()),
             flips=int(flips.sum()),
             transcripts=len(texts),
             equal_transcripts=sum(texts),
             telling=int(telling.sum()),
             telling_flips=int((telling & flips).sum()),
-            classes={name: np.unique(rulings.expected)[:2].tolist()}
+            classes={name: np.unique(decision_checks.expected)[:2].tolist()}
             if decision.picks_class
             else {},
-            closest=[ruling(at) for at in nearest if np.isfinite(rulings.margin[at])],
-            flipped=[ruling(at) for at in np.flatnonzero(flips)[:KEPT_RULINGS]],
-            by_class=_by_class(rulings.classes) if rulings.classes is not None else {},
+            closest=[
+                decision_check(at) for at in nearest if np.isfinite(decision_checks.margin[at])
+            ],
+            flipped=[decision_check(at) for at in np.flatnonzero(flips)[:KEPT_CHECKS]],
+            by_class=_by_class(decision_checks.classes)
+            if decision_checks.classes is not None
+            else {},
         )
 
     @classmethod
@@ -110,8 +132,10 @@ class Agreement:
             **{count: sum(getattr(part, count) for part in parts) for count in _COUNTS},
             classes=classes,
             by_class=by_class,
-            closest=closest[:KEPT_RULINGS],
-            flipped=[ruling for part in parts for ruling in part.flipped][:KEPT_RULINGS],
+            closest=closest[:KEPT_CHECKS],
+            flipped=[decision_check for part in parts for decision_check in part.flipped][
+                :KEPT_CHECKS
+            ],
         )
 
     @property

@@ -51,7 +51,7 @@ def _join(
             usual: list[list[float]] = [[]] * actual[read].ndim
             usual[-1 if own.class_axis is None else own.class_axis] = sizes * (len(sizes) > 1)
             rules[read] = replace(own, sizes=Sizes(max(sizes), usual, own.sizes.least))
-    tally = Agreement.of_rulings(name, rules[name], joined.rulings, np.array(False))
+    tally = Agreement.of_decision_checks(name, rules[name], joined.decision_checks, np.array(False))
     return tally, replace(expectation, valid=masks), actual, rules
 
 

@@ -1,12 +1,13 @@
-"""Every number that can change a verdict, with its reason. docs/checks.md explains their use.
+"""The tolerances and pass marks of the judge, each with its reason. docs/checks.md explains them.
 
+How many cases are run, and of which sizes, is set in the packages `cases` and `comparison`.
 An error is a share of its element's scale (see scale.py) unless it says otherwise.
 """
 
 # Facts of the formats, which nobody chose.
-FP32_STEP = 2.0**-23
-FP16_STEP = 2.0**-11
-INT8_STEP = 1 / 127
+FP32_EPSILON = 2.0**-23
+FP16_ROUNDOFF = 2.0**-11
+INT8_RESOLUTION = 1 / 127
 TINY, HUGE = 1e-30, 1e30  # They keep quotients and differences finite in float32.
 
 # FP32. Healthy exports of deep models use about a tenth of these.
@@ -30,7 +31,7 @@ REDRAWS = 3  # A row that misses by chance does not miss again with other conten
 
 # How far one error must exceed another to be of a different kind, and no tail of the same.
 MARGIN = 4
-WINDOW_STEP = 20  # Rounding error grows slowly with size, but a wrong mask makes it jump.
+WINDOW_JUMP = 20  # Rounding error grows slowly with size, but a wrong mask makes it jump.
 
 # Inputs on which PyTorch itself amplifies rounding.
 NOISE_MARGIN = 10  # One jittered run is a rough measure, and kernels round more than once.
@@ -48,13 +49,20 @@ LEAST_LABELS = 20  # Fewer, among many unlabelled rows, are more likely a misrea
 CLASS_AGREEMENT = 0.8  # Edges are a large share of a small class, and rounding moves them.
 CLEAR_VARIATION = 0.03  # Of an output's size. Even 8 bits can follow this.
 MOST_LOST = 0.8  # Of that variation. A constant loses all of it.
+HALFWAY = 0.5  # Between a constant, which scores 0, and an output that follows PyTorch's.
+LEAST_ACTIVE = 0.5  # The share of inputs on which a channel must fire for its trend to count.
+MOST_ERROR_WITHOUT_PAIRS = 2  # Times that with them. More shows that Q/DQ pairs also clip.
 
 # Scales.
 ALIKE = 8  # Sizes within this factor are of one kind of value, and share their rounding error.
+USUAL_ROW = 0.5  # The size of a row, in scales, until samples have shown its own.
 MASK = -999.0  # At or below this, a value may only mean "masked".
 MOST_POSITIONS = 1024  # Of an axis or a list of objects, to bound time and the sign-off's size.
 
 # Detections.
+USUAL_SCORE = 0.5  # The least score of an object, unless the task gives its own.
+USUAL_OVERLAP = 0.5  # The least overlap of two boxes for one object, as in Pascal VOC.
+OBJECT_CLASS_AGREEMENT = 0.5  # A class of which most objects are lost is broken, however rare.
 SAME_BOX = 0.9  # Below this overlap, suppression may have kept a neighbour instead.
 FINEST_TIE = 1e-3  # Of a score from 0 to 1, or of an overlap.
 

@@ -22,7 +22,7 @@ class Pair(NamedTuple):
     least_cosine: float
 
 
-class Rulings(NamedTuple):
+class DecisionChecks(NamedTuple):
     """Decisions, in parallel arrays."""
 
     place: np.ndarray
@@ -44,7 +44,7 @@ class Decision:
     least_scale = 0.0
     shares_a_unit = False  # Whether it reads a vector's elements against each other.
     decides = True
-    needs_rulings = False  # Whether a case without rulings compares nothing at all.
+    needs_decision_checks = False  # Whether a case without rulings compares nothing at all.
     index_outputs: Sequence[str] = ()  # Other outputs, which only say where this one's values go.
 
     @staticmethod
@@ -71,7 +71,7 @@ class Decision:
         """The output of each side, in a form that can be compared element by element."""
         return [side[name] for side in sides]
 
-    def rulings(self, pair: Pair) -> Rulings:
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
         """One ruling a row. It is a tie if the rows are much closer than their limit."""
         rows = np.flatnonzero(pair.valid.reshape(len(pair.valid), -1).any(axis=-1))
         expected, actual = (
@@ -80,7 +80,7 @@ class Decision:
         )
         close = (np.abs(pair.got - pair.wanted) <= pair.limit / 2).reshape(len(pair.got), -1)
         margin = np.full(len(rows), np.inf)
-        return Rulings(
+        return DecisionChecks(
             rows[:, None], expected, actual, margin, expected != actual, close[rows].all(1)
         )
 
@@ -88,7 +88,7 @@ class Decision:
         """One side of a ruling, for a person."""
         return labelled([choice], labels)[0] if self.picks_class else choice
 
-    def transcripts(self, rulings: Rulings) -> list[bool]:
+    def transcripts(self, decision_checks: DecisionChecks) -> list[bool]:
         """Where a row's rulings spell a text: whether each row's is the same on both sides."""
         return []
 

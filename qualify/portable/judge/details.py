@@ -7,7 +7,7 @@ from typing import Sequence
 import numpy as np
 
 from .constants import CLASS_AGREEMENT, MARGIN, VISIBLE
-from .decision import Rulings
+from .decision import DecisionChecks
 
 
 def visible(joints: np.ndarray) -> np.ndarray:
@@ -17,7 +17,7 @@ def visible(joints: np.ndarray) -> np.ndarray:
 
 def joint_rulings(
     places: np.ndarray, wanted: np.ndarray, got: np.ndarray, pixels: float, band: float
-) -> Rulings:
+) -> DecisionChecks:
     """One for each joint that either side shows. `wanted` and `got` are [objects, joints, 2 or 3].
 
     `places` has each object's place in the output, and `band` is how far rounding moves a score.
@@ -30,7 +30,7 @@ def joint_rulings(
     tied = ~moved & comes_or_goes & (np.abs(ours[:, -1] - VISIBLE) <= band)
     expected, actual = (_joint_texts(joints, side) for side in (ours, theirs))
     margin = np.full(len(joints), np.inf)
-    return Rulings(places[objects], expected, actual, margin, moved | comes_or_goes, tied)
+    return DecisionChecks(places[objects], expected, actual, margin, moved | comes_or_goes, tied)
 
 
 def _joint_texts(numbers: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ def _joint_texts(numbers: np.ndarray, joints: np.ndarray) -> np.ndarray:
 
 def mask_rulings(
     places: np.ndarray, wanted: Sequence[np.ndarray], got: Sequence[np.ndarray], band: float
-) -> Rulings:
+) -> DecisionChecks:
     """One for each object, from each side's logits within its box."""
     expected, actual, differs = [], [], []
     for ours, theirs in zip(wanted, got):
@@ -55,12 +55,12 @@ def mask_rulings(
         differs.append(changed.sum() > max((1 - CLASS_AGREEMENT) * covered, 1))
     texts = np.array(expected, str), np.array(actual, str)
     margin, tied = np.full(len(differs), np.inf), np.zeros(len(differs), bool)
-    return Rulings(places, *texts, margin, np.array(differs, bool), tied)
+    return DecisionChecks(places, *texts, margin, np.array(differs, bool), tied)
 
 
-def together(first: Rulings, *others: Rulings) -> Rulings:
+def together(first: DecisionChecks, *others: DecisionChecks) -> DecisionChecks:
     """All the rulings as one set. Only those of `first` count for a class."""
     columns = [np.concatenate(column) for column in zip(*(own[:6] for own in (first, *others)))]
     classless = np.full((sum(len(own.differs) for own in others), 2), -1)
     classes = None if first.classes is None else np.concatenate([first.classes, classless])
-    return Rulings._make([*columns, classes])
+    return DecisionChecks._make([*columns, classes])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Sequence
 
 from ..arrays import Arrays
-from .decision import Decision, Rulings
+from .decision import Decision, DecisionChecks
 
 
 class Closeness(NamedTuple):
@@ -18,7 +18,7 @@ class Closeness(NamedTuple):
 
 
 class Joined(NamedTuple):
-    rulings: Rulings
+    decision_checks: DecisionChecks
     got: Arrays  # The file's outputs, in PyTorch's order.
     valid: Arrays  # False where only PyTorch has an entry.
     usual: dict[str, list[float]]  # Sizes along the last axis, where probe runs cannot tell.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .constants import CAP, FP32_RTOL, INT8_STEP, MARGIN, WIDEST_TIE
+from .constants import CAP, FP32_RTOL, INT8_RESOLUTION, MARGIN, WIDEST_TIE
 from .policy import Policy
 
 
@@ -69,7 +69,7 @@ def limit_for(
         return replace(limit, rtol=tie, row=CAP, by_rate=by_rate, why=why)
     if policy.quantised and on_samples is not None:
         margin = MARGIN * (2 if unusual else 1)
-        row = min(CAP, margin * max(on_samples.row, INT8_STEP))
+        row = min(CAP, margin * max(on_samples.row, INT8_RESOLUTION))
         element = margin * max(on_samples.element, FP32_RTOL) if policy.rtol else None
         why = f"{margin} times the error on the samples, and at most {CAP:.0%} of a row's size"
         return replace(limit, row=row, element=element, by_rate=by_rate, why=why)

@@ -17,12 +17,12 @@ from .constants import (
     TINY,
     WIDEST_TIE,
 )
-from .decision import Rulings
+from .decision import DecisionChecks
 
 _SPREAD = 2 * STANDARD_ERRORS  # From the lowest likely error to the highest.
 
 
-class Marks(NamedTuple):
+class MatchThresholds(NamedTuple):
     threshold: float
     overlap: float
     nms: float | None
@@ -40,35 +40,36 @@ class _Standing(NamedTuple):
 
 
 def match(
-    expected: Detections, actual: Detections, widest: Marks, coarse: bool
-) -> tuple[Rulings, np.ndarray]:
+    expected: Detections, actual: Detections, widest: MatchThresholds, coarse: bool
+) -> tuple[DecisionChecks, np.ndarray]:
     """The rulings, and the places of the entries that stand for each other after suppression."""
     lines: list[tuple[Any, ...]] = []
     pairs = [np.zeros((0, 2), int)]
     for row in np.unique([*expected.row, *actual.row]).tolist():
-        marks = widest
+        thresholds = widest
         ours, theirs = (_candidates(side, row, widest) for side in (expected, actual))
         overlap = overlaps(ours.box, theirs.box)
-        alike = (ours.kind[:, None] == theirs.kind) & (overlap >= marks.overlap)
-        if marks.nms is not None:
+        alike = (ours.kind[:, None] == theirs.kind) & (overlap >= thresholds.overlap)
+        if thresholds.nms is not None:
             alike = _one_to_one(alike, overlap)
-            marks = _narrowed(marks, ours, theirs, overlap * alike)
+            thresholds = _narrowed(thresholds, ours, theirs, overlap * alike)
             swapped = (overlap < SAME_BOX) & (
-                np.abs(ours.score[:, None] - theirs.score) <= marks.band
+                np.abs(ours.score[:, None] - theirs.score) <= thresholds.band
             )
             alike &= ~(swapped & (coarse | _level(ours)[:, None]))
             here, there = np.nonzero(alike)
             pairs.append(np.stack([ours.place[here], theirs.place[there]], axis=1))
-        lines += _lines(row, ours, theirs, overlap, alike, marks, coarse, adds=False)
-        lines += _lines(row, theirs, ours, overlap.T, alike.T, marks, coarse, adds=True)
+        lines += _lines(row, ours, theirs, overlap, alike, thresholds, coarse, adds=False)
+        lines += _lines(row, theirs, ours, overlap.T, alike.T, thresholds, coarse, adds=True)
     kinds = (int, str, str, float, bool, bool, int)
     columns: Any = (np.array([line[at] for line in lines], kind) for at, kind in enumerate(kinds))
     place, *rest, classes = columns
-    return Rulings(place.reshape(-1, 2), *rest, classes.reshape(-1, 2)), np.concatenate(pairs)  # type: ignore[call-arg]
+    fields = [place.reshape(-1, 2), *rest, classes.reshape(-1, 2)]
+    return DecisionChecks(*fields), np.concatenate(pairs)
 
 
-def _candidates(side: Detections, row: int, marks: Marks) -> Detections:
-    least = marks.threshold - marks.band if marks.nms is None else TINY
+def _candidates(side: Detections, row: int, thresholds: MatchThresholds) -> Detections:
+    least = thresholds.threshold - thresholds.band if thresholds.nms is None else TINY
     own = side.take((side.row == row) & (side.score >= least))
     return own.take(np.argsort(-own.score, kind="stable")[:MOST_POSITIONS])
 
@@ -77,17 +78,23 @@ def _one_to_one(alike: np.ndarray, overlap: np.ndarray) -> np.ndarray:
     return paired(np.where(alike, 1 - overlap, np.inf))[:, None] == np.arange(alike.shape[1])
 
 
-def _narrowed(marks: Marks, ours: Detections, theirs: Detections, overlap: np.ndarray) -> Marks:
+def _narrowed(
+    thresholds: MatchThresholds, ours: Detections, theirs: Detections, overlap: np.ndarray
+) -> MatchThresholds:
     """The objects that match show how much this file really rounds."""
     here, there = np.nonzero(overlap >= SAME_BOX)
     if len(here) <= 2:
-        return marks
+        return thresholds
     scores = ours.score[here].clip(WIDEST_TIE / 2, 1 - WIDEST_TIE / 2)
     steepness = 1 - (2 * scores - 1) ** 2  # Near its ends, a score moves less.
     moved = np.abs(ours.score[here] - theirs.score[there]) / steepness
-    band = max(_SPREAD * moved.max(), marks.band / _SPREAD, FINEST_TIE)
-    leeway = max(MARGIN * (1 - overlap[here, there].min()), marks.leeway / _SPREAD, 2 * FINEST_TIE)
-    return marks._replace(band=min(band, marks.band), leeway=min(leeway, marks.leeway))
+    band = max(_SPREAD * moved.max(), thresholds.band / _SPREAD, FINEST_TIE)
+    leeway = max(
+        MARGIN * (1 - overlap[here, there].min()), thresholds.leeway / _SPREAD, 2 * FINEST_TIE
+    )
+    return thresholds._replace(
+        band=min(band, thresholds.band), leeway=min(leeway, thresholds.leeway)
+    )
 
 
 def _level(side: Detections) -> np.ndarray:
@@ -95,24 +102,32 @@ def _level(side: Detections) -> np.ndarray:
 
 
 def _standing(
-    own: Detections, other: Detections, overlap: np.ndarray, alike: np.ndarray, marks: Marks
+    own: Detections,
+    other: Detections,
+    overlap: np.ndarray,
+    alike: np.ndarray,
+    thresholds: MatchThresholds,
 ) -> _Standing:
-    found = (alike & (other.score >= marks.threshold)).any(axis=1)
+    found = (alike & (other.score >= thresholds.threshold)).any(axis=1)
     gap = own.score[:, None] - other.score
-    near = np.abs(own.score - marks.threshold) <= marks.band
-    near |= (own.lead <= marks.band) & (overlap >= marks.overlap).any(axis=1)
+    near = np.abs(own.score - thresholds.threshold) <= thresholds.band
+    near |= (own.lead <= thresholds.band) & (overlap >= thresholds.overlap).any(axis=1)
     if len(other.score) >= len(own.score) > 0 and (
-        marks.nms is not None or len(own.score) == MOST_POSITIONS
+        thresholds.nms is not None or len(own.score) == MOST_POSITIONS
     ):
-        near |= np.abs(gap[:, -1]) <= marks.band  # A full list may have had no room for it.
-    if marks.nms is None:
+        near |= np.abs(gap[:, -1]) <= thresholds.band  # A full list may have had no room for it.
+    if thresholds.nms is None:
         return _Standing(found, near, *np.zeros((2, len(found)), bool))
     # Boxes without area overlap only by luck, so any of them may stand for another.
-    touching = (overlap >= marks.nms - marks.leeway) | (flat(own.box)[:, None] & flat(other.box))
-    rivals = touching & (gap <= marks.band)
-    near |= (rivals & (overlap <= marks.nms + marks.leeway) & alike.any(axis=0)).any(axis=1)
+    touching = (overlap >= thresholds.nms - thresholds.leeway) | (
+        flat(own.box)[:, None] & flat(other.box)
+    )
+    rivals = touching & (gap <= thresholds.band)
+    near |= (rivals & (overlap <= thresholds.nms + thresholds.leeway) & alike.any(axis=0)).any(
+        axis=1
+    )
     # Another class can win the same box, which the outputs no longer show.
-    rivals &= (own.kind[:, None] == other.kind) | (np.abs(gap) <= marks.band)
+    rivals &= (own.kind[:, None] == other.kind) | (np.abs(gap) <= thresholds.band)
     return _Standing(found, near, (rivals & ~alike.any(axis=0)).any(axis=1), _level(own))
 
 
@@ -122,17 +137,22 @@ def _lines(
     other: Detections,
     overlap: np.ndarray,
     alike: np.ndarray,
-    marks: Marks,
+    thresholds: MatchThresholds,
     coarse: bool,
     adds: bool,
 ) -> list[tuple[Any, ...]]:
     """A ruling for each of PyTorch's objects or, with `adds`, for each that only the file has."""
-    standing, lines = _standing(own, other, overlap, alike, marks), []
-    counted = (own.score >= marks.threshold) & ~(standing.found & adds)
+    standing, lines = _standing(own, other, overlap, alike, thresholds), []
+    counted = (own.score >= thresholds.threshold) & ~(standing.found & adds)
     # A list that goes on well below where PyTorch's ends was cut at another threshold.
-    low = own.score < marks.threshold - marks.band
-    if adds and marks.nms is not None and low.sum() > 2 and (other.score >= marks.threshold).all():
-        counted |= low & (np.ptp(own.score[low]) > 2 * marks.band)
+    low = own.score < thresholds.threshold - thresholds.band
+    if (
+        adds
+        and thresholds.nms is not None
+        and low.sum() > 2
+        and (other.score >= thresholds.threshold).all()
+    ):
+        counted |= low & (np.ptp(own.score[low]) > 2 * thresholds.band)
     displaced = standing.displaced & counted & ~standing.found
     # Rounding displaces an object here and there, and never all of them.
     excused = (
@@ -142,11 +162,13 @@ def _lines(
     for at in np.flatnonzero(counted & ~undecided):
         found, near = standing.found[at], standing.near[at]
         nearest = (
-            (overlap[at] + alike[at]).argmax() if (overlap[at] >= marks.overlap).any() else None
+            (overlap[at] + alike[at]).argmax()
+            if (overlap[at] >= thresholds.overlap).any()
+            else None
         )
         texts = [_text(own, at), "nothing" if nearest is None else _text(other, nearest)]
         kinds = [-1 if near else own.kind[at], own.kind[at] if found and not near else -1]
-        margin, tied = abs(own.score[at] - marks.threshold), near or excused[at]
+        margin, tied = abs(own.score[at] - thresholds.threshold), near or excused[at]
         order = -1 if adds else 1
         lines.append(
             ([row, own.place[at]], *texts[::order], margin, not found, tied, kinds[::order])

@@ -1,4 +1,7 @@
-"""What each precision is allowed. Nothing else looks at the precision."""
+"""What each precision is allowed.
+
+Code that treats precisions differently asks a `Policy`, so that it need not know their names.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class Policy:
     min_samples: int = 0
     gain: float | None = c.GAIN  # How much too large or small an output may be on the whole.
     resolution: float = c.NOISE_MARGIN * c.FP32_ATOL  # Less variation may be rounded away.
-    noise: float = c.NOISE_MARGIN * c.FP32_STEP  # What rounding may do to a module's result.
+    noise: float = c.NOISE_MARGIN * c.FP32_EPSILON  # What rounding may do to a module's result.
     half: bool = False  # A CPU hides FP16's rounding, so that is simulated.
     quantised: bool = False
     any_layer_half: bool = False  # The engine is built with --fp16, whatever the file's types.
@@ -41,6 +44,21 @@ class Policy:
         """Whether nothing but float32 rounding parts the file from PyTorch."""
         return not (self.half or self.quantised)
 
+    @property
+    def trusts_samples_only(self) -> bool:
+        """Whether rates are taken on real samples alone, since calibration fits only their like."""
+        return self.quantised
+
+    @property
+    def widest_tie(self) -> float:
+        """The relative gap below which rounding may swap two values."""
+        return c.WIDEST_TIE if self.quantised else min(c.WIDEST_TIE, self.rtol)
+
+    @property
+    def allows_for_noise(self) -> bool:
+        """Whether the limit widens on inputs where PyTorch itself amplifies rounding."""
+        return bool(self.rtol) and not (self.quantised or self.written)
+
 
 FP32 = Policy("fp32")
 FP16 = Policy(
@@ -48,8 +66,8 @@ FP16 = Policy(
     c.FP16_ATOL,
     c.FP16_RTOL,
     c.FP16_COSINE,
-    resolution=c.MARGIN * c.FP16_STEP,
-    noise=c.STANDARD_ERRORS * c.FP16_STEP,
+    resolution=c.MARGIN * c.FP16_ROUNDOFF,
+    noise=c.STANDARD_ERRORS * c.FP16_ROUNDOFF,
     half=True,
 )
 INT8 = Policy(
@@ -77,7 +95,7 @@ def policy_for(outputs: Iterable[Arithmetic], engine: str = "typed") -> Policy:
         return replace(built, precision=policy_for(found).precision, half=True, any_layer_half=True)
     roundings = max([0, *(output.roundings for output in found)])
     if any(output.quantised for output in found):
-        step = c.INT8_STEP if any(output.on_a_grid for output in found) else 0
+        step = c.INT8_RESOLUTION if any(output.on_a_grid for output in found) else 0
         resolution = max(step, (FP16 if roundings else FP32).resolution)
         name = narrowest(output.quantised_to for output in found)
         return replace(INT8, precision=name, half=bool(roundings), resolution=resolution)

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterator, Sequence
 
 from .agreement import Agreement
-from .constants import CLEAR_VARIATION, INT8_AGREEMENT, LEAST_VALUES, MARGIN, MOST_LOST
+from .constants import CLEAR_VARIATION, HALFWAY, INT8_AGREEMENT, LEAST_VALUES, MARGIN, MOST_LOST
 from .constants import STANDARD_ERRORS as ERRORS
 from .decision import labelled
 from .policy import FP32
 from .result import DRAWN, Deviation, Result
 from .rule import Rule
 from .sums import Sums
-from .verdict import Requirement, Shortfall
+from .verdict import Requirement, UnmetRequirement
 
-_MOST_ERROR = (2 * (1 - INT8_AGREEMENT)) ** 0.5  # Of an output's size: what INT8's cosine leaves.
+_MOST_ERROR = math.sqrt(2 * (1 - INT8_AGREEMENT))  # Of an output's size: what INT8's cosine leaves.
 _LISTED = 5
 
 
-def shortfalls(
+def unmet_requirements(
     results: Sequence[Result], rules: dict[str, Rule], samples: int
-) -> Iterator[Shortfall]:
+) -> Iterator[UnmetRequirement]:
     """`samples` is how many the entry has. The results may hold only some of them."""
     counted = [result for result in results if result.inside]
     real = [result for result in counted if result.sample]
@@ -34,7 +35,7 @@ def shortfalls(
         yield from _rows_within_limit(name, "samples", real, rule.policy.agreement)
         yield from _rows_within_limit(name, "other rows", others, _elsewhere(rule))
         # INT8 is calibrated for inputs like the samples, so they are what must be right.
-        fair = real if rule.policy.quantised else counted
+        fair = real if rule.policy.trusts_samples_only else counted
         yield from _classes(name, rule, fair)
         if sums := _sums(name, counted if rule.decider.decides else fair):
             yield from _variation(name, rule, sums)
@@ -45,7 +46,7 @@ def shortfalls(
     if MARGIN * unjudged > len(counted):
         title = f"{unjudged} of {len(counted)} cases could not be judged"
         why = "PyTorch's own outputs move too much with rounding. Write their `tolerance`."
-        yield Shortfall(Requirement.EVIDENCE, title, [why])
+        yield UnmetRequirement(Requirement.EVIDENCE, title, [why])
 
 
 def _of(name: str, results: Sequence[Result]) -> list[Deviation]:
@@ -64,7 +65,7 @@ def _elsewhere(rule: Rule) -> float:
 
 def _rate_on_samples(
     name: str, rule: Rule, results: Sequence[Result], samples: int
-) -> Iterator[Shortfall]:
+) -> Iterator[UnmetRequirement]:
     (tally, rows), least = _tally(name, results), rule.policy.agreement
     low, high = tally.interval(rows)
     # Of some of the samples, or of too few, only the whole interval counts.
@@ -75,26 +76,26 @@ def _rate_on_samples(
         telling = Agreement(tally.telling, flips=tally.telling_flips, flipped=tally.flipped)
         constant = Agreement(tally.total, flips=tally.telling)
         # A mark that a constant meets is no evidence, so it moves to where the constant fails.
-        mark = min(least, 0.5) if constant.is_below(least) else least
+        mark = min(least, HALFWAY) if constant.is_below(least) else least
         if telling.interval(min(telling.total, rows))[1] < mark:
             why = f"An output that ignored its input would agree in {constant} of all decisions."
             yield disagreement(f"The decisions on {name} that need the input", telling, mark, why)
 
 
-def _rate_elsewhere(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Shortfall]:
+def _rate_elsewhere(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[UnmetRequirement]:
     tally, rows = _tally(name, results)
     if tally.total and tally.interval(rows)[1] < _elsewhere(rule):
         yield disagreement(f"On generated inputs, decisions on {name}", tally, _elsewhere(rule))
 
 
-def disagreement(which: str, tally: Agreement, least: float, *facts: str) -> Shortfall:
+def disagreement(which: str, tally: Agreement, least: float, *facts: str) -> UnmetRequirement:
     title = f"{which} agree in {tally} ({tally.rate:.1%}); at least {least:.1%} must"
-    return Shortfall(Requirement.DECISIONS, title, [*facts, *map(str, tally.flipped)])
+    return UnmetRequirement(Requirement.DECISIONS, title, [*facts, *map(str, tally.flipped)])
 
 
 def _rows_within_limit(
     name: str, which: str, results: Sequence[Result], least: float
-) -> Iterator[Shortfall]:
+) -> Iterator[UnmetRequirement]:
     """Rounding throws a row far off here and there, as it flips a decision."""
     found = [deviation for deviation in _of(name, results) if deviation.by_row]
     rows = Agreement(sum(len(d.by_row[0]) for d in found), flips=sum(len(d.misses) for d in found))
@@ -102,10 +103,10 @@ def _rows_within_limit(
         worst = max(found, key=lambda deviation: deviation.ratio)
         title = f"{name} is past its limit on {rows.flips} of {rows.total} {which}"
         facts = [worst.summary, f"Up to {1 - least:.0%} may be. The limit is {worst.why}."]
-        yield Shortfall(Requirement.CASES, title, facts)
+        yield UnmetRequirement(Requirement.CASES, title, facts)
 
 
-def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Shortfall]:
+def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[UnmetRequirement]:
     """Common classes would hide the loss of a rare one."""
     (tally, _), mark = _tally(name, results), rule.decider.class_mark
     mark = min(mark, rule.policy.agreement)
@@ -123,7 +124,7 @@ def _classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator[Short
             f"class {kind}: {a:,} of {b:,} clear decisions agree" for kind, (a, b) in lost.items()
         ]
         facts = [*lines[:_LISTED], f"In each class, at least {mark:.0%} must."]
-        yield Shortfall(Requirement.DECISIONS, title, facts)
+        yield UnmetRequirement(Requirement.DECISIONS, title, facts)
 
 
 def _sums(name: str, results: Sequence[Result]) -> Sums | None:
@@ -131,11 +132,11 @@ def _sums(name: str, results: Sequence[Result]) -> Sums | None:
     return sums if parts and (sums := Sums(parts)).count.max() >= LEAST_VALUES else None
 
 
-def _variation(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
+def _variation(name: str, rule: Rule, sums: Sums) -> Iterator[UnmetRequirement]:
     """Every value can be near PyTorch's while the small part that depends on the input is lost."""
     slope, scatter = sums.following()
     # Many cases share rows, so they are worth only a few independent ones.
-    dead = slope + ERRORS * scatter / LEAST_VALUES**0.5 < 0.5
+    dead = slope + ERRORS * scatter / math.sqrt(LEAST_VALUES) < HALFWAY
     drowned = sums.variation > CLEAR_VARIATION and (1 - slope) ** 2 + scatter**2 > MOST_LOST**2
     least = rule.policy.resolution
     if not (rule.decider.decides or rule.policy.written):
@@ -144,12 +145,14 @@ def _variation(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
     if sums.variation > least and (dead or drowned):
         off = sums.error / sums.variation
         how = f"It follows {slope:.0%} of each change in PyTorch's, and is off by {off:.0%} of one."
-        yield Shortfall(Requirement.CHANNELS, f"The file's {name} does not follow its input", [how])
+        yield UnmetRequirement(
+            Requirement.CHANNELS, f"The file's {name} does not follow its input", [how]
+        )
 
 
-def _channels(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
-    def short(title: str, *facts: str) -> Shortfall:
-        return Shortfall(Requirement.CHANNELS, title, facts)
+def _channels(name: str, rule: Rule, sums: Sums) -> Iterator[UnmetRequirement]:
+    def short(title: str, *facts: str) -> UnmetRequirement:
+        return UnmetRequirement(Requirement.CHANNELS, title, facts)
 
     most, typical = rule.policy.gain, rule.sizes.typical or 1
     floor = rule.limit.atol / typical
@@ -175,16 +178,16 @@ def _channels(name: str, rule: Rule, sums: Sums) -> Iterator[Shortfall]:
 
 def _too_little(
     name: str, rule: Rule, results: Sequence[Result], samples: int
-) -> Iterator[Shortfall]:
-    def thin(title: str, *facts: str) -> Shortfall:
-        return Shortfall(Requirement.EVIDENCE, title, facts)
+) -> Iterator[UnmetRequirement]:
+    def thin(title: str, *facts: str) -> UnmetRequirement:
+        return UnmetRequirement(Requirement.EVIDENCE, title, facts)
 
     def decided(some: Sequence[Result]) -> bool:
         return any(d.agreement.total or d.fault for d in _of(name, some))
 
     real, policy = [result for result in results if result.sample], rule.policy
     all_ran = _tally(name, real)[1] >= samples
-    if rule.decider.needs_rulings and results and not decided(results):
+    if rule.decider.needs_decision_checks and results and not decided(results):
         title = f"No case gave an object in {name}, so nothing was compared"
         yield thin(title, "Give `samples` in which the model finds some.")
     if (tally := _tally(name, real)[0]).total >= LEAST_VALUES and 2 * tally.ties > tally.total:

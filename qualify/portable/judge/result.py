@@ -87,7 +87,10 @@ class Result:
     def agreement(self) -> Agreement:
         total = Agreement.over(deviation.agreement for deviation in self.deviations)
         closest, flipped = (
-            [replace(ruling, shape=self.shape, case=self.id) for ruling in rulings]
-            for rulings in (total.closest, total.flipped)
+            [
+                replace(decision_check, shape=self.shape, case=self.id)
+                for decision_check in decision_checks
+            ]
+            for decision_checks in (total.closest, total.flipped)
         )
         return replace(total, closest=closest, flipped=flipped)

@@ -11,7 +11,7 @@ from typing import Sequence
 
 import numpy as np
 
-from .constants import ALIKE, HUGE, LEAST_VALUES, MARGIN, MASK, MOST_POSITIONS, TINY
+from .constants import ALIKE, HUGE, LEAST_VALUES, MARGIN, MASK, MOST_POSITIONS, TINY, USUAL_ROW
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sizes:
     typical: float
     by_position: list[list[float]] = field(default_factory=list)  # For each fixed axis.
     least: float = 0.0  # Below this, the task says that rounding error shrinks no further.
-    row: float = 0.5  # The root mean square, in scales, that most samples' rows reach.
+    row: float = USUAL_ROW  # The root mean square, in scales, that most samples' rows reach.
 
     def usual(self, shape: tuple[int, ...]) -> np.ndarray:
         """An array that broadcasts to this shape."""

@@ -6,7 +6,15 @@ from typing import Sequence
 
 import numpy as np
 
-from .constants import LEAST_VALUES, MARGIN, MOST_POSITIONS, STANDARD_ERRORS, TINY
+from .constants import (
+    HALFWAY,
+    LEAST_ACTIVE,
+    LEAST_VALUES,
+    MARGIN,
+    MOST_POSITIONS,
+    STANDARD_ERRORS,
+    TINY,
+)
 from .decision import Pair
 from .rule import Rule
 from .scale import masked
@@ -79,8 +87,10 @@ class Sums:
         """
         slopes, _, doubt = self._slopes()
         least = np.maximum(clear * np.maximum(self._ww**0.5, unit), floor)
-        lively = (self._spread**0.5 > least) & (self._busy > 0.5) & (self.count >= LEAST_VALUES)
-        return np.flatnonzero(lively & (slopes + doubt < 0.5)).tolist()
+        lively = (
+            (self._spread**0.5 > least) & (self._busy > LEAST_ACTIVE) & (self.count >= LEAST_VALUES)
+        )
+        return np.flatnonzero(lively & (slopes + doubt < HALFWAY)).tolist()
 
     def scaled_channels(self, most: float, unit: float) -> dict[int, float]:
         """Those whose error is a wrong factor, and that factor.
@@ -94,5 +104,5 @@ class Sums:
         # Coarse weights put every channel off a little, and some more than the rest.
         apart = off > max(most, MARGIN * np.sort(off)[(len(off) - 1) // 2])
         scaled = shown & apart & (off * size > most * unit / MARGIN) & (self._own > 0)
-        scaled &= (self._busy > 0.5) & (self.count >= LEAST_VALUES)
+        scaled &= (self._busy > LEAST_ACTIVE) & (self.count >= LEAST_VALUES)
         return {int(at): float(gains[at]) for at in np.flatnonzero(scaled)}

@@ -22,15 +22,17 @@ class Requirement(Enum):
         return self not in (Requirement.WHOLE_RUN, Requirement.EVIDENCE)
 
 
-class Shortfall(NamedTuple):
+class UnmetRequirement(NamedTuple):
     requirement: Requirement
     title: str
     facts: Sequence[str] = ()
 
 
-def of_test(outcome: str, title: str) -> Shortfall:
+def of_test(outcome: str, title: str) -> UnmetRequirement:
     """For a test that did not pass. One that was skipped, or broke, says nothing of the file."""
-    return Shortfall(Requirement.TESTS if outcome == "failure" else Requirement.WHOLE_RUN, title)
+    return UnmetRequirement(
+        Requirement.TESTS if outcome == "failure" else Requirement.WHOLE_RUN, title
+    )
 
 
 class Verdict(NamedTuple):
@@ -38,8 +40,8 @@ class Verdict(NamedTuple):
     reasons: list[str]
 
 
-def decide(shortfalls: Iterable[Shortfall]) -> Verdict:
-    found = list(shortfalls)
+def decide(unmet_requirements: Iterable[UnmetRequirement]) -> Verdict:
+    found = list(unmet_requirements)
     for requirement in Requirement:
         if reasons := [item.title for item in found if item.requirement is requirement]:
             name = "rejected" if requirement.rejects else "incomplete"

@@ -16,7 +16,7 @@ from .. import answers
 from ..arrays import Arrays
 from ..judge.agreement import Agreement
 from ..judge.compare import compare
-from ..judge.pooled import shortfalls
+from ..judge.pooled import unmet_requirements
 from ..judge.result import Result
 from ..judge.steps import located
 from ..judge.verdict import decide
@@ -83,7 +83,7 @@ def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
             yield from backend.after_first_run()
     job.report["answers"] = said
     job.report["agreement"] = str(Agreement.over(result.agreement for result in results))
-    short = list(shortfalls(results, plan.rules, plan.samples))
+    short = list(unmet_requirements(results, plan.rules, plan.samples))
     whole = check("agreement", "; ".join(" ".join([f"{s.title}.", *s.facts]) for s in short))
     yield replace(whole, outcome="error") if decide(short).name == "incomplete" else whole
 

@@ -16,7 +16,7 @@ from typing import Any
 from .. import junit
 from ..files import FORMAT, BundleError, hash_of, read_signoff, tampering, write_atomic, write_json
 from ..jetson import Machine, identify
-from ..judge.verdict import Requirement, Shortfall, decide, of_test
+from ..judge.verdict import Requirement, UnmetRequirement, decide, of_test
 from ..junit import Check
 from ..modules import MODULES
 from ..power import power_mode
@@ -160,7 +160,7 @@ def _checks(
 def _write(folder: Path, report: DeviceReport, results: list[Check], unfinished: str) -> None:
     found = [of_test(r.outcome, f"{r.name}: {r.message}") for r in results if r.outcome != "passed"]
     verdict, reasons = decide(
-        found + [Shortfall(Requirement.WHOLE_RUN, unfinished)] * bool(unfinished)
+        found + [UnmetRequirement(Requirement.WHOLE_RUN, unfinished)] * bool(unfinished)
     )
     report.update({"verdict": verdict, "reasons": reasons})
     report["tests"] = [asdict(result) for result in results]

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..constants import CLASS_AGREEMENT, MARGIN
-from ..decision import Decision, Pair, Rulings, labelled
+from ..decision import Decision, DecisionChecks, Pair, labelled
 
 
 class ArgmaxDecision(Decision):
@@ -20,7 +20,7 @@ class ArgmaxDecision(Decision):
         best = labelled(np.ravel(row.argmax(-1)), labels)
         return best if row.ndim > 1 else best[0]
 
-    def rulings(self, pair: Pair) -> Rulings:
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
         live = pair.valid.any(axis=-1)
         wanted, got = (np.where(pair.valid[live], side[live], -np.inf) for side in pair[:2])
         expected, actual, rows = wanted.argmax(-1), got.argmax(-1), np.arange(len(wanted))
@@ -33,4 +33,4 @@ class ArgmaxDecision(Decision):
         errors = np.abs(pair.got[live][rows, expected] - best)
         clear = ~tied & (margin > MARGIN * np.median(errors) if len(errors) else False)
         classes = np.where(clear[:, None], np.stack([expected, actual], axis=1), -1)
-        return Rulings(np.argwhere(live), expected, actual, margin, differs, tied, classes)
+        return DecisionChecks(np.argwhere(live), expected, actual, margin, differs, tied, classes)

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..constants import TINY
-from ..decision import Decision, Pair, Rulings
+from ..decision import Decision, DecisionChecks, Pair
 
 
 class CosineDecision(Decision):
@@ -19,7 +19,7 @@ class CosineDecision(Decision):
     def worded(self, choice: Any, labels: Sequence[str]) -> str:
         return "its direction" if choice == 1 else f"one at a cosine of {choice:g} to it"
 
-    def rulings(self, pair: Pair) -> Rulings:
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
         live = pair.valid.any(axis=-1)
         wanted, got = (side[live].astype(np.float64) for side in (pair.wanted, pair.got))
         lengths = np.linalg.norm(wanted, axis=-1) * np.linalg.norm(got, axis=-1)
@@ -28,4 +28,6 @@ class CosineDecision(Decision):
         cosine[vanishing] = 1  # No direction to compare.
         margin = cosine - pair.least_cosine
         ones, never = np.ones(len(cosine)), np.zeros(len(cosine), bool)
-        return Rulings(np.argwhere(live), ones, cosine.round(6), np.abs(margin), margin < 0, never)
+        return DecisionChecks(
+            np.argwhere(live), ones, cosine.round(6), np.abs(margin), margin < 0, never
+        )

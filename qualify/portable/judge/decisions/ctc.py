@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..decision import Rulings, labelled
+from ..decision import DecisionChecks, labelled
 from .argmax import ArgmaxDecision
 
 
@@ -23,9 +23,12 @@ class CtcDecision(ArgmaxDecision):
         text = "".join(map(str, labelled(self._collapsed(row.argmax(-1)), labels)))
         return " ".join(text.replace(self.word_delimiter, " ").split())
 
-    def transcripts(self, rulings: Rulings) -> list[bool]:
-        rows = (rulings.place[:, 0] == row for row in np.unique(rulings.place[:, 0]))
+    def transcripts(self, decision_checks: DecisionChecks) -> list[bool]:
+        rows = (
+            decision_checks.place[:, 0] == row for row in np.unique(decision_checks.place[:, 0])
+        )
         return [
-            self._collapsed(rulings.expected[row]) == self._collapsed(rulings.actual[row])
+            self._collapsed(decision_checks.expected[row])
+            == self._collapsed(decision_checks.actual[row])
             for row in rows
         ]

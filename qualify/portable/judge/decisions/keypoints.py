@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..constants import LEAST_PIXELS, SAME_JOINT
-from ..decision import Decision, Pair, Rulings
+from ..decision import Decision, DecisionChecks, Pair
 from ..details import joint_rulings
 
 
@@ -68,7 +68,7 @@ class KeypointsDecision(Decision):
     def decide(self, row: np.ndarray) -> Any:
         return self.joints(row)
 
-    def rulings(self, pair: Pair) -> Rulings:
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
         if self._are_heatmaps(pair.wanted[0]):
             return self._of_heatmaps(pair)
         # A third number may be a depth or a logit, so it is only compared by value.
@@ -77,7 +77,7 @@ class KeypointsDecision(Decision):
         found = joint_rulings(np.arange(len(wanted)), wanted[..., :2], got[..., :2], self.pixels, 0)
         return found._replace(place=np.column_stack([rows, joints]))
 
-    def _of_heatmaps(self, pair: Pair) -> Rulings:
+    def _of_heatmaps(self, pair: Pair) -> DecisionChecks:
         """A joint may go to another peak if PyTorch scores the two alike."""
         (wanted, width), (got, _) = (
             self._cells(np.where(pair.valid, side, -np.inf)) for side in pair[:2]

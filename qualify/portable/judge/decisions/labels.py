@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..constants import CLASS_AGREEMENT
-from ..decision import Decision, Pair, Rulings
+from ..decision import Decision, DecisionChecks, Pair
 
 
 class LabelsDecision(Decision):
@@ -17,8 +17,8 @@ class LabelsDecision(Decision):
     def decide(self, row: np.ndarray) -> Any:
         return row
 
-    def rulings(self, pair: Pair) -> Rulings:
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
         expected, actual = pair.wanted[pair.valid], pair.got[pair.valid]
         margin, tied = np.full(len(actual), np.inf), np.zeros(len(actual), bool)
         place, classes = np.argwhere(pair.valid), np.stack([expected, actual], axis=1)
-        return Rulings(place, expected, actual, margin, expected != actual, tied, classes)
+        return DecisionChecks(place, expected, actual, margin, expected != actual, tied, classes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..decision import Decision, Pair, Rulings
+from ..decision import Decision, DecisionChecks, Pair
 
 
 class NoneDecision(Decision):
@@ -16,5 +16,5 @@ class NoneDecision(Decision):
     def decide(self, row: np.ndarray) -> Any:
         return row
 
-    def rulings(self, pair: Pair) -> Rulings:
-        return Rulings(*[np.zeros(0, bool)] * 6)
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
+        return DecisionChecks(*[np.zeros(0, bool)] * 6)

@@ -15,16 +15,19 @@ from ..constants import (
     HUGE,
     MARGIN,
     MOST_POSITIONS,
+    OBJECT_CLASS_AGREEMENT,
     SAME_JOINT,
     STANDARD_ERRORS,
     USUAL_NMS,
     USUAL_OBJECTS,
+    USUAL_OVERLAP,
+    USUAL_SCORE,
     WIDEST_TIE,
 )
-from ..decision import Rulings, labelled
+from ..decision import DecisionChecks, labelled
 from ..details import joint_rulings, mask_rulings, together
 from ..joint import Closeness, Joined, JointDecision
-from ..matching import Marks, match
+from ..matching import MatchThresholds, match
 
 _SOURCE = re.compile(r"(.*?)(?:\[(-?\d*)(:?)(-?\d*)\])?")
 _CHOICES = {"box_format": ("xyxy", "cxcywh", "xywh"), "activation": (None, "sigmoid", "softmax")}
@@ -55,8 +58,8 @@ class ObjectsDecision(JointDecision):
     box_format = "xyxy"
     activation: str | None = None  # What is still to be applied to the scores.
     background: int | None = None  # The column that means "no object".
-    threshold = 0.5
-    overlap = 0.5
+    threshold = USUAL_SCORE
+    overlap = USUAL_OVERLAP
     nms: float | None = None  # The overlap at which the model has suppressed boxes.
     # For a metric: the overlap at which a caller suppresses a raw head's boxes, if it does so.
     nms_after: float | None = USUAL_NMS
@@ -64,10 +67,10 @@ class ObjectsDecision(JointDecision):
     # As in Ultralytics: predictions are suppressed, and mAP is worked out as its val() does it.
     is_yolo = False
 
-    class_mark = 0.5
+    class_mark = OBJECT_CLASS_AGREEMENT
 
     @property
-    def needs_rulings(self) -> bool:  # type: ignore[override]
+    def needs_decision_checks(self) -> bool:  # type: ignore[override]
         return self.nms is not None or self.is_yolo
 
     @property
@@ -216,7 +219,7 @@ class ObjectsDecision(JointDecision):
                 raise ValueError(f"{name} has shape {shapes}")
         moved = WIDEST_TIE if close.rated else STANDARD_ERRORS * close.rtol
         band = float(np.clip(moved, FINEST_TIE, WIDEST_TIE))
-        marks = Marks(
+        thresholds = MatchThresholds(
             self.threshold, self.overlap, self.nms, min(band, self.threshold / MARGIN), 2 * band
         )
         expected, actual = self.detections(wanted), self.detections(got)
@@ -224,9 +227,9 @@ class ObjectsDecision(JointDecision):
             counts = (side[self.count].ravel().tolist() for side in (got, wanted))
             told = "{} is {}, which takes in padding; PyTorch's is {}"
             raise ValueError(told.format(self.count, *counts))
-        rulings, pairs = match(expected, actual, marks, coarse=band > FINEST_TIE)
+        decision_checks, pairs = match(expected, actual, thresholds, coarse=band > FINEST_TIE)
         if lead[1:] and lead == their_lead:
-            rulings.place[:, 1] %= max(lead[1], 1)
+            decision_checks.place[:, 1] %= max(lead[1], 1)
         if self.nms is None:
             pairs, usual = self._every_entry(ours, theirs, lead[-1]), {}
         else:
@@ -254,7 +257,7 @@ class ObjectsDecision(JointDecision):
                     kept[:, _parsed(source)[1]] = False
             ordered[name] = values.reshape(wanted[name].shape)
             counted[name] = kept.reshape(wanted[name].shape) & valid[name]
-        return Joined(together(rulings, *details), ordered, counted, usual)
+        return Joined(together(decision_checks, *details), ordered, counted, usual)
 
     def _details(
         self,
@@ -263,7 +266,7 @@ class ObjectsDecision(JointDecision):
         sides: tuple[Detections, Detections],
         pairs: np.ndarray,
         band: float,
-    ) -> Iterator[Rulings]:
+    ) -> Iterator[DecisionChecks]:
         """The rulings on the joints and masks of the objects that stand for each other."""
         if not (self.keypoints or self.masks):
             return

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ...arrays import Arrays
-from ..decision import Rulings
+from ..decision import DecisionChecks
 from ..joint import Closeness, Joined, JointDecision
 
 
@@ -49,4 +49,6 @@ class SpanDecision(JointDecision):
         tied = margin <= 2 * (close.atol + close.rtol * close.typical)
         texts = ["tokens {} to {}".format(*self._span(at)) for at in (*expected, *actual)]
         ours, theirs = np.array(texts).reshape(2, -1)
-        return Joined(Rulings(rows[:, None], ours, theirs, margin, differs, tied), got, valid, {})
+        return Joined(
+            DecisionChecks(rows[:, None], ours, theirs, margin, differs, tied), got, valid, {}
+        )

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ...arrays import Arrays
-from ..decision import Decision, Pair, Rulings, labelled
+from ..decision import Decision, DecisionChecks, Pair, labelled
 
 _MOST_TERMS = 1 << 22  # Far past any vocabulary.
 
@@ -40,7 +40,7 @@ class TopTermsDecision(Decision):
     def predict(self, row: np.ndarray, labels: Sequence[str]) -> Any:
         return labelled([term for term in np.argsort(-row)[: self.terms] if row[term] > 0], labels)
 
-    def rulings(self, pair: Pair) -> Rulings:
+    def decision_checks(self, pair: Pair) -> DecisionChecks:
         wanted, got, _, limit = (array.reshape(-1, array.shape[-1]) for array in pair[:4])
         ranked, theirs = (
             np.argsort(-s, axis=-1, kind="stable")[:, : self.terms] for s in (wanted, got)
@@ -53,4 +53,4 @@ class TopTermsDecision(Decision):
         margin = wanted[rows, terms] - rest.max(-1)[rows]
         actual = np.where(kept, terms, theirs[rows, ranks])
         tied = margin <= limit[rows, terms]
-        return Rulings(np.stack([rows, ranks], -1), terms, actual, margin, ~kept, tied)
+        return DecisionChecks(np.stack([rows, ranks], -1), terms, actual, margin, ~kept, tied)
