@@ -5,7 +5,7 @@ READY := .venv/installed
 VISION := build/vision-venv
 CHECKPOINTS := -n auto --models-file=tests/checkpoints.toml --reports=build/checkpoints
 
-.PHONY: qualify models shipped-models other-models timm-models test slow yolo lint benchmark schema install
+.PHONY: qualify models shipped-models other-models timm-models test slow yolo lint architectures benchmark schema install
 
 qualify: $(READY)
 	$(BIN)/pytest -n auto --model modernbert
@@ -51,6 +51,9 @@ lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+architectures: $(READY)
+	$(BIN)/python tests/benchmarks/exportable.py
 
 benchmark: $(READY)
 	$(BIN)/python tests/benchmarks/speed.py --several

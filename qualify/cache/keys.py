@@ -63,6 +63,7 @@ def reference_key(entry: Entry, *contents: str) -> str:
 def export_key(reference: str, settings: object) -> str:
     code = own_code(
         "candidate/exporters.py",
+        "candidate/complex_pairs.py",
         "candidate/exportable.py",
         "candidate/local_paths.py",
         "candidate/output_sizes.py",

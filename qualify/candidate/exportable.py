@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+from qualify.candidate import complex_pairs
+
 _DENSE_EXPERTS = "qualify_dense"
 _MOST_WINDOW_ELEMENTS = 100_000  # TensorRT's limit for a pool.
 
@@ -100,6 +102,9 @@ def torchscript_substitutes() -> Iterator[None]:
     repeat_interleave = _with_positive_dim(torch.repeat_interleave)
     with (
         mock.patch.object(torch, "rms_norm", _rms_norm),
+        mock.patch.object(torch, "polar", complex_pairs.polar),
+        mock.patch.object(torch, "view_as_complex", complex_pairs.view_as_complex),
+        mock.patch.object(torch, "view_as_real", complex_pairs.view_as_real),
         mock.patch.object(torch, "repeat_interleave", repeat_interleave),
         mock.patch.object(torch.Tensor, "repeat_interleave", repeat_interleave),
     ):

@@ -127,6 +127,8 @@ def _task(folder: Path, name: str, config: Any) -> Guess:
     has_both = config.get("is_encoder_decoder")
     if architecture and (not head or (head == "hidden-state" and has_both)):
         head = task_by_auto_class(architecture)  # The end of its name does not tell.
+        if head == "text2text-generation" and not has_both:
+            head = None  # A language model that also hears, and has no encoder of text.
     if head == "hidden-state" and sees and not has_both:
         return Guess("image-embedding", f"the checkpoint is a {architecture}")
     is_encoder = "max_position_embeddings" in config and not has_both

@@ -44,7 +44,8 @@ def init(args: Namespace) -> None:
         raise ConfigError(f"{_FILE} already has another model called {name!r}. Pass --name.")
     entry = known.get(name) or ModelsFile(_FILE.absolute()).entry(name)
 
-    batches = Axis.of(entry.axes.get("batch", (1, 2))).high > 1
+    # Some decoders cannot take a padded prompt, which only the loaded model shows.
+    batches = Axis.of(entry.axes.get("batch", (1, 2))).high > 1 and entry.task != "text-generation"
     test = render(
         "regression.py", name=name, task=entry.task, form=_form(entry.task), batches=batches
     )

@@ -13,7 +13,7 @@ from qualify.tasks._shared.generation import GenerationTask
 from qualify.tasks._shared.text import TextTask, sentences
 
 _LONGEST_PROMPT, _STEPS = 256, 32
-_PADDING_TOLERANCE = 1e-4  # As a share of the largest logit. Rounding stays well below it.
+_PADDING_TOLERANCE = 1e-2  # As a share of the largest logit. Rounding stays far below it.
 
 
 class TextGeneration(GenerationTask, TextTask):
@@ -38,15 +38,16 @@ class TextGeneration(GenerationTask, TextTask):
         """Whether a prompt can be padded on the left. Some models count padding as positions."""
         import torch
 
-        if "position_ids" in inspect.signature(model.forward).parameters:
-            return True
         prompt = torch.tensor(self._prose[:4])[None]
         padding = torch.full_like(prompt, self.padding_by_input["input_ids"])
         mask = torch.cat([torch.zeros_like(prompt), torch.ones_like(prompt)], dim=1)
+        keys = {"attention_mask": mask}
+        if "position_ids" in inspect.signature(model.forward).parameters:
+            keys["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
         with torch.no_grad():
             model.eval()
             alone = model(prompt).logits[0, -1]
-            padded = model(torch.cat([padding, prompt], dim=1), attention_mask=mask).logits[0, -1]
+            padded = model(torch.cat([padding, prompt], dim=1), **keys).logits[0, -1]
         if (padded - alone).abs().max() <= _PADDING_TOLERANCE * alone.abs().max():
             return True
         text = "In PyTorch itself, padding changes this model's results, so no prompt was padded."

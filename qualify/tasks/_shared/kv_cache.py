@@ -12,6 +12,7 @@ import numpy as np
 
 from qualify.calls import STEPS, Axes, Call, Wiring
 from qualify.portable.arrays import Arrays
+from qualify.portable.logs import log_giving_up
 from qualify.portable.runners.decoding import LOGITS
 
 _NEW = ("batch", "new")
@@ -34,7 +35,7 @@ class Layout:
         self._takes = set(inspect.signature(model.forward).parameters)
         self._kinds = ("decoder.", "encoder.") if self._two else ("",)
         given: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.int64)}
-        given |= {_ENCODED: torch.zeros(1, 2, model.config.hidden_size)} if self._two else {}
+        given |= {_ENCODED: torch.zeros(1, 2, _encoder_width(model))} if self._two else {}
         try:
             with torch.no_grad():
                 results = self._step(model, given)
@@ -43,7 +44,8 @@ class Layout:
                 name.replace("present", "past_key_values"): (tensor.shape[1], tensor.shape[3])
                 for name, tensor in results.items()
             }
-        except (AttributeError, TypeError, ValueError, IndexError):
+        except (AttributeError, TypeError, ValueError, IndexError) as error:
+            log_giving_up("a call with a plain cache", error)
             self._dims = {}
         if not self._dims:
             advice = "Write a custom task, and declare its state as `carried`."
@@ -65,7 +67,6 @@ class Layout:
 
     def _step(self, model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         from transformers import DynamicCache, EncoderDecoderCache
-        from transformers.modeling_outputs import BaseModelOutput
 
         # Without a config it keeps every position, and the mask applies any window.
         caches = {kind: DynamicCache() for kind in self._kinds}
@@ -81,9 +82,9 @@ class Layout:
             hidden = inputs.get(_ENCODED)
             if hidden is None:  # With its cache filled, only the shape is read.
                 stored = inputs["past_key_values.0.encoder.key"]
-                hidden = stored[:, 0, :, :1].expand(-1, -1, model.config.hidden_size)
+                hidden = stored[:, 0, :, :1].expand(-1, -1, _encoder_width(model))
             keys = {"decoder_input_ids": inputs["input_ids"]}
-            keys |= {"encoder_outputs": BaseModelOutput(last_hidden_state=hidden)}
+            keys |= {"encoder_outputs": _encoder_output(model, hidden)}
             keys |= {"attention_mask": inputs[_ENCODER_MASK]} if _ENCODER_MASK in inputs else {}
         keys |= {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
         cache = EncoderDecoderCache(*caches.values()) if self._two else caches[""]
@@ -184,3 +185,16 @@ class Layout:
 
 def _encode(model: Any, inputs: dict[str, Any]) -> Any:
     return model.get_encoder()(**inputs, return_dict=True).last_hidden_state
+
+
+def _encoder_width(model: Any) -> int:
+    """The size of each vector that the encoder gives."""
+    return int(getattr(model.config, "encoder", model.config).hidden_size)
+
+
+def _encoder_output(model: Any, hidden: Any) -> Any:
+    """The encoder's result as the model's `forward` takes it. One with experts asks for more."""
+    from transformers.modeling_outputs import BaseModelOutput, MoEModelOutput
+
+    kind = MoEModelOutput if hasattr(model.config, "num_experts") else BaseModelOutput
+    return kind(last_hidden_state=hidden)
