@@ -1,6 +1,8 @@
-"""The file under test and what ships with it: exported once, or supplied by the user."""
+"""Runs an exporter in a child process, and keeps its files in the cache.
 
-import contextlib
+An export is written to `partial/` in its cache folder, moved to `model/`, and sealed by a manifest.
+"""
+
 import json
 import os
 import shutil
@@ -20,14 +22,18 @@ from qualify.errors import Failure, Unjudged, raise_if_the_machines_fault
 from qualify.evidence import Origin
 from qualify.portable.children import Bounds, Child, ChildFailure
 from qualify.portable.files import hash_folder, write_json
+from qualify.portable.logs import giving_up
 from qualify.reference.python_child import relay_log, start_module
 from qualify.reference.reference import Reference
 
+_POLL_SECONDS = 0.05
 _EXPORTER_BOUNDS = Bounds(seconds=3600)
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """A model's ONNX files, and all that ships with them."""
+
     paths: dict[str, Path]  # By part.
     sources: dict[str, Path]  # Name in the bundle's model/ folder -> where it is now.
     hashes: dict[str, str]
@@ -46,10 +52,13 @@ class ExportJob:
     """One run of one exporter, whose file is kept in the cache."""
 
     def __init__(self, reference: Reference, settings: ExportSettings) -> None:
-        self.entry, self.checkpoint = reference.entry, reference.model.checkpoint
-        run, self.settings = reference.run, settings
-        self.cache, self.fresh, self.progress = run.cache, run.fresh, run.progress
         self.reference = reference
+        self.settings = settings
+        self.entry = reference.entry
+        self.checkpoint = reference.model.checkpoint
+        self.cache = reference.run.cache
+        self.fresh = reference.run.fresh
+        self.progress = reference.run.progress
         self.key = export_key(reference.model.key, repr(self.settings))
 
     def run(self, meanwhile: Iterator[object]) -> Artifact:
@@ -60,12 +69,14 @@ class ExportJob:
         # One export at a time: it is the step that needs the most memory.
         lock = self.cache.lock("export")
         while not lock.is_locked:
-            with contextlib.suppress(Timeout):
-                lock.acquire(timeout=0.05)
-            if not lock.is_locked:
+            try:
+                lock.acquire(timeout=_POLL_SECONDS)
+            except Timeout:  # Another process is exporting.
                 next(meanwhile, None)
         try:
-            return (not self.fresh and cached(slot)) or self._export(slot, meanwhile)
+            if not self.fresh and (artifact := cached(slot)):  # That process may have made it.
+                return artifact
+            return self._export(slot, meanwhile)
         finally:
             shutil.rmtree(slot / "partial", ignore_errors=True)
             lock.release()
@@ -91,7 +102,9 @@ class ExportJob:
             job = self.entry, self.checkpoint, settings, partial
             start_module(child, "qualify.candidate.exporters", *job)
             started, beat = time.monotonic(), self.reference.run.heartbeat()
-            while child.is_running(wait_seconds=0.05 if next(meanwhile, None) is None else 0):
+            while child.is_running(
+                wait_seconds=_POLL_SECONDS if next(meanwhile, None) is None else 0
+            ):
                 beat(f"still exporting after {time.monotonic() - started:.0f} s")
             relay_log(child)
             try:
@@ -107,7 +120,7 @@ class ExportJob:
         return Unjudged(f"The export does not fit in {self.cache.root}", [advice], blocking=True)
 
     def _result(self, partial: Path) -> Origin:
-        """What the exporter says of its file, or why there is none."""
+        """Where the file came from, as the child reported it. Raises if it made no file."""
         result = json.loads((partial / "result.json").read_bytes())
         if "error" in result:
             # A checkpoint that does not load, or refuses the example, has a better message.
@@ -122,7 +135,7 @@ class ExportJob:
 
 
 def publish(slot: Path, origin: Origin) -> Artifact:
-    """Move the slot's partial/model into place."""
+    """Move the files in `slot`/partial/model into place, and seal them with a manifest."""
     hashes = hash_folder(slot / "partial/model")
     for name in hashes:
         (slot / "model" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -134,16 +147,18 @@ def publish(slot: Path, origin: Origin) -> Artifact:
 
 
 def cached(slot: Path) -> Artifact | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        record = json.loads((slot / "manifest.json").read_bytes())
-        intact = record.pop("check") == digest(record)
-        found = {name: known_hash(slot / "model" / name, slot.parent) for name in record["hashes"]}
-        if intact and found == record["hashes"]:
-            return _artifact(
-                slot,
-                record["hashes"],
-                replace(TypeAdapter(Origin).validate_python(record["origin"]), cached=True),
-            )
+    """The export in this cache folder. None if there is none, or if any file has changed."""
+    manifest = slot / "manifest.json"
+    if not manifest.is_file():
+        return None
+    damage = (OSError, ValueError, KeyError, TypeError, AttributeError)
+    with giving_up("reading a cached export", *damage):
+        record = json.loads(manifest.read_bytes())
+        is_intact = record.pop("check") == digest(record)
+        hashes = {name: known_hash(slot / "model" / name, slot.parent) for name in record["hashes"]}
+        if is_intact and hashes == record["hashes"]:
+            origin = TypeAdapter(Origin).validate_python(record["origin"])
+            return _artifact(slot, hashes, replace(origin, cached=True))
     return None
 
 

@@ -1,9 +1,9 @@
 """The files under test. The manual lists the members of `Candidate` that are public."""
 
-import contextlib
 import platform
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from qualify.cache.keys import versions
 from qualify.calls import DerivedAxes
@@ -20,33 +20,51 @@ from qualify.candidate.work_shares import record_work
 from qualify.errors import Failure, Unjudged, assert_none
 from qualify.evidence import EngineBuild, FileUnderTest
 from qualify.portable.files import sha256
+from qualify.portable.logs import giving_up
 from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
 from qualify.run import computed_once
 
 
 class Candidate:
+    """A model's ONNX files, with the checks that need no inputs.
+
+    Attributes:
+        path: The ONNX file. Of several, it is the one that the last step of a loop calls.
+        parts: Every file, by its name in the bundle.
+        artifact: The files that ship, with their hashes and where they came from.
+        variant: The files as they are, ready to run.
+        unrounded: The same without their Q/DQ pairs, if they have any that can be taken out.
+    """
+
     def __init__(self, reference: Reference, artifact: Artifact, parts: dict[str, Part]) -> None:
-        self._reference, self._entry, self._run = reference, reference.entry, reference.run
-        self.artifact, self.parts = artifact, parts
-        *_, self._last = self.parts.values()
-        self.path, self.graph = self._last.path, self._last.graph
+        self._reference = reference
+        self._entry = reference.entry
+        self._run = reference.run
+        self.artifact = artifact
+        self.parts = parts
+        self._last = list(parts.values())[-1]
+        self.path = self._last.path
+        self.graph = self._last.graph
         self.variant = self._variant(unrounded=False)
         self.policy = self.variant.policy
-        pairs = self.policy.quantised and any(p.graph.unrounded for p in self.parts.values())
-        self.unrounded = self._variant(unrounded=True) if pairs else None
+        has_pairs = self.policy.quantised and any(part.graph.unrounded for part in parts.values())
+        self.unrounded = self._variant(unrounded=True) if has_pairs else None
 
     def _variant(self, unrounded: bool) -> GraphVariant:
         script = None
-        with contextlib.suppress(Failure):  # The test that needs the signature reports it.
+        # The test that needs the signature reports the failure.
+        with giving_up("matching the file's tensors with the task's", Failure):
             script = self.script
-        found = arithmetic_of({n: p.graph for n, p in self.parts.items()}, script, unrounded)
+        graphs = {name: part.graph for name, part in self.parts.items()}
         paths = {name: part.path for name, part in self.parts.items()}
-        hashes = self.artifact.hashes
-        return GraphVariant(paths, found, self._entry.engine, self._run, hashes, script, unrounded)
+        arithmetic = arithmetic_of(graphs, script, unrounded)
+        engine, hashes = self._entry.engine, self.artifact.hashes
+        return GraphVariant(paths, arithmetic, engine, self._run, hashes, script, unrounded)
 
     @computed_once
     def script(self) -> Script:
+        """The sequence of calls that runs a case on the files."""
         return script_of(self.parts, self._reference)
 
     @property
@@ -59,49 +77,58 @@ class Candidate:
 
     @property
     def precision(self) -> str:
+        """The precision that the graph computes in: "fp32", "fp16", "int8" or a narrower one."""
         return self.policy.precision
 
     @property
     def wanted_opset(self) -> int | None:
+        """The opset that the file must have. None for a supplied file if the entry sets none."""
         if self._entry.onnx:
             return self._entry.opset
         return final_opset(self._entry, self.artifact.origin.exporter)
 
     @property
     def offers_more_rows_than_the_task(self) -> bool:
+        """Whether the file takes a batch, although the task's outputs hold only one row."""
         return self._reference.facts.single_row and self.signature.declares_dynamic_batch()
 
     def problems(self, find: Callable[[Part], Iterable[str]]) -> list[str]:
-        """What `find` says of each part, after its name if there are several."""
+        """The lines that `find` gives for each part, after the part's name if there are several."""
         return [self.about(part, text) for part in self.parts.values() for text in find(part)]
 
     def about(self, part: Part, text: str) -> str:
         return f"{part.path.name}: {text}" if len(self.parts) > 1 else text
 
     def assert_data_whole(self) -> None:
+        """Reject the file if weights that it keeps in other files are missing or cut short."""
         problems = self.problems(lambda part: part.graph.data_problems(part.path.parent))
         assert_none("The file's external data is broken", problems, blocking=True)
 
     def assert_names(self) -> None:
+        """Reject the file unless its inputs and outputs can be matched with the task's."""
         title = "The file's inputs and outputs are not the task's"
         problems = self.problems(
-            lambda p: [*p.signature.name_problems(), *p.signature.other_tensors()]
+            lambda part: [*part.signature.name_problems(), *part.signature.other_tensors()]
         )
-        assert_none(title, problems and [*problems, *self.lines_that_fit()], blocking=True)
+        if problems:
+            assert_none(title, [*problems, *self.lines_that_fit()], blocking=True)
 
     def lines_that_fit(self) -> Iterator[str]:
-        """What to write in the entry, if the file is as it was meant to be."""
-        entry, facts, signature = self._entry, self._reference.facts, self.signature
-        options = {k: v for k, v in signature.options_that_fit().items() if k in facts.options}
-        sides = ("height", "width") * ("channels_last" in facts.options)
-        axes = {
-            k: v for k, v in signature.fixed_sizes().items() if k in (*facts.space.axes, *sides)
-        }
-        for key, changes in (("options", options), ("axes", axes)):
+        """What to write in the entry, if a supplied file is as it was meant to be."""
+        entry, facts = self._entry, self._reference.facts
+        known_axes = set(facts.space.axes)
+        if "channels_last" in facts.options:  # An image task takes the sides in `axes`.
+            known_axes |= {"height", "width"}
+        for key, fitting, known in (
+            ("options", self.signature.options_that_fit(), facts.options),
+            ("axes", self.signature.fixed_sizes(), known_axes),
+        ):
+            changes = {name: value for name, value in fitting.items() if name in known}
             if changes and entry.onnx:
                 yield f"If the file is meant to be so, write {entry.line_with(key, changes)}"
 
     def assert_loads(self) -> None:
+        """Reject the file unless onnxruntime loads it."""
         self.assert_data_whole()
         try:
             _ = self.variant.runners
@@ -113,6 +140,7 @@ class Candidate:
             raise
 
     def checker_problems(self) -> list[str]:
+        """A line for each part that onnx.checker's full check rejects."""
         self.assert_data_whole()
         return self.problems(lambda part: part.findings.checker_problems(self.artifact.hashes))
 
@@ -121,23 +149,28 @@ class Candidate:
         if not self._reference.facts.has_tokens:
             return None
         self.assert_data_whole()
-        found = [part.findings.stale_tokens(self.artifact.hashes) for part in self.parts.values()]
-        if None in found:
+        by_part = [part.findings.stale_tokens(self.artifact.hashes) for part in self.parts.values()]
+        with_table = [tokens for tokens in by_part if tokens is not None]
+        if len(with_table) < len(by_part):
             text = "The token table was not found in the graph, so rare tokens were only sampled."
             self._run.caveat("token-table", text)
-        tokens = dict.fromkeys(token for own in found for token in own or ())
-        return None if found == [None] * len(found) else list(tokens)
+        if not with_table:
+            return None
+        return list(dict.fromkeys(token for tokens in with_table for token in tokens))
 
     @property
     def has_processor(self) -> bool:
+        """Whether a tokenizer, a processor or a config ships beside the weights."""
         return bool(self.artifact.hashes.keys() - self.weight_files)
 
     @property
     def weight_files(self) -> set[str]:
         """The ONNX files and their data, by their names in the bundle."""
-        return {f for n, part in self.parts.items() for f in (f"{n}.onnx", *part.graph.data_ends)}
+        names = {f"{name}.onnx" for name in self.parts}
+        return names.union(*(part.graph.data_ends for part in self.parts.values()))
 
     def processor_differences(self) -> list[str]:
+        """How the processor beside the file differs from the checkpoint's. Caveats are recorded."""
         differences, caveats = processor.review(self._reference, self.artifact)
         for text in caveats:
             self._run.caveat("processor", text)
@@ -145,14 +178,16 @@ class Candidate:
 
     @property
     def has_labels(self) -> bool:
+        """Whether both the task and a config.json beside the file name the classes."""
         return bool(self._reference.facts.labels and processor.saved_labels(self.artifact))
 
     def permuted_labels(self) -> Iterator[str]:
-        ours, saved = self._reference.facts.labels, processor.saved_labels(self.artifact)
-        for file, theirs in saved.items():
-            if theirs != ours and sorted(theirs) == sorted(ours):
-                at = next(at for at, label in enumerate(ours) if label != theirs[at])
-                yield f"{file} calls class {at} {theirs[at]!r}, not {ours[at]!r}"
+        """A line for each config.json that has the checkpoint's classes in another order."""
+        labels = self._reference.facts.labels
+        for file, saved in processor.saved_labels(self.artifact).items():
+            if saved != labels and sorted(saved) == sorted(labels):
+                first = next(index for index, label in enumerate(labels) if label != saved[index])
+                yield f"{file} calls class {first} {saved[first]!r}, not {labels[first]!r}"
 
     def target_problems(self, check: str, built: EngineBuild | None = None) -> list[str]:
         """What one of the target's checks says cannot load. Its other findings become caveats.
@@ -211,8 +246,10 @@ def _obtain(reference: Reference, meanwhile: Iterator[object]) -> tuple[Artifact
         # Taken first, so that a later change shows.
         digests = {f"{name}.onnx": sha256(path) for name, path in paths.items()}
         parts = parts_of(paths, layout, digests, reference)
-        data = {n: f for p in parts.values() for n, f in p.graph.data_files(p.path.parent).items()}
-        return gather(paths, digests, data, processor.saved_processor(reference)), parts
+        data_files: dict[str, Path] = {}
+        for part in parts.values():
+            data_files |= part.graph.data_files(part.path.parent)
+        return gather(paths, digests, data_files, processor.saved_processor(reference)), parts
     made, parts = export_with_fallback(reference, meanwhile)
     if reference.entry.converts:
         made = converted(made, reference)

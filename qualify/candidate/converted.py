@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from qualify.cache.digest import digest
 from qualify.cache.keys import own_code
@@ -17,8 +18,36 @@ from qualify.reference.reference import Reference
 
 
 def converted(full: Artifact, reference: Reference) -> Artifact:
-    entry, run, given = reference.entry, reference.run, reference.calibration
-    keys = (
+    """The FP32 export `full` in the entry's `precision`, from the cache if it is there."""
+    run = reference.run
+    slot = run.cache.use("export", _key(full, reference))
+    if not run.fresh and (artifact := cached(slot)):
+        return artifact
+    with run.cache.lock(slot.name):
+        if not run.fresh and (artifact := cached(slot)):  # Another process has just made it.
+            return artifact
+        started = time.monotonic()
+        samples = len(reference.calibration.used)
+        run.progress(
+            f"converting to {reference.entry.precision}, with {samples} samples to calibrate"
+        )
+        try:
+            artifact = _convert(full, slot, reference)
+        except RuntimeFault as fault:
+            raise_if_the_machines_fault(str(fault))
+            advice = "Run the entry without `precision` to see what is wrong with the export."
+            title = "The export cannot be calibrated"
+            raise Failure(title, [str(fault), advice], blocking=True) from None
+        finally:
+            shutil.rmtree(slot / "partial", ignore_errors=True)
+    run.progress(f"converted in {time.monotonic() - started:.0f} s")
+    return artifact
+
+
+def _key(full: Artifact, reference: Reference) -> str:
+    """A hash of everything that the converted file depends on."""
+    entry = reference.entry
+    settings = (
         entry.precision,
         entry.keep_fp32,
         entry.tolerance.written(),
@@ -27,47 +56,29 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
         full.origin.fallback,
     )
     inputs = [
-        given.source,
+        reference.calibration.source,
         len(reference.samples.used),
         *map(case_id, calibration_cases(reference)),
     ]
     code = own_code("conversion", "graph", "portable/judge", "portable/runners")
-    slot = run.cache.use("export", digest(reference.model.key, full.hashes, keys, inputs, code))
-    if not run.fresh and (found := cached(slot)):
-        return found
+    return digest(reference.model.key, full.hashes, settings, inputs, code)
+
+
+def _convert(full: Artifact, slot: Path, reference: Reference) -> Artifact:
     from qualify.conversion.convert import Unconverted, convert
 
-    with run.cache.lock(slot.name):
-        if not run.fresh and (found := cached(slot)):
-            return found
-        started, folder = time.monotonic(), slot / "partial/model"
-        run.progress(
-            f"converting to {entry.precision}, with {len(given.used)} samples to calibrate"
-        )
-        try:
-            shutil.copytree(
-                full.processor,
-                folder,
-                ignore=shutil.ignore_patterns("*.onnx*"),
-                dirs_exist_ok=True,
-            )
-            parts = parts_of(full.paths, full.origin.layout, full.hashes, reference)
-            dims = {name: part.dims_at(reference.space.usual) for name, part in parts.items()}
-            export = Unconverted(full.paths, script_of(parts, reference), dims)
-            del parts
-            spared = convert(export, folder, reference, final_opset(entry, full.origin.exporter))
-            real = f"{len(given.used)} samples ({given.source}) and " if given.used else ""
-            source = f"{real}generated inputs"
-            made = publish(
-                slot, replace(full.origin, cached=False, calibration=source, spared=spared)
-            )
-        except RuntimeFault as fault:
-            raise_if_the_machines_fault(str(fault))
-            advice = "Run the entry without `precision` to see what is wrong with the export."
-            raise Failure(
-                "The export cannot be calibrated", [str(fault), advice], blocking=True
-            ) from None
-        finally:
-            shutil.rmtree(slot / "partial", ignore_errors=True)
-    run.progress(f"converted in {time.monotonic() - started:.0f} s")
-    return made
+    folder = slot / "partial/model"
+    not_weights = shutil.ignore_patterns("*.onnx*")
+    shutil.copytree(full.processor, folder, ignore=not_weights, dirs_exist_ok=True)
+    parts = parts_of(full.paths, full.origin.layout, full.hashes, reference)
+    dims = {name: part.dims_at(reference.space.usual) for name, part in parts.items()}
+    export = Unconverted(full.paths, script_of(parts, reference), dims)
+    del parts  # Their parsed graphs take memory that the conversion needs.
+    opset = final_opset(reference.entry, full.origin.exporter)
+    kept_higher = convert(export, folder, reference, opset)
+
+    samples = reference.calibration
+    source = "generated inputs"
+    if samples.used:
+        source = f"{len(samples.used)} samples ({samples.source}) and {source}"
+    return publish(slot, replace(full.origin, cached=False, calibration=source, spared=kept_higher))

@@ -28,32 +28,32 @@ from qualify.reference.loading import load
 from qualify.reference.python_child import take_job
 from qualify.task import Task
 
+_MOST_WARNINGS = 8
+
 
 def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folder: Path) -> Origin:
+    """Load the entry's model, and write its ONNX files and its processor to `folder`."""
     with long_lived():
         import torch
 
         task, model = load(entry, checkpoint)
     notes = make_exportable(model)
-    space, exporter = Space.of(task), settings.exporter or task.preferred_exporter
+    space = Space.of(task)
+    exporter = settings.exporter or task.preferred_exporter
     with torch.no_grad():
         calls = task.calls(model, build_batch(task, space.traced).inputs)
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
         for part in dict.fromkeys(call.wiring.part for call in calls):
             served = [call for call in calls if call.wiring.part == part]
-            # Past 2 GB the TorchScript exporter writes a file for each tensor.
             scratch = folder.with_name(part + ".traced")
             scratch.mkdir()
-            path, module = scratch / f"{part}.onnx", _positional(task, model, served[0])
-            _export_part(
-                module, served[0], _fixed_axes(served, space), exporter, settings.opset, path
-            )
+            path = scratch / f"{part}.onnx"
+            module = _positional(task, model, served[0])
+            fixed = _fixed_axes(served, space)
+            _export_part(module, served[0], fixed, exporter, settings.opset, path)
             settle(path, [_dims(call, sizes) for call, sizes in _extremes(served, space)])
-            if len(files := list(scratch.iterdir())) > 2:
-                editing.save(editing.load(path), folder / path.name, external=True)
-            for file in files if len(files) <= 2 else ():
-                file.rename(folder / file.name)
+            _move_into(folder, path)
     task.save_processor(folder)
     strip_paths(folder)
     return Origin(
@@ -65,20 +65,36 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
     )
 
 
+def _move_into(folder: Path, path: Path) -> None:
+    """Move an ONNX file, with at most one file of weights."""
+    files = list(path.parent.iterdir())
+    if len(files) > 2:  # Past 2 GB the TorchScript exporter writes a file for each tensor.
+        editing.save(editing.load(path), folder / path.name, external=True)
+        return
+    for file in files:
+        file.rename(folder / file.name)
+
+
 def _extremes(calls: list[Call], space: Space) -> list[tuple[Call, Shape]]:
     """Each call with its sizes at the least shape, the traced one, and the greatest."""
     least = space.nearest(next(space.corners())) | space.one_step
     shapes = (least, dict(space.traced.shape), space.largest)
     return [
-        (call, call.wiring.sizes(shape, at)) for call in calls for at, shape in enumerate(shapes)
+        (call, call.wiring.sizes(shape, bound))
+        for call in calls
+        for bound, shape in enumerate(shapes)
     ]
 
 
 def _fixed_axes(calls: list[Call], space: Space) -> set[str | None]:
-    """Those that have one size in all these calls."""
-    sizes = [own for _, own in _extremes(calls, space)]
+    """The axes that have one size in all these calls, and so are not exported as dynamic."""
+    shapes = [shape for _, shape in _extremes(calls, space)]
     ranged = {axis for axis, (low, high) in space.ranges.items() if low < high}
-    return {None, *(a for a in sizes[0].keys() - ranged if len({own[a] for own in sizes}) == 1)}
+    fixed: set[str | None] = {None}
+    for axis in shapes[0].keys() - ranged:
+        if len({shape[axis] for shape in shapes}) == 1:
+            fixed.add(axis)
+    return fixed
 
 
 def _dims(call: Call, sizes: Shape) -> dict[str, list[int]]:
@@ -91,6 +107,7 @@ def _dims(call: Call, sizes: Shape) -> dict[str, list[int]]:
 def _export_part(
     module: Any, call: Call, fixed: set[str | None], exporter: str, opset: int, path: Path
 ) -> None:
+    """Trace `module` on the example of `call`, and save it. Axes not in `fixed` are dynamic."""
     import torch
 
     def dynamic(tensors: Mapping[str, Axes]) -> dict[str, dict[int, str | None]]:
@@ -123,6 +140,7 @@ def _export_part(
 
 
 def _positional(task: Task, model: Any, call: Call) -> Any:
+    """A module that makes `call` with positional tensors, which is what the exporters trace."""
     import torch
 
     names = [name for name in call.inputs if name not in call.unexported]
@@ -141,16 +159,17 @@ def _positional(task: Task, model: Any, call: Call) -> Any:
 
 def _tracer_warnings(caught: list[warnings.WarningMessage]) -> list[str]:
     """Where the trace froze a value, with the user's own code first."""
-    places = {}
+    is_installed = {}
     for warning in caught:
-        library = warning.filename.rpartition("site-packages/")
-        if warning.category.__name__ == "TracerWarning" and not library[2].startswith("torch/"):
+        _, site_packages, file = warning.filename.rpartition("site-packages/")
+        if warning.category.__name__ == "TracerWarning" and not file.startswith("torch/"):
             sentence = str(warning.message).split(". ")[0]
-            places[f"{library[2]}:{warning.lineno}: {sentence}"] = bool(library[1])
-    return sorted(places, key=places.__getitem__)[:8]
+            is_installed[f"{file}:{warning.lineno}: {sentence}"] = bool(site_packages)
+    return sorted(is_installed, key=is_installed.__getitem__)[:_MOST_WARNINGS]
 
 
 def _main() -> None:
+    """The child's work. It writes result.json, with the file's origin or with the error."""
     entry, checkpoint, settings, folder = take_job()
     try:
         with watching():

@@ -21,12 +21,15 @@ _MOST_SUSPECTS = 64
 
 
 class Findings:
+    """The answers that come from parsing one ONNX file. Each is cached by the file's hash."""
+
     def __init__(self, path: Path, digest: str, reference: Reference) -> None:
         self._path, self._digest, self._reference = path, digest, reference
         self._memo = reference.memo
 
     @computed_once
     def file(self) -> ModelFile:
+        """The parsed graph, without its weights. Raises `Failure` if the file is not ONNX."""
         from qualify.graph.model_file import ModelFile, NotOnnx
 
         try:
@@ -37,10 +40,13 @@ class Findings:
             raise Failure(f"{where}: {self._path} {problem}", blocking=True) from None
 
     def outline(self) -> Outline:
+        """The file's inputs, outputs, opset and precision."""
         key = about_file(self._digest, "outline")
         return self._memo.value(key, Outline, lambda: self.file.outline)
 
     def checker_problems(self, hashes: dict[str, str]) -> list[str]:
+        """What onnx.checker finds. `hashes` cover the file and its external weights."""
+
         def check() -> list[str]:
             from qualify.graph.model_file import checker_problems
 
@@ -60,15 +66,17 @@ class Findings:
                 return weights.shape[1], {"rows": embeddings.fingerprint(weights.detach().numpy())}
 
             width, arrays = self._memo.arrays(about_file("embedding fingerprint"), table)
-            found = embeddings.suspect_tokens(editing.load(self._path), arrays["rows"], width)
-            pads = reference.facts.padding_by_input.values()
-            return found and [token for token in found if token not in pads][:_MOST_SUSPECTS]
+            suspects = embeddings.suspect_tokens(editing.load(self._path), arrays["rows"], width)
+            if suspects is None:
+                return None
+            padding = reference.facts.padding_by_input.values()
+            return [token for token in suspects if token not in padding][:_MOST_SUSPECTS]
 
         kind: Any = list[int] | None
         return self._memo.value(about_file(hashes, "suspect tokens"), kind, compare)
 
     def footprint(self, dims: dict[str, list[int]]) -> Footprint:
-        """Sizes at the largest declared shape."""
+        """The memory for weights and activations when the inputs have their largest `dims`."""
         largest = self._reference.space.largest
 
         def walk() -> Footprint:
@@ -79,6 +87,8 @@ class Findings:
         return self._memo.value(about_file(self._digest, "footprint", dims), Footprint, walk)
 
     def multiply_adds(self, dims: dict[str, list[int]]) -> list[Work]:
+        """The work of each matrix multiplication and convolution when the inputs have `dims`."""
+
         def walk() -> list[Work]:
             from qualify.graph.footprint import multiply_adds
 

@@ -3,7 +3,6 @@
 The same bytes, inputs, runtime and processor give the same outputs, so those are the key.
 """
 
-import contextlib
 import platform
 from collections.abc import Callable, Collection
 from functools import cache
@@ -15,6 +14,7 @@ from qualify.cache.keys import own_code, versions
 from qualify.cache.memo import Memo
 from qualify.evidence import Reused
 from qualify.portable.arrays import Arrays
+from qualify.portable.logs import giving_up
 from qualify.portable.runners.runner import Runner
 from qualify.run import Run
 
@@ -26,13 +26,15 @@ _ABOUT_A_PROCESSOR = ("model name", "flags", "CPU implementer", "CPU part", "Fea
 def processor() -> list[str]:
     """What decides which kernels onnxruntime picks: the model and its instruction sets."""
     lines = {platform.machine(), platform.processor()}
-    with contextlib.suppress(OSError):
+    with giving_up("reading the processor's model", OSError):
         every = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
         lines.update(line for line in every if line.startswith(_ABOUT_A_PROCESSOR))
     return sorted(lines)
 
 
 class KeptResults:
+    """The cache for one way of running one model. The sign-off is told when it is used."""
+
     def __init__(self, hashes: dict[str, str], run: Run, *settings: object) -> None:
         """`hashes` are the model's files, and `settings` say how those are run."""
         code = own_code("graph", "candidate", "comparison", "portable/runners")
@@ -41,11 +43,13 @@ class KeptResults:
         self._has_told = False
 
     def arrays(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """The arrays that are kept under `key`. If there are none, `compute` makes them."""
         _, found = self._memo.arrays(key, lambda: (None, compute()))
         self._tell()
         return found
 
     def value(self, key: object, kind: type[T], compute: Callable[[], T]) -> T:
+        """The value of type `kind` under `key`. If there is none, `compute` makes it."""
         found = self._memo.value(key, kind, compute)
         self._tell()
         return found

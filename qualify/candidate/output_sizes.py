@@ -1,4 +1,4 @@
-"""Writes the fixed sizes of an export's outputs as numbers."""
+"""Corrects the output shapes that an export declares, where the exporter only guessed them."""
 
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,19 @@ _MADE_UP = "_dim_"  # As in Convlogits_dim_2, where TorchScript could not infer 
 
 
 def settle(path: Path, inputs: list[dict[str, list[int]]]) -> None:
-    """A size is fixed if the graph gives the same for all these inputs' dimensions."""
+    """Write as a number each output size that is the same for all these sets of `inputs`.
+
+    Each set gives the dimensions of every input. The file at `path` is rewritten.
+    """
     model = ir.load(path)
     if not any(map(_is_doubtful, model.graph.outputs)):
         return
-    found = [output_dims(model, dims) for dims in inputs]
-    for value in model.graph.outputs:
-        each = [dims[value.name] for dims in found]
-        if value.shape is not None and all(own and len(own) == len(value.shape) for own in each):
-            sizes = ({own[at] for own in each if own} for at in range(len(value.shape)))
-            value.shape = ir.Shape(list(map(_settled, value.shape, sizes)))
+    inferred = [output_dims(model, dims) for dims in inputs]
+    for output in model.graph.outputs:
+        shapes = [of_inputs[output.name] or [] for of_inputs in inferred]
+        if output.shape and all(len(shape) == len(output.shape) for shape in shapes):
+            sizes_by_axis = map(set, zip(*shapes))
+            output.shape = ir.Shape(list(map(_settled, output.shape, sizes_by_axis)))
     path.write_bytes(ir.to_proto(model).SerializeToString())
 
 

@@ -1,6 +1,5 @@
 """The tokenizer or processor that ships beside the file."""
 
-import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -9,12 +8,13 @@ from qualify.candidate.artifact import Artifact
 from qualify.candidate.local_paths import strip_paths
 from qualify.errors import brief, raise_if_the_machines_fault
 from qualify.portable.files import changed_files, hash_folder, write_atomic
+from qualify.portable.logs import giving_up
 from qualify.reference.quiet import quiet
 from qualify.reference.reference import Reference
 
 
 def saved_processor(reference: Reference) -> Path:
-    """The checkpoint's own, saved in the cache."""
+    """A folder in the cache that holds the checkpoint's own tokenizer or processor."""
     folder = reference.memo.folder / "processor"
 
     def save() -> dict[str, str]:
@@ -33,7 +33,7 @@ def saved_processor(reference: Reference) -> Path:
 
 
 def review(reference: Reference, artifact: Artifact) -> tuple[list[str], list[str]]:
-    """How it differs from the checkpoint's, and what a caller must add to it."""
+    """How the shipped processor differs from the checkpoint's, and what a caller must add to it."""
 
     def compare() -> tuple[list[str], list[str]]:
         task, folder = reference.model.task, artifact.processor
@@ -49,10 +49,15 @@ def review(reference: Reference, artifact: Artifact) -> tuple[list[str], list[st
 
 
 def saved_labels(artifact: Artifact) -> dict[Path, list[str]]:
-    """The classes that a config.json beside the file names."""
-    found, places = {}, {path.parent for path in artifact.paths.values()}
-    for file in (place / "config.json" for place in (*places, artifact.processor)):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            by_id = json.loads(file.read_bytes())["id2label"]
-            found[file] = [str(by_id[str(at)]) for at in range(len(by_id))]
-    return found
+    """Each config.json beside the files that names classes, with those names in order."""
+    labels = {}
+    folders = {path.parent for path in artifact.paths.values()}
+    for folder in (*folders, artifact.processor):
+        file = folder / "config.json"
+        if file.is_file():
+            with giving_up(
+                f"reading the classes in {file}", OSError, ValueError, KeyError, TypeError
+            ):
+                by_id = json.loads(file.read_bytes())["id2label"]
+                labels[file] = [str(by_id[str(index)]) for index in range(len(by_id))]
+    return labels

@@ -26,7 +26,7 @@ _PIECES = (
 
 
 def supplied_files(given: Path, reference: Reference) -> tuple[dict[str, Path], list[str]]:
-    """Each part's file, and the part for each of the task's calls."""
+    """The file of each part, and the part that serves each call. `given` is the entry's `onnx`."""
     entry, files = reference.entry, [given]
     decodes = entry.has_model and issubclass(task_class(entry), GenerationTask)
     if not (given.is_file() or (decodes and given.is_dir())):
@@ -39,8 +39,9 @@ def supplied_files(given: Path, reference: Reference) -> tuple[dict[str, Path], 
         advice = "With optimum-cli, export a task that ends in -with-past, and copy every file."
         title = f"{entry.where('onnx')}: {files[0].parent} lacks {' and '.join(absent)}"
         raise Failure(title, [f"Its ONNX files: {present}.", advice], blocking=True)
-    for file in filter(is_lfs_pointer, files):
-        raise unusable(entry, file, "is a Git LFS pointer. Run `git lfs pull`.", Unjudged)
+    for file in files:
+        if is_lfs_pointer(file):
+            raise unusable(entry, file, "is a Git LFS pointer. Run `git lfs pull`.", Unjudged)
     layout = [file.stem if len(set(files)) > 1 else MODEL for file in files]
     return dict(zip(layout, files)), layout
 
@@ -56,20 +57,32 @@ def _files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
 def gather(
     paths: dict[str, Path], digests: dict[str, str], data: dict[str, Path], saved: Path
 ) -> Artifact:
-    """What lies beside the files ships with them. `saved`, the checkpoint's own processor,
-    supplies the pieces that do not.
+    """Everything that ships with the supplied files.
+
+    Args:
+        paths: Each part's ONNX file.
+        digests: The hashes of those, by their names in the bundle.
+        data: The files of external weights, by their names in the bundle.
+        saved: The checkpoint's own processor. It supplies each piece that the user's folder lacks.
     """
-    folder = next(iter(paths.values())).parent
-    # The hub's layout keeps the tokenizer one level above onnx/.
-    nearby = [folder, folder.parent] if folder.name == "onnx" else [folder]
-    own = next((place for place in nearby for marks, _ in _PIECES if _files(place, marks)), None)
+    users_folder = _processor_folder(next(iter(paths.values())).parent)
     sources = _files(saved, ["[!.]*"])
-    for marks, companions in _PIECES:
-        if own and _files(own, marks):
-            replaced = _files(saved, (*marks, *companions))
+    for signs, companions in _PIECES:
+        if users_folder and _files(users_folder, signs):
+            patterns = (*signs, *companions)
+            replaced = _files(saved, patterns)
             sources = {name: file for name, file in sources.items() if name not in replaced}
-            sources |= _files(own, (*marks, *companions))
+            sources |= _files(users_folder, patterns)
     hashes = {name: sha256(file) for name, file in (sources | data).items()} | digests
     sources |= data | {f"{name}.onnx": path for name, path in paths.items()}
     names = ", ".join(path.name for path in paths.values())
-    return Artifact(paths, sources, hashes, own or saved, Origin(supplied=names))
+    return Artifact(paths, sources, hashes, users_folder or saved, Origin(supplied=names))
+
+
+def _processor_folder(folder: Path) -> Path | None:
+    """Where the user keeps a tokenizer or processor for the ONNX files in `folder`, if anywhere."""
+    # The hub's layout keeps the tokenizer one level above onnx/.
+    for place in [folder, folder.parent] if folder.name == "onnx" else [folder]:
+        if any(_files(place, signs) for signs, _ in _PIECES):
+            return place
+    return None

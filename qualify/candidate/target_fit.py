@@ -1,4 +1,4 @@
-"""Holds each part to one of the target's checks."""
+"""Runs one check of the target JetPack release, such as "operators", on each of a model's files."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,15 +20,18 @@ def problems(
     reference: Reference,
     built: EngineBuild | None,
 ) -> list[str]:
-    """The check's fatal findings. The others become caveats."""
+    """The lines that say why the target cannot load the files. Lesser findings become caveats.
 
-    def own(part: Part) -> Footprint:
+    `about` puts a part's name before a line. `built` is the host's engine, if there is one.
+    """
+
+    def footprint(part: Part) -> Footprint:
         return part.findings.footprint(part.largest_dims)
 
     def together() -> Footprint:
-        """Every part's engine is in memory at once."""
-        busiest = max(map(own, parts), key=lambda found: found.activation_bytes)
-        return replace(busiest, weight_bytes=sum(own(part).weight_bytes for part in parts))
+        """The weights of all parts, which are in memory at once, and the largest activations."""
+        busiest = max(map(footprint, parts), key=lambda found: found.activation_bytes)
+        return replace(busiest, weight_bytes=sum(footprint(part).weight_bytes for part in parts))
 
     run = reference.run
     if check in NEED_SIZES:
@@ -39,7 +42,7 @@ def problems(
         findings = [
             replace(finding, text=about(part, finding.text))
             for part in parts
-            for finding in part.findings.on_target(check, partial(own, part))
+            for finding in part.findings.on_target(check, partial(footprint, part))
         ]
     run.send(TargetCheck(check, findings))
     for finding in findings:

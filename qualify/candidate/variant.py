@@ -1,4 +1,9 @@
-"""The files in a form that is judged: as they are, or with their Q/DQ pairs taken out."""
+"""Opens a model's ONNX files in onnxruntime, in the variant that is to be judged.
+
+Every file is judged as it is, with FP16's rounding simulated, since a CPU would hide it. A
+quantised file is also judged with its Q/DQ pairs taken out. That "unrounded" variant must match
+PyTorch closely, which shows whether the graph is right apart from its rounding.
+"""
 
 from __future__ import annotations
 
@@ -27,25 +32,49 @@ if TYPE_CHECKING:
 def arithmetic_of(
     graphs: dict[str, Outline], script: Script | None, unrounded: bool
 ) -> dict[str, Arithmetic]:
-    """On the way to each output that the task names. That of the state before it counts too."""
-    own = {n: (unrounded and graph.unrounded) or graph.arithmetic for n, graph in graphs.items()}
-    found: dict[str, Arithmetic] = {}
-    carried: list[Arithmetic] = []
+    """The reduced precision on the way to each output, by the task's name for that output.
+
+    `graphs` go by part. In a loop, an output also inherits the precision of the carried state.
+    Without a `script`, the files' own names are used.
+    """
+    by_part = {
+        part: graph.unrounded if unrounded and graph.unrounded else graph.arithmetic
+        for part, graph in graphs.items()
+    }
+    by_output: dict[str, Arithmetic] = {}
+    of_state: list[Arithmetic] = []
     for binding in script.bindings if script else ():
-        carried += [own[binding.part][theirs] for theirs in binding.carried.values()]
-        for ours, theirs in binding.outputs.items():
-            ways = [own[binding.part][theirs], *filter(None, [found.get(ours)]), *carried]
-            found[ours] = Arithmetic(
-                max(way.roundings for way in ways),
-                any(way.quantised for way in ways),
-                max(way.floats for way in ways),
-                ways[0].on_a_grid,
-                narrowest(way.quantised_to for way in ways),
-            )
-    return found or {name: way for ways in own.values() for name, way in ways.items()}
+        of_part = by_part[binding.part]
+        of_state += [of_part[file_name] for file_name in binding.carried.values()]
+        for name, file_name in binding.outputs.items():
+            earlier_call = [by_output[name]] if name in by_output else []
+            by_output[name] = _coarsest(of_part[file_name], [*earlier_call, *of_state])
+    if by_output:
+        return by_output
+    return {name: item for of_part in by_part.values() for name, item in of_part.items()}
+
+
+def _coarsest(of_output: Arithmetic, others: list[Arithmetic]) -> Arithmetic:
+    """The arithmetic of an output that also depends on tensors with the `others`."""
+    every = [of_output, *others]
+    return Arithmetic(
+        roundings=max(item.roundings for item in every),
+        quantised=any(item.quantised for item in every),
+        floats=max(item.floats for item in every),
+        on_a_grid=of_output.on_a_grid,
+        quantised_to=narrowest(item.quantised_to for item in every),
+    )
 
 
 class GraphVariant:
+    """A model's files as they are or, if `unrounded`, without their Q/DQ pairs.
+
+    Attributes:
+        policy: What the precision of the variant as a whole is allowed.
+        policies: The same for each output.
+        kept: The cache of onnxruntime's results for this variant.
+    """
+
     def __init__(
         self,
         paths: dict[str, Path],
@@ -56,28 +85,32 @@ class GraphVariant:
         script: Script | None,
         unrounded: bool = False,
     ) -> None:
-        self._paths, self._threads, self.unrounded = paths, run.threads, unrounded
+        self._paths = paths
+        self._threads = run.threads
+        self.unrounded = unrounded
         # A step of a loop has too large a state to keep, so only the whole loop's outputs are.
         self._looping = {step.part for step in script.steps} if script and script.loops else set()
         self.policy = policy_for(arithmetic.values(), engine)
         self.policies: dict[str, Policy] = {
-            output: policy_for([own], engine) for output, own in arithmetic.items()
+            output: policy_for([of_output], engine) for output, of_output in arithmetic.items()
         }
         self.kept = KeptResults(hashes, run, unrounded, repr(self.policy))
 
     def graph(self, part: str, simulated: bool = True) -> tuple[ir.Model, list[Rounded]]:
-        """A copy to change, and the tensors that are rounded to FP16 in it."""
+        """A copy of one part's graph, and the tensors that the simulation rounds to FP16 in it."""
         from qualify.graph import editing, simulation, unrounding, unsigned
 
-        model, policy = editing.load(self._paths[part]), self.policy
+        model = editing.load(self._paths[part])
         if self.unrounded:
             unrounding.remove_pairs(model)
         unrounding.round_weights(model)
         unsigned.make_weights_unsigned(model)
-        half = policy.half and simulated
-        return model, simulation.simulate_half(model, policy.any_layer_half) if half else []
+        if not (self.policy.half and simulated):
+            return model, []
+        return model, simulation.simulate_half(model, self.policy.any_layer_half)
 
     def open_copy(self, model: ir.Model) -> Runner:
+        """A session for a changed copy of the graph. If it fails, the file is not to blame."""
         from qualify.graph.sessions import open_copy
 
         try:
@@ -116,7 +149,7 @@ class GraphVariant:
 
     @computed_once
     def runners(self) -> Sessions:
-        """What is judged: for FP16, a simulation. Raises `Failure` if the files do not load."""
+        """The sessions whose outputs are judged. Raises `Failure` if the files do not load."""
         self.kept.value("loads", bool, lambda: bool(self._sessions))
         return self._lazily("judged", lambda part: self._sessions[part])
 
@@ -129,19 +162,25 @@ class GraphVariant:
     def _sessions(self) -> dict[str, Runner]:
         if not self.policy.half:
             return {part: self._open(part, optimise=True) for part in self._paths}
-        for part in () if self.unrounded else self._paths:
-            self._open(part, optimise=True)  # The saved bytes must load too.
+        if not self.unrounded:
+            for part in self._paths:
+                self._open(part, optimise=True)  # The saved bytes must load too.
         require_live_rounding()
         return {part: self.open_copy(self.graph(part)[0]) for part in self._paths}
 
     @property
     def description(self) -> str:
+        """How the variant is run, for the sign-off."""
         which = "floating-point tensor and weight" if self.policy.any_layer_half else "FP16 tensor"
         simulated = f", with every {which} rounded to FP16" if self.policy.half else ""
         return LazyRunner.description + simulated
 
 
 def require_live_rounding() -> None:
+    """Raise unless this onnxruntime keeps the casts with which FP16 is simulated.
+
+    It runs a tiny graph that must overflow in FP16.
+    """
     import onnx_ir as ir
 
     from qualify.graph import simulation

@@ -1,4 +1,7 @@
-"""What a file in low precision has gained."""
+"""Counts what share of a file's multiply-adds runs in each precision.
+
+An FP16 or INT8 file that does most of its work in FP32 gains no speed, and is rejected.
+"""
 
 from collections import Counter, defaultdict
 
@@ -18,11 +21,13 @@ def record_work(parts: list[Part], file_bytes: int, reference: Reference) -> Non
     """Record each precision's share, and reject a file that has not gained what its entry asks."""
     shape, run = reference.space.usual, reference.run
     work = [item for part in parts for item in part.findings.multiply_adds(part.dims_at(shape))]
-    run.send(found := _shares(work, shape, file_bytes))
+    shares = _shares(work, shape, file_bytes)
+    run.send(shares)
     if unknown := [item.node for item in work if not item.count]:
         text = f"The shares of multiply-adds leave out {len(unknown)} nodes of unknown size"
         run.caveat("unknown-work", f"{text}, first '{unknown[0]}'.")
-    full, entry = found.shares.get("fp32", 0), reference.entry
+    entry = reference.entry
+    full = shares.shares.get("fp32", 0)
     if full <= _MOST_FP32:
         return
     text = f"{full:.0%} of this file's multiply-adds are still in FP32."

@@ -1,19 +1,23 @@
-"""The last steps that a file may add to its logits, each with the temperature that fits."""
+"""Guesses whether a file applies an activation to its logits that PyTorch's model does not."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+_MOST_LOGIT = 8  # Beyond it a probability is so near 0 or 1 that it says little of its logit.
+
 
 def _applied(activation: str, logits: np.ndarray, axis: int) -> np.ndarray:
-    if activation in ("none", "sigmoid"):
-        return logits if activation == "none" else (1 + np.tanh(logits / 2)) / 2
-    shifted = logits - np.logaddexp.reduce(logits, axis, keepdims=True)
-    return np.exp(shifted) if activation == "softmax" else shifted
+    if activation == "none":
+        return logits
+    if activation == "sigmoid":
+        return (1 + np.tanh(logits / 2)) / 2
+    log_softmax = logits - np.logaddexp.reduce(logits, axis, keepdims=True)
+    return np.exp(log_softmax) if activation == "softmax" else log_softmax
 
 
 def _undone(activation: str, values: np.ndarray) -> np.ndarray:
-    """A softmax loses a constant, which no other step can restore."""
+    """The logits behind these values. Those of a softmax are known only up to a constant."""
     if activation == "sigmoid":
         return np.log(values) - np.log1p(-values)
     return np.log(values) if activation == "softmax" else values
@@ -22,16 +26,20 @@ def _undone(activation: str, values: np.ndarray) -> np.ndarray:
 def guesses(
     wanted: np.ndarray, got: np.ndarray, valid: np.ndarray, axis: int, now: str, temperature: float
 ) -> Iterator[tuple[str, float, np.ndarray]]:
-    """For each activation: its temperature, and what PyTorch would then give."""
+    """Yield an activation, a temperature, and the output that PyTorch would give with them.
+
+    Args:
+        wanted: PyTorch's output, which has the activation `now` and this `temperature`.
+        got: The file's output.
+        valid: Where the outputs are not padding.
+        axis: The axis of the classes.
+    """
     for activation in ("softmax", "log-softmax", "sigmoid", "none"):
         with np.errstate(all="ignore"):
             logits = _undone(now, wanted.astype(float)) * temperature
-            ours, theirs = logits, _undone(activation, got.astype(float))
-            if "softmax" in activation:
-                ours, theirs = (a - a.max(axis, keepdims=True) for a in (ours, theirs))
-            # Near 0 and 1, a probability says little of its logit.
-            telling = valid & np.isfinite(ours) & (np.abs(theirs) < 8)
-            fitted = np.square(ours[telling]).sum() / (ours * theirs)[telling].sum()
+            file_logits = _undone(activation, got.astype(float))
+            fitted = _fitted_temperature(activation, logits, file_logits, valid, axis)
+            # A person would have written a round number, so the roundest comes first.
             rounded = (float(f"{fitted:.{digits}g}") for digits in range(1, 6))
             tried = [
                 (activation, value, _applied(activation, logits / value, axis))
@@ -39,3 +47,14 @@ def guesses(
                 if value > 0 and (activation != "none" or value == 1)
             ]
         yield from tried
+
+
+def _fitted_temperature(
+    activation: str, logits: np.ndarray, file_logits: np.ndarray, valid: np.ndarray, axis: int
+) -> float:
+    """The divisor that best turns PyTorch's logits into the file's, by least squares."""
+    if "softmax" in activation:
+        logits = logits - logits.max(axis, keepdims=True)
+        file_logits = file_logits - file_logits.max(axis, keepdims=True)
+    usable = valid & np.isfinite(logits) & (np.abs(file_logits) < _MOST_LOGIT)
+    return float(np.square(logits[usable]).sum() / (logits * file_logits)[usable].sum())

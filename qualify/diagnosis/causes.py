@@ -1,4 +1,9 @@
-"""Names the likely cause of a mismatch, where an experiment points to one."""
+"""Names the likely cause of a mismatch, where an experiment points to one.
+
+An experiment changes the failing input, or PyTorch's output, in the way that one common mistake
+would, and looks at whether the two sides then agree. For example, if the file gives the same
+result with an attention mask of all ones, it ignores the mask.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,15 +29,23 @@ from qualify.portable.judge.rule import Expectation
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.facts import same
 
+_MOST_ERROR_LEFT = (
+    0.2  # A loose limit is easily met, so a cause must also explain most of the error.
+)
+
 
 class Causes:
+    """The experiments on one failing case. Each private generator yields what it confirms."""
+
     def __init__(self, comparator: Comparator, smallest: Smallest, case_run: CaseRun) -> None:
-        self.comparator, self.smallest, self.case_run = comparator, smallest, case_run
+        self.comparator = comparator
+        self.smallest = smallest
+        self.case_run = case_run
         self.facts, self.runs = comparator.reference.facts, comparator.reference.runs
         self.rules, self.outputs = case_run.evaluator.rules, case_run.evaluator.outputs
 
     def of_precision(self, seen: Case) -> str:
-        """Rounding is to blame if the file is right without it."""
+        """How FP16's or INT8's rounding caused the failure, or an empty string if it did not."""
         case_run, variant = self.case_run, self.case_run.evaluator.variant
         if case_run.result.fault in ("crash", "shape"):
             return ""
@@ -57,6 +70,7 @@ class Causes:
         )
 
     def likely(self, location: Location | None) -> str:
+        """The first cause that an experiment confirms, or an empty string."""
         worst, signature = self.case_run.result.worst, self.comparator.candidate.signature
         if "invalid dimensions" in worst.summary and any(signature.frozen_axes()):
             return "an axis is fixed in the file. Export with it declared dynamic."
@@ -82,12 +96,13 @@ class Causes:
         ).fault
 
     def _explains(self, name: str, wanted: np.ndarray, got: np.ndarray) -> bool:
-        """A loose limit is easily met, so most of the error must be gone too."""
+        """Whether the guess `wanted` meets the file's output, and leaves little of the error."""
         guess = Expectation({name: wanted.astype(np.float32)}, self.case_run.expectation.valid)
         left = compare(guess, {name: got}, {name: self.rules[name]})
-        return not left.fault and left.error < 0.2 * self.case_run.result.worst.error
+        return not left.fault and left.error < _MOST_ERROR_LEFT * self.case_run.result.worst.error
 
     def _candidates(self, where: Location) -> Iterator[str]:
+        """Every experiment in turn, with the most specific causes first."""
         case_run, smallest = self.case_run, self.smallest
         inputs, expected = case_run.batch.inputs, case_run.expectation.outputs
         if any(
@@ -118,7 +133,7 @@ class Causes:
             yield from self._padding()
         if smallest.needs_rows and moves_with_batch_mates(self.comparator, case_run):
             yield "rows affect each other: something reduces or normalises across the batch."
-        yield from self._added_step()
+        yield from self._added_activation()
         if smallest.needs_content:
             yield from self._content()
         yield from self._frozen_values()
@@ -126,23 +141,26 @@ class Causes:
         yield from self._everywhere(where)
 
     def _worst_output(self) -> tuple[str, np.ndarray, np.ndarray]:
+        """The name of the output that is furthest off, PyTorch's array for it, and the file's."""
         name = self.case_run.result.worst.output
         return name, self.case_run.expectation.outputs[name], self.case_run.actual[name]
 
-    def _added_step(self) -> Iterator[str]:
-        """Whether the file's output is PyTorch's with one more step applied."""
+    def _added_activation(self) -> Iterator[str]:
+        """Whether the file's output is PyTorch's after one more activation or clamp."""
         name, wanted, got = self._worst_output()
         if wanted.shape != got.shape or not wanted.size or self.rules[name].decider.index_outputs:
             return
         if changes := self._activation(got):
-            step, temperature = changes["activation"], changes.get("temperature", 1)
-            what = "no activation" if step == "none" else f"a {step}"
-            warmth = f" at temperature {temperature:g}" * (temperature != 1)
-            line = (
-                f" If it is meant to, write {self.comparator.entry.line_with('options', changes)}"
-            )
-            told = f"the graph applies {what} to {name}{warmth}, unlike PyTorch's model."
-            yield told + line * self._activates
+            activation, temperature = changes["activation"], changes.get("temperature", 1)
+            what = "no activation" if activation == "none" else f"a {activation}"
+            text = f"the graph applies {what} to {name}"
+            if temperature != 1:
+                text += f" at temperature {temperature:g}"
+            text += ", unlike PyTorch's model."
+            if self._activates:
+                line = self.comparator.entry.line_with("options", changes)
+                text += f" If it is meant to, write {line}"
+            yield text
         moved = got[~np.isclose(wanted, got, rtol=1e-3)]
         # Any small change can look like a clamp, but a real one's bounds are round.
         is_round = moved.size < got.size and np.allclose(moved, moved.round(2), rtol=1e-7)
@@ -151,6 +169,7 @@ class Causes:
 
     @property
     def _activates(self) -> bool:
+        """Whether the task has the options that describe an added activation."""
         return {"activation", "temperature"} <= set(self.facts.options)
 
     def _activation(self, got: np.ndarray) -> dict[str, Any]:
@@ -159,15 +178,16 @@ class Causes:
         written = self.comparator.entry.options if self._activates else {}
         now = written.get("activation", "none"), written.get("temperature", 1.0)
         axis, valid = self.rules[name].class_axis or -1, self.case_run.expectation.valid[name]
-        for step, temperature, result in guesses(wanted, got, valid, axis, *now):
-            if (step, temperature) != now and self._explains(name, result, got):
-                changes = {"activation": step, "temperature": temperature}
+        for activation, temperature, result in guesses(wanted, got, valid, axis, *now):
+            if (activation, temperature) != now and self._explains(name, result, got):
+                changes = {"activation": activation, "temperature": temperature}
                 return {
                     key: value for key, value in changes.items() if value != 1 or key in written
                 }
         return {}
 
     def _other_inputs(self) -> Iterator[str]:
+        """Whether the file is right when it is fed another form, such as pixels from 0 to 255."""
         batch, (name, wanted, got) = self.case_run.batch, self._worst_output()
         for options, inputs in self.comparator.reference.model.task.inputs_under_options(
             batch.inputs
@@ -196,6 +216,7 @@ class Causes:
             )
 
     def _padding(self) -> Iterator[str]:
+        """Whether the file ignores the mask, reads the padding, or expects it on the other side."""
         batch = self.case_run.batch
         name, array = next(iter(batch.inputs.items()))
         axes = self.facts.inputs[name].axes
@@ -219,6 +240,7 @@ class Causes:
                 yield "the graph assumes padding on the right, and this tokenizer pads on the left."
 
     def _content(self) -> Iterator[str]:
+        """Whether the file has other embeddings for some tokens, or clips its input."""
         name, values = next(iter(self.case_run.batch.inputs.items()))
         stale = self.comparator.candidate.stale_tokens()
         if stale and np.isin(values, stale).any():
@@ -274,15 +296,14 @@ class Causes:
             return
         comparator, shapes = self.comparator, (shape, shape | smallest.passes)
         found = conditions_between(comparator.reference, comparator.candidate, shapes)
-        ours, theirs = (
-            [c for c in found if (c.side == "PyTorch") == side] for side in (True, False)
-        )
-        for test in ours:
+        in_pytorch = [test for test in found if test.side == "PyTorch"]
+        in_graph = [test for test in found if test.side != "PyTorch"]
+        for test in in_pytorch:
             yield (
                 f"PyTorch tests {test.text} at {test.where}, which turns between the two shapes. "
                 "Such a branch is frozen when it is traced."
             )
-        for test in theirs:
+        for test in in_graph:
             yield (
                 f"the graph depends on {test.text} at {test.where}, and PyTorch's code tests no "
                 "such thing: a size, or the end of a table, is frozen into the file."
@@ -305,6 +326,7 @@ class Causes:
         return not found.fault
 
     def _everywhere(self, where: Location) -> Iterator[str]:
+        """The causes of a fault that shows on every input, going by the module where it starts."""
         if self._permuted():
             yield "the values are right but in another order, so the labels are permuted."
         if where.output_is:

@@ -9,6 +9,7 @@ _OF_THE_FILE = {"onnx", "names", "opset", "engine", "extends"}
 
 
 def conversion_advice(entry: Entry, policy: Policy) -> str:
+    """Text to add to a failure. It is empty unless the file is a supplied FP16 or INT8 one."""
     if not entry.onnx or policy.exact:
         return ""
     keys = entry.model_dump(
@@ -20,7 +21,8 @@ def conversion_advice(entry: Entry, policy: Policy) -> str:
         *(f"{key} = {toml(value)}" for key, value in keys.items()),
     ]
     if policy.quantised:
-        lines += ['samples = "samples.csv"'] * (not entry.samples)
+        if not entry.samples:
+            lines.append('samples = "samples.csv"')
         lines.append("# It needs at least 75 of your real inputs, or 50 and a `calibration`.")
     advice = f"To have qualify convert the checkpoint itself, use this entry in {entry.file.name}:"
     return "\n".join(["", "", advice, "", *lines])

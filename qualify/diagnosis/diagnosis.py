@@ -11,57 +11,92 @@ from qualify.diagnosis.causes import Causes
 from qualify.diagnosis.mismatch import title_of
 from qualify.diagnosis.modules import locate
 from qualify.diagnosis.other_exporter import about_other_exporter
-from qualify.diagnosis.shrinking import Shrinker
+from qualify.diagnosis.shrinking import Shrinker, Smallest
 from qualify.errors import Unjudged, labelled
 from qualify.portable.arrays import describe_shape
 from qualify.portable.judge.result import Result
 
+_HUGE_RATIO = 1e9  # From here on the limit was as good as zero, so a ratio says nothing.
+_LONGEST_SOURCE = 400  # Letters of a case that is written out in a test.
+
 
 @dataclass
 class Diagnosis:
+    """The screen for one failure, and the smallest case that shows it."""
+
     text: str
     smallest: Case
     files: dict[str, bytes]  # That case, saved.
 
 
 def diagnose(comparator: Comparator, seen: Case, rerun: Callable[[str], str]) -> Diagnosis:
+    """Explain the failing case `seen`. `rerun` gives the command that runs a saved case by name."""
     smallest = Shrinker(comparator).shrink(seen)
-    case, first, outcome = smallest.case, comparator.result(seen), comparator.outcome(smallest.case)
-    result, case_run, worst = outcome.result, outcome.worst, outcome.result.worst
-    lines = [("shape", "; ".join(smallest.boundary) + _rows(case))]
-    if worst.fault == "crash":
-        lines.append(("crash", worst.summary))
-    else:
-        digits = 1 if worst.ratio < 10 else 0
-        times = f" ({worst.ratio:,.{digits}f}x)" if 1 < worst.ratio < 1e9 else ""
-        run = ", with the Q/DQ pairs taken out" * result.graph_is_wrong
-        value = "within its limit" if worst.fault == "decision" else worst.summary + times
-        lines += [("value", value), ("limit", worst.why and worst.why + run)]
-        lines.append(("decision", _decision(case_run.result, first)))
-    ran, causes = worst.fault not in ("crash", "shape"), Causes(comparator, smallest, case_run)
-    cause = causes.of_precision(seen)
-    location = locate(comparator.reference, case_run) if ran and not cause else None
-    lines.append(("where", str(location or result.place)))
-    if smallest.needs_content and comparator.candidate.stale_tokens() == []:
-        lines.append(("checked", "the token table is right"))
-    lines.append(("cause", cause or causes.likely(location)))
-    if not cause:
-        lines.append(("exporter", _other_exporter(comparator, [case, seen])))
-    if smallest.needs_shape or not ran:
-        lines += [("tracer", text) for text in comparator.candidate.artifact.origin.warnings[:2]]
-    if first.shape != result.shape:
-        lines.append(("seen at", f"{describe_shape(first.shape)}: {first.worst.summary}"))
+    case = smallest.case
+    title = title_of(comparator.result(case), comparator.candidate.precision)
+    facts = labelled(_facts(comparator, smallest, seen))
 
-    name, (data, arrays) = f"{comparator.entry.name}-{case_id(case)[:8]}", serialise(case)
-    files = {f"{name}.json": json.dumps(data, indent=1).encode(), f"{name}.npz": arrays}
-    text = [
-        title_of(result, comparator.candidate.precision),
-        *(f"  {line}" for line in labelled(lines)),
+    name = f"{comparator.entry.name}-{case_id(case)[:8]}"
+    description, arrays = serialise(case)
+    files = {f"{name}.json": json.dumps(description, indent=1).encode()}
+    if arrays:
+        files[f"{name}.npz"] = arrays
+    lines = [
+        title,
+        *(f"  {line}" for line in facts),
+        f"  rerun    {rerun(name)}",
+        "",
+        "To keep it as a regression test, paste this into tests/regressions/:",
+        "",
+        _regression_test(comparator.entry.name, name, case),
     ]
-    text.append(f"  rerun    {rerun(name)}")
-    text += ["", "To keep it as a regression test, paste this into tests/regressions/:", ""]
-    text.append(_regression_test(comparator.entry.name, name, case))
-    return Diagnosis("\n".join(text), case, {key: blob for key, blob in files.items() if blob})
+    return Diagnosis("\n".join(lines), case, files)
+
+
+def _facts(comparator: Comparator, smallest: Smallest, seen: Case) -> list[tuple[str, str]]:
+    """The screen's headings, each with its text."""
+    first = comparator.result(seen)
+    outcome = comparator.outcome(smallest.case)
+    result, case_run = outcome.result, outcome.worst
+    facts = [("shape", "; ".join(smallest.boundary) + _rows(smallest.case))]
+    if result.worst.fault == "crash":
+        facts.append(("crash", result.worst.summary))
+    else:
+        facts.append(("value", _value(result)))
+        facts.append(("limit", _limit(result)))
+        facts.append(("decision", _decision(case_run.result, first)))
+
+    has_values = result.worst.fault not in ("crash", "shape")
+    causes = Causes(comparator, smallest, case_run)
+    rounding = causes.of_precision(seen)
+    location = locate(comparator.reference, case_run) if has_values and not rounding else None
+    facts.append(("where", str(location or result.place)))
+    if smallest.needs_content and comparator.candidate.stale_tokens() == []:
+        facts.append(("checked", "the token table is right"))
+    facts.append(("cause", rounding or causes.likely(location)))
+    if not rounding:
+        facts.append(("exporter", _other_exporter(comparator, [smallest.case, seen])))
+    if smallest.needs_shape or not has_values:
+        facts += [("tracer", text) for text in comparator.candidate.artifact.origin.warnings[:2]]
+    if first.shape != result.shape:
+        facts.append(("seen at", f"{describe_shape(first.shape)}: {first.worst.summary}"))
+    return facts
+
+
+def _value(result: Result) -> str:
+    """The worst value, and how many times its limit the error is."""
+    worst = result.worst
+    if worst.fault == "decision":
+        return "within its limit"
+    if not 1 < worst.ratio < _HUGE_RATIO:
+        return worst.summary
+    digits = 1 if worst.ratio < 10 else 0
+    return f"{worst.summary} ({worst.ratio:,.{digits}f}x)"
+
+
+def _limit(result: Result) -> str:
+    why = result.worst.why
+    return f"{why}, with the Q/DQ pairs taken out" if why and result.graph_is_wrong else why
 
 
 def _other_exporter(comparator: Comparator, failed: list[Case]) -> str:
@@ -83,9 +118,10 @@ def _decision(smallest: Result, first: Result) -> str:
 
 
 def _regression_test(model: str, name: str, case: Case) -> str:
+    """The source of a test that runs this case, for the user to paste."""
     head = ["import pytest", "from qualify import Case"]
     source = repr(Case(**serialise(case)[0]["case"]))
-    if len(case.inputs) or len(source) > 400:  # A log must not hold a sample's content.
+    if len(case.inputs) or len(source) > _LONGEST_SOURCE:  # A log must not hold a sample's content.
         head.insert(0, "from pathlib import Path")
         head.append(f"# Copy {name}.* from reports/_failures to this folder.")
         source = f'Case.load(Path(__file__).with_name("{name}.json"))'

@@ -19,6 +19,7 @@ _STILL = 0.1  # Of the distance that PyTorch's state moves.
 
 
 def loop_causes(comparator: Comparator, case_run: CaseRun) -> Iterator[str]:
+    """Yield a sentence for each cause that an experiment on the loop confirms."""
     yield from stalled_state(comparator, case_run)
     if not case_run.evaluator.script.decoding:
         return
@@ -35,33 +36,44 @@ def loop_causes(comparator: Comparator, case_run: CaseRun) -> Iterator[str]:
 
 
 def stalled_state(comparator: Comparator, case_run: CaseRun) -> Iterator[str]:
-    """Whether a carried value moves over the later steps in PyTorch, and hardly in the file."""
-    model, task = (
-        comparator.reference.model,
-        case_run.evaluator.script.framed and comparator.reference.model.task,
-    )
-    if not (isinstance(task, Unrolled) and case_run.result.worst.measured):
+    """Yield a sentence for each carried value that moves in PyTorch, and hardly in the file."""
+    if not (case_run.evaluator.script.framed and case_run.result.worst.measured):
         return
-    ours: list[Arrays] = []
+    model = comparator.reference.model
+    task = model.task
+    if not isinstance(task, Unrolled):
+        return
+    in_pytorch: list[Arrays] = []
 
-    def noting(given: dict[str, Any], forward: Any) -> Any:
-        for named in task.steps(model.module, given):
-            ours.append({name: named[out].numpy().copy() for name, out in task.carried.items()})
+    def noting_states(inputs: dict[str, Any], forward: Any) -> Any:
+        for outputs in task.steps(model.module, inputs):
+            state = {name: outputs[output] for name, output in task.carried.items()}
+            in_pytorch.append({name: tensor.numpy().copy() for name, tensor in state.items()})
         return forward()
 
-    model.forward(case_run.batch.inputs, noting)
-    calls = case_run.evaluator.calls(case_run.batch)
-    theirs = [{name: c.fetched[out] for name, out in c.binding.carried.items()} for c in calls]
+    model.forward(case_run.batch.inputs, noting_states)
+    in_file = [
+        {name: call.fetched[output] for name, output in call.binding.carried.items()}
+        for call in case_run.evaluator.calls(case_run.batch)
+    ]
     for name in task.carried:
-        sides = [[side[len(side) // 2 - 1][name], side[-1][name]] for side in (ours, theirs)]
-        if len({array.shape for side in sides for array in side}) == 1:
-            wanted, got = (float(np.abs(b.astype(float) - a).mean()) for a, b in sides)
-            if got < _STILL * wanted:
-                fix = " FP16 rounds small updates away: keep the steps that add to it in FP32."
-                yield (
-                    f"{name} stalls: over the later half of the steps it moves by {got:.2g} in "
-                    f"the file, and by {wanted:.2g} in PyTorch."
-                ) + fix * case_run.evaluator.variant.policy.half
+        halves = [_later_half(states, name) for states in (in_pytorch, in_file)]
+        if len({array.shape for half in halves for array in half}) > 1:
+            continue  # A state that grows cannot be subtracted from itself.
+        wanted, got = (float(np.abs(end.astype(float) - start).mean()) for start, end in halves)
+        if got < _STILL * wanted:
+            text = (
+                f"{name} stalls: over the later half of the steps it moves by {got:.2g} in "
+                f"the file, and by {wanted:.2g} in PyTorch."
+            )
+            if case_run.evaluator.variant.policy.half:
+                text += " FP16 rounds small updates away: keep the steps that add to it in FP32."
+            yield text
+
+
+def _later_half(states: list[Arrays], name: str) -> tuple[np.ndarray, np.ndarray]:
+    """One carried value halfway through the steps, and at their end."""
+    return states[len(states) // 2 - 1][name], states[-1][name]
 
 
 def _later_tokens_change_earlier_scores(comparator: Comparator, case_run: CaseRun) -> bool:
@@ -76,6 +88,7 @@ def _later_tokens_change_earlier_scores(comparator: Comparator, case_run: CaseRu
 
 
 def _right_uncached(case_run: CaseRun) -> bool:
+    """Whether the first failing step is right when all its tokens are given as one prompt."""
     evaluator, inputs, step = (
         case_run.evaluator,
         case_run.batch.inputs,

@@ -7,6 +7,7 @@ from qualify.portable.judge.result import Result
 
 
 def title_of(result: Result, precision: str) -> str:
+    """The first line of a failed result's message."""
     shape = result.where
     if result.fault == "crash":
         return f"The file crashes at {shape}"
@@ -19,6 +20,8 @@ def title_of(result: Result, precision: str) -> str:
 
 
 class Mismatch(Failure):
+    """The file crashed or differed on a case. It keeps what a diagnosis will need."""
+
     def __init__(self, recorder: Recorder, case: Case) -> None:
         result = recorder.result(case)
         cause = "crash" if result.fault == "crash" else MISMATCH

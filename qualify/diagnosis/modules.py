@@ -15,9 +15,13 @@ from qualify.model_state import takes_hooks
 from qualify.portable.runners.script import MODEL
 from qualify.reference.reference import Reference
 
+_FP32_RTOL, _LOW_PRECISION_RTOL = 1e-4, 0.1  # Within which a tensor is taken for a module's output.
+
 
 @dataclass
 class _Output:
+    """A sample of the values that one PyTorch module gave."""
+
     module: str
     size: int
     values: np.ndarray
@@ -32,6 +36,8 @@ class _Output:
 
 @dataclass
 class Location:
+    """Where the file departs from PyTorch, by the names of PyTorch's modules."""
+
     first_wrong: str | None = None
     last_right: str | None = None
     output_is: str | None = None  # The module whose output the file returns instead.
@@ -51,66 +57,93 @@ class Location:
 
 
 def locate(reference: Reference, case_run: CaseRun) -> Location | None:
+    """Where the file first departs from PyTorch on a case. None if that cannot be told."""
     if case_run.evaluator.script.loops:
         return None
-    outputs, every = _module_outputs(reference, case_run)
+    outputs, all_outputs = _module_outputs(reference, case_run)
     if not outputs:
         return None
-    variant, batch = case_run.evaluator.variant, case_run.batch
+    variant = case_run.evaluator.variant
+    tensors = _graph_tensors(case_run)
+    rtol = _FP32_RTOL if variant.policy.exact else _LOW_PRECISION_RTOL
+    is_in_graph = [
+        any(output.matches(values, rtol) for values in tensors.get(output.size, ()))
+        for output in outputs
+    ]
+    wrong = _first_wrong(outputs, is_in_graph)
+    right = [output.module for output, matched in zip(outputs[:wrong], is_in_graph) if matched]
+    returned = next(iter(case_run.actual.values()))
+    returned_by = [
+        output.module
+        for output in all_outputs
+        if output.size == returned.size and output.matches(sampled(returned), rtol)
+    ]
+    location = Location(
+        last_right=right[-1] if right else None,
+        output_is=returned_by[-1] if returned_by else None,
+    )
+    if wrong == len(outputs):
+        return location
+
+    location.first_wrong = outputs[wrong].module
+    module = reference.model.module.get_submodule(location.first_wrong)
+    location.has_weights = bool(module.state_dict())
+    # A quantiser may have moved a factor from a layer's input into its weights.
+    if not (variant.policy.quantised or variant.unrounded or any(module.children())):
+        earlier = map(reference.model.module.get_submodule, reversed(right))
+        healthy = next((other for other in earlier if type(other) is type(module)), None)
+        graph, _ = variant.graph(MODEL, simulated=False)
+        location.weights_found = _weights_found(graph, module, healthy)
+    return location
+
+
+def _graph_tensors(case_run: CaseRun) -> dict[int, list[np.ndarray]]:
+    """A sample of every tensor that the file computes on this case, grouped by its full size."""
+    variant = case_run.evaluator.variant
     model, _ = variant.graph(MODEL)
     names = tap_samples(model)
-    (called,) = case_run.evaluator.calls(batch, {MODEL: variant.open_copy(model)})
+    (called,) = case_run.evaluator.calls(case_run.batch, {MODEL: variant.open_copy(model)})
     fetched = [called.fetched[name] for name in names]
     tensors: dict[int, list[np.ndarray]] = {}
     for size, values in zip(fetched[::2], fetched[1::2]):
         tensors.setdefault(int(size[0]), []).append(values)
-    rtol = 1e-4 if variant.policy.exact else 0.1
-    held = [
-        any(out.matches(values, rtol) for values in tensors.get(out.size, ())) for out in outputs
-    ]
-    wrong = _first_wrong(outputs, held)
-    right = [out.module for out, matched in zip(outputs[:wrong], held) if matched]
-    returned = next(iter(case_run.actual.values()))
-    twin = [o for o in every if o.size == returned.size and o.matches(sampled(returned), rtol)]
-    location = Location(None, right[-1] if right else None, twin[-1].module if twin else None)
-    if wrong < len(outputs):
-        location.first_wrong = outputs[wrong].module
-        module = reference.model.module.get_submodule(location.first_wrong)
-        location.has_weights = bool(module.state_dict())
-        # A quantiser may have moved a factor from a layer's input into its weights.
-        if not (variant.policy.quantised or variant.unrounded or any(module.children())):
-            others = map(reference.model.module.get_submodule, reversed(right))
-            like = next((other for other in others if type(other) is type(module)), None)
-            location.weights_found = _weights_found(
-                variant.graph(MODEL, simulated=False)[0], module, like
-            )
-    return location
+    return tensors
 
 
-def _weights_found(model: Any, module: Any, like: Any) -> bool | None:
-    """Exporters fold some kinds of weight into others, which a matching module would show."""
+def _weights_found(model: Any, module: Any, healthy: Any) -> bool | None:
+    """Whether the graph holds the module's weights. None if the exporter folds such weights away.
 
-    def found(part: Any) -> bool:
+    `healthy` is a module of the same type whose output matches, which shows whether it does.
+    """
+
+    def has_weights_of(part: Any) -> bool:
         # A bias of zeros may be dropped, and a constant weight folded.
         weights = (tensor.detach().numpy() for tensor in part.parameters())
         return all(holds(model, values) for values in weights if np.ptp(values) > 0)
 
-    if found(module):
+    if has_weights_of(module):
         return True
-    folds = (
-        not found(like)
-        if like is not None
-        else type(module).__name__.startswith(("Conv", "BatchNorm"))
-    )
-    return None if folds else False
+    if healthy is None:
+        is_folded = type(module).__name__.startswith(("Conv", "BatchNorm"))
+    else:
+        is_folded = not has_weights_of(healthy)
+    return None if is_folded else False
 
 
-def _first_wrong(outputs: list[_Output], held: list[bool]) -> int:
-    """A module that was fused away matches nothing, but then one that it feeds does."""
-    feeds_a_match = _sources([out.origin for out, matched in zip(outputs, held) if matched])
-    for at, out in enumerate(outputs):
-        if not (any(held[at:]) if out.origin is None else out.origin in feeds_a_match):
-            return at
+def _first_wrong(outputs: list[_Output], is_in_graph: list[bool]) -> int:
+    """The index of the first output that feeds none which the graph holds, or their count.
+
+    A module that was fused away matches no tensor itself, but then one that it feeds does.
+    """
+    matched = [output.origin for output, found in zip(outputs, is_in_graph) if found]
+    feeds_a_match = _sources(matched)
+    for index, output in enumerate(outputs):
+        if output.origin is None:  # Without autograd's links, go by the order.
+            is_right = any(is_in_graph[index:])
+        else:
+            is_right = output.origin in feeds_a_match
+        if not is_right:
+            return index
     return len(outputs)
 
 
@@ -126,7 +159,7 @@ def _sources(pending: list[Any]) -> set[Any]:
 
 
 def _module_outputs(reference: Reference, case_run: CaseRun) -> tuple[list[_Output], list[_Output]]:
-    """A sample of the output of each module that the result needs, and of all, in order."""
+    """Two lists of the modules' outputs in order: those that the result needs, and all of them."""
     import torch
 
     batch, model = case_run.batch, reference.model.module

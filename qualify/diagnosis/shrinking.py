@@ -10,13 +10,15 @@ from qualify.errors import Unjudged
 from qualify.portable.arrays import Shape
 
 MOST_RUNS = 64
-_JUMP = 5
+_JUMP = 5  # An error that grows this many times from one size to the next is sudden.
 _REDRAWS = 8  # Of the smallest case, to tell whether its content or its shape makes it fail.
 _MOST_ROWS_ALONE = 16
 
 
 @dataclass
 class Smallest:
+    """The smallest failing case that was found, and what it takes to make it fail."""
+
     case: Case
     boundary: list[str]  # Sentences such as "fails from sequence 301; 300 passes".
     needs_padding: bool = False
@@ -33,6 +35,8 @@ class Smallest:
 
 
 class Shrinker:
+    """Simplifies a failing case: its content first, then its padding, and then each axis."""
+
     def __init__(self, comparator: Comparator) -> None:
         self.comparator, self.space = comparator, comparator.reference.space
         self.runs = 0
@@ -48,45 +52,56 @@ class Shrinker:
             return None
 
     def shrink(self, start: Case) -> Smallest:
+        """The smallest case that fails as `start` does."""
         case = start if start.shape else self._generated_twin(start)
         if case is None:
             return self._one_sample(start)
-        found = Smallest(start, [])
+        smallest = Smallest(start, [])
         natural = replace(case, content="natural")
         if case != natural:
-            found.needs_content = not self.verdict(natural)
-            case = case if found.needs_content else natural
+            smallest.needs_content = not self.verdict(natural)
+            case = case if smallest.needs_content else natural
         if case.rows:
-            full = replace(case, rows={})
-            found.needs_padding = not self.verdict(full)
-            case = case if found.needs_padding else full
+            unpadded = replace(case, rows={})
+            smallest.needs_padding = not self.verdict(unpadded)
+            case = case if smallest.needs_padding else unpadded
         for axis in self.space.axes:
-            case = self._shrink_axis(case, axis, found)
-        if found.needs_content and case.content.startswith("tokens:"):
+            case = self._shrink_axis(case, axis, smallest)
+        if smallest.needs_content and case.content.startswith("tokens:"):
             case = self._one_token(case)
         if by_content := self._by_content(case):
             return by_content
-        if found.needs_padding:
-            found.boundary.append("the same shape passes without padding")
-        if found.needs_content:
-            found.boundary.append(f"it takes {case.content!r} content; natural content passes")
-        if found.always_fails:
-            nearest = self._nearest_pass(case)
-            changed = [a for a in reversed(nearest) if nearest[a] != case.shape[a]]
-            here, there = (", ".join(f"{a} {s[a]}" for a in changed) for s in (case.shape, nearest))
-            found.boundary.append(
-                f"fails at {here}; {there} passes" if changed else "no shape that was tried passes"
-            )
-            found.needs_shape, found.passes = bool(changed), {a: nearest[a] for a in changed}
-        found.case = case
-        return found
+
+        smallest.case = case
+        if smallest.needs_padding:
+            smallest.boundary.append("the same shape passes without padding")
+        if smallest.needs_content:
+            smallest.boundary.append(f"it takes {case.content!r} content; natural content passes")
+        if smallest.always_fails:
+            self._note_larger_pass(smallest)
+        return smallest
+
+    def _note_larger_pass(self, smallest: Smallest) -> None:
+        """Say whether some larger shape passes, for a case that fails at the least one."""
+        failing, passing = smallest.case.shape, self._nearest_pass(smallest.case)
+        changed = [axis for axis in reversed(passing) if passing[axis] != failing[axis]]
+        if not changed:
+            smallest.boundary.append("no shape that was tried passes")
+            smallest.passes = {}
+            return
+        fails_at = ", ".join(f"{axis} {failing[axis]}" for axis in changed)
+        passes_at = ", ".join(f"{axis} {passing[axis]}" for axis in changed)
+        smallest.boundary.append(f"fails at {fails_at}; {passes_at} passes")
+        smallest.needs_shape = True
+        smallest.passes = {axis: passing[axis] for axis in changed}
 
     def _by_content(self, case: Case) -> Smallest | None:
         """One failing row, if other rows of the same shape pass.
 
         Sizes change a row's content, so any boundary that was found is then only chance.
         """
-        searched, self.runs = self.runs, 0  # The search for a shape may have spent them all.
+        searched = self.runs
+        self.runs = 0  # The search for a shape may have spent them all.
         missed = self.comparator.result(case).worst.misses
         rows = sorted(range(case.shape["batch"]), key=lambda at: at not in missed)
         alone = (row_alone(case, at, self.space) for at in rows[:_MOST_ROWS_ALONE])
@@ -109,7 +124,8 @@ class Shrinker:
         return next((twin for twin in twins if self.verdict(twin)), None)
 
     def _one_sample(self, start: Case) -> Smallest:
-        alone = (Case(inputs=[sample]) for sample in start.inputs[:16])
+        """The one real sample that fails, for a fault that no generated rows show."""
+        alone = (Case(inputs=[sample]) for sample in start.inputs[:_MOST_ROWS_ALONE])
         case = next((case for case in alone if self.verdict(case)), start)
         places = {sample_id(s.value): s.place for s in self.comparator.reference.samples.used}
         which = places.get(case_id(case), "this input")
@@ -117,6 +133,7 @@ class Shrinker:
         return Smallest(case, [note], needs_content=True)
 
     def _resized(self, case: Case, axis: str, size: int) -> Case:
+        """The case with another size along one axis, and as much of its padding as fits."""
         shape: Shape = dict(case.shape) | {axis: size}
         if not case.rows:
             return replace(case, shape=self.space.nearest(shape) | {"batch": shape["batch"]})
@@ -130,41 +147,51 @@ class Shrinker:
             rows[axis] = [size if live == full else min(live, size) for live in rows[axis]]
         return replace(case, shape=shape, rows=rows)
 
-    def _shrink_axis(self, case: Case, axis: str, found: Smallest) -> Case:
+    def _shrink_axis(self, case: Case, axis: str, smallest: Smallest) -> Case:
+        """The case at the least failing size along `axis`. What that shows goes in `smallest`."""
         allowed = self.space.sizes(axis)
         sizes = range(allowed[0], max(allowed[-1], case.shape[axis]) + 1, allowed.step)
         if case.shape[axis] not in sizes:
             return case
 
-        def fails(at: int) -> bool | None:
-            resized = self._resized(case, axis, sizes[at])
-            return self.verdict(resized) if resized.shape[axis] == sizes[at] else None
+        def fails(index: int) -> bool | None:
+            resized = self._resized(case, axis, sizes[index])
+            return self.verdict(resized) if resized.shape[axis] == sizes[index] else None
 
-        at, passing = _bisect(0, sizes.index(case.shape[axis]), fails)
-        failing = sizes[at]
-        if passing is not None:
-            found.needs_shape, found.passes = True, {axis: sizes[passing]}
-            again = failing < allowed[-1] and fails(at + 1) is False
-            above = f" and {sizes[at + 1]} pass" if again else " passes"
-            found.boundary.append(
-                f"fails {'at' if again else 'from'} {axis} {failing}; {sizes[passing]}{above}"
-            )
-            if axis == "batch":
-                found.needs_rows = True
-            else:
-                found.edge = axis, failing
-                near = (self._resized(case, axis, size) for size in (sizes[passing], failing))
-                sides = [self.comparator.result(side) for side in near]
-                if sides[1].graph_is_wrong:
-                    sides = [replace(side, deviations=side.unrounded) for side in sides]
-                below, above_edge = (side.worst for side in sides)
-                # In low precision an error near the limit comes and goes with the values.
-                floor = 0 if self.comparator.case_runners[-1].evaluator.variant.policy.exact else 1
-                jumps = above_edge.ratio > _JUMP * max(below.ratio, floor)
-                found.sudden = jumps or not above_edge.measured
-        return self._resized(case, axis, failing)
+        first_failing, last_passing = _bisect(0, sizes.index(case.shape[axis]), fails)
+        failing = sizes[first_failing]
+        shrunk = self._resized(case, axis, failing)
+        if last_passing is None:
+            return shrunk
+
+        passing = sizes[last_passing]
+        smallest.needs_shape = True
+        smallest.passes = {axis: passing}
+        if failing < allowed[-1] and fails(first_failing + 1) is False:
+            above = sizes[first_failing + 1]
+            smallest.boundary.append(f"fails at {axis} {failing}; {passing} and {above} pass")
+        else:
+            smallest.boundary.append(f"fails from {axis} {failing}; {passing} passes")
+        if axis == "batch":
+            smallest.needs_rows = True
+        else:
+            smallest.edge = axis, failing
+            smallest.sudden = self._error_jumps(self._resized(case, axis, passing), shrunk)
+        return shrunk
+
+    def _error_jumps(self, passing: Case, failing: Case) -> bool:
+        """Whether the error jumps between two neighbouring sizes, rather than creeping up."""
+        results = [self.comparator.result(case) for case in (passing, failing)]
+        if results[1].graph_is_wrong:
+            results = [replace(result, deviations=result.unrounded) for result in results]
+        below, above = results[0].worst, results[1].worst
+        # In low precision an error near the limit comes and goes with the values.
+        is_exact = self.comparator.case_runners[-1].evaluator.variant.policy.exact
+        floor = 0 if is_exact else 1
+        return above.ratio > _JUMP * max(below.ratio, floor) or not above.measured
 
     def _one_token(self, case: Case) -> Case:
+        """The case with as few of its special tokens as still fail, found by halving them."""
         tokens = case.content.removeprefix("tokens:").split(",")
         while len(tokens) > 1:
             halves = (tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :])
@@ -176,7 +203,7 @@ class Shrinker:
         return case
 
     def _nearest_pass(self, case: Case) -> Shape:
-        """Nothing smaller passes, so look above: nearby, and at sizes that may be frozen."""
+        """A larger shape that passes, found nearby or at a size that may be frozen. Or none."""
         graph, signature = self.comparator.candidate.graph, self.comparator.candidate.signature
         frozen = dict(self.comparator.candidate.artifact.origin.traced_shape)
         for ours, theirs in signature.binding.inputs.items():
