@@ -1,4 +1,4 @@
-"""Detections as parallel arrays, and the ways of pairing two sets of them."""
+"""The geometry of detected objects: their boxes, overlaps, suppression and pairing."""
 
 from __future__ import annotations
 
@@ -8,112 +8,168 @@ import numpy as np
 
 from .constants import FINEST_TIE, FP32_ATOL, MOST_POSITIONS, TINY
 
+_MOST_BOXES = 2 * MOST_POSITIONS  # Where every box is compared with every other, to bound memory.
+
 
 class Detections(NamedTuple):
-    place: np.ndarray  # In the outputs, with their leading axes flattened.
-    row: np.ndarray
+    """Objects as parallel arrays, with one entry for each object."""
+
+    place: np.ndarray  # Its index in the outputs, once their leading axes are flattened.
+    row: np.ndarray  # Its picture's index in the batch.
     # Left, top, right, bottom. An oriented box has those of before its turn, and then its angle.
     box: np.ndarray
     score: np.ndarray
-    kind: np.ndarray
-    lead: np.ndarray  # Of its class over the next best, where the outputs say.
+    kind: np.ndarray  # Its class.
+    lead: np.ndarray  # Its class's score less the next best class's, or infinity if unknown.
 
     def take(self, which: np.ndarray) -> Detections:
+        """Return the objects that a mask or an array of indices selects."""
         return Detections(*(column[which] for column in self))
 
 
 def corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
-    first, second = boxes[:, :2], boxes[:, 2:]
+    """Return boxes of the format "xyxy", "cxcywh" or "xywh" as left, top, right and bottom."""
     if box_format == "cxcywh":
-        first, second = first - second / 2, first + second / 2
+        start = boxes[:, :2] - boxes[:, 2:] / 2
+        end = boxes[:, :2] + boxes[:, 2:] / 2
     elif box_format == "xywh":
-        second = first + second
-    return np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=1)
+        start = boxes[:, :2]
+        end = boxes[:, :2] + boxes[:, 2:]
+    else:
+        start = boxes[:, :2]
+        end = boxes[:, 2:]
+    return np.concatenate([np.minimum(start, end), np.maximum(start, end)], axis=1)
 
 
-def _margin(boxes: np.ndarray) -> float:
+def _negligible_length(boxes: np.ndarray) -> float:
+    """Return a length that is tiny beside these boxes' coordinates, whatever their unit."""
     return FINEST_TIE * max(np.abs(boxes[:, :4]).max(initial=0), TINY)
 
 
 def are_oriented(boxes: np.ndarray) -> bool:
+    """Return whether the boxes have an angle after their four coordinates."""
     return bool(boxes.shape[1] == 5)
 
 
-def flat(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2:4] - boxes[:, :2]).min(axis=1) <= _margin(boxes)
+def have_no_area(boxes: np.ndarray) -> np.ndarray:
+    """Return which boxes have next to no width or no height."""
+    return (boxes[:, 2:4] - boxes[:, :2]).min(axis=1) <= _negligible_length(boxes)
 
 
-def overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Intersection over union, of each with each. A margin lets boxes without area overlap too."""
-    if are_oriented(ours):
-        return _oriented_overlaps(ours, theirs)
-    margin = _margin(ours) * np.array([-1, -1, 1, 1])
-    a, b = (ours + margin)[:, None], (theirs + margin)[None]
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    shared = np.maximum(sides, 0).prod(-1)
-    areas = sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (a, b))
-    return shared / (areas - shared)
+def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the intersection over union of each of `boxes` with each of `others`."""
+    if are_oriented(boxes):
+        return _oriented_overlaps(boxes, others)
+    # Every box is grown a little, so that boxes without area can overlap too.
+    growth = _negligible_length(boxes) * np.array([-1, -1, 1, 1])
+    first = (boxes + growth)[:, None]
+    second = (others + growth)[None]
+    top_left = np.maximum(first[..., :2], second[..., :2])
+    bottom_right = np.minimum(first[..., 2:], second[..., 2:])
+    intersection = np.maximum(bottom_right - top_left, 0).prod(-1)
+    return intersection / (_area(first) + _area(second) - intersection)
 
 
-def _oriented_overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """ProbIoU (Llerena and others, 2021), by which oriented detectors suppress and are scored.
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2]).prod(-1)
 
-    It is one less the Hellinger distance between two Gaussians that fill the boxes.
+
+def _oriented_overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the ProbIoU (Llerena and others, 2021) of each of `boxes` with each of `others`.
+
+    Oriented detectors suppress boxes, and are scored, by it. It is one less the Hellinger distance
+    between two Gaussians that fill the boxes.
     """
-
-    def gaussians(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        sides = np.maximum(boxes[:, 2:4] - boxes[:, :2], _margin(ours))
-        cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
-        half_axes = np.stack([[cos, -sin], [sin, cos]]).transpose(2, 0, 1) * sides[:, None]
-        return boxes[:, :2] + sides / 2, half_axes @ half_axes.transpose(0, 2, 1) / 12
-
-    def determinant(matrices: np.ndarray) -> np.ndarray:
-        product = matrices[..., 0, 0] * matrices[..., 1, 1] - matrices[..., 0, 1] ** 2
-        return np.maximum(product, TINY**2)
-
-    (centres, spreads), (other_centres, other_spreads) = gaussians(ours), gaussians(theirs)
+    least_side = _negligible_length(boxes)
+    centres, covariances = _gaussians(boxes, least_side)
+    other_centres, other_covariances = _gaussians(others, least_side)
     x, y = np.moveaxis(centres[:, None] - other_centres, -1, 0)
-    mean = (spreads[:, None] + other_spreads) / 2
-    apart = mean[..., 1, 1] * x**2 - 2 * mean[..., 0, 1] * x * y + mean[..., 0, 0] * y**2
-    own_sizes = np.sqrt(determinant(spreads)[:, None] * determinant(other_spreads))
-    likeness = np.exp(-apart / determinant(mean) / 8) * np.sqrt(own_sizes / determinant(mean))
-    return 1 - np.sqrt(np.maximum(1 - likeness, 0))
+    mean = (covariances[:, None] + other_covariances) / 2
+    mean_determinant = _determinant(mean)
+    # Divided by the determinant, this is the squared Mahalanobis distance between the centres.
+    distance = mean[..., 1, 1] * x**2 - 2 * mean[..., 0, 1] * x * y + mean[..., 0, 0] * y**2
+    geometric_mean = np.sqrt(_determinant(covariances)[:, None] * _determinant(other_covariances))
+    shape_likeness = np.sqrt(geometric_mean / mean_determinant)
+    bhattacharyya_coefficient = np.exp(-distance / mean_determinant / 8) * shape_likeness
+    return 1 - np.sqrt(np.maximum(1 - bhattacharyya_coefficient, 0))
 
 
-def suppressed(found: Detections, overlap: float, most: int) -> Detections:
-    """Non-maximum suppression within each class, of detections that come best first."""
-    if are_oriented(found.box):  # As oriented detectors do, a suppressed box still suppresses.
-        found = found.take(np.arange(min(len(found.score), 2 * MOST_POSITIONS)))
-        covers = (overlaps(found.box, found.box) >= overlap) & (found.kind[:, None] == found.kind)
-        return found.take(np.flatnonzero(~np.triu(covers, 1).any(axis=0))[:most])
+def _gaussians(boxes: np.ndarray, least_side: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the covariance of a uniform distribution over each oriented box."""
+    sides = np.maximum(boxes[:, 2:4] - boxes[:, :2], least_side)
+    cos = np.cos(boxes[:, 4])
+    sin = np.sin(boxes[:, 4])
+    rotations = np.stack([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
+    edges = rotations * sides[:, None]
+    # A uniform distribution over a length L has the variance L**2 / 12.
+    return boxes[:, :2] + sides / 2, edges @ edges.transpose(0, 2, 1) / 12
+
+
+def _determinant(matrices: np.ndarray) -> np.ndarray:
+    """Return the determinants of symmetric 2 x 2 matrices, kept above zero."""
+    determinants = matrices[..., 0, 0] * matrices[..., 1, 1] - matrices[..., 0, 1] ** 2
+    return np.maximum(determinants, TINY**2)
+
+
+def suppressed(detections: Detections, overlap: float, most: int) -> Detections:
+    """Return up to `most` objects that survive non-maximum suppression within each class.
+
+    The detections must come best first.
+    """
+    if are_oriented(detections.box):
+        return _suppressed_oriented(detections, overlap, most)
     kept: list[int] = []
-    left = np.arange(len(found.score))
-    while len(left) and len(kept) < most:
-        best, left = left[0], left[1:]
+    remaining = np.arange(len(detections.score))
+    while len(remaining) and len(kept) < most:
+        best = remaining[0]
+        remaining = remaining[1:]
         kept.append(best)
-        covered = overlaps(found.box[[best]], found.box[left])[0] > overlap
-        left = left[~(covered & (found.kind[left] == found.kind[best]))]
-    return found.take(np.array(kept, int))
+        covered = overlaps(detections.box[[best]], detections.box[remaining])[0] > overlap
+        same_class = detections.kind[remaining] == detections.kind[best]
+        remaining = remaining[~(covered & same_class)]
+    return detections.take(np.array(kept, int))
 
 
-def paired(costs: np.ndarray) -> np.ndarray:
-    """Each row's own column, the cheapest first. It is -1 where only infinite costs are left."""
-    partners, taken = np.full(len(costs), -1), np.zeros(costs.shape[1])
-    for row in np.argsort(costs.min(axis=1), kind="stable") if costs.size else ():
-        column = (costs[row] + taken).argmin()
-        if np.isfinite(costs[row, column] + taken[column]):
-            partners[row], taken[column] = column, np.inf
+def _suppressed_oriented(detections: Detections, overlap: float, most: int) -> Detections:
+    """Suppress as oriented detectors do, where a suppressed box still suppresses others."""
+    best = detections.take(np.arange(min(len(detections.score), _MOST_BOXES)))
+    covers = (overlaps(best.box, best.box) >= overlap) & (best.kind[:, None] == best.kind)
+    is_covered_by_a_better_box = np.triu(covers, 1).any(axis=0)
+    return best.take(np.flatnonzero(~is_covered_by_a_better_box)[:most])
+
+
+def greedy_pairing(costs: np.ndarray) -> np.ndarray:
+    """Return a different column of `costs` for each row, or -1 where no finite cost is left.
+
+    The rows choose in turn, starting from the one that has the least cost.
+    """
+    partners = np.full(len(costs), -1)
+    if not costs.size:
+        return partners
+    surcharge = np.zeros(costs.shape[1])  # Infinite for the columns that are taken.
+    for row in np.argsort(costs.min(axis=1), kind="stable"):
+        column = (costs[row] + surcharge).argmin()
+        if np.isfinite(costs[row, column] + surcharge[column]):
+            partners[row] = column
+            surcharge[column] = np.inf
     return partners
 
 
 def order_of(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
-    """Which of the file's vectors stands for each of PyTorch's: its own, unless that is far off."""
-    order, apart = np.arange(len(wanted)), np.square(wanted - got).sum(-1)
-    if apart.max(initial=0) > FP32_ATOL**2:
-        moved = np.argsort(-apart, kind="stable")[: 2 * MOST_POSITIONS]
-        ours, theirs = wanted[moved], got[moved]
-        costs = np.square(ours).sum(-1)[:, None] + np.square(theirs).sum(-1) - 2 * ours @ theirs.T
-        partners = paired(costs)
-        if np.square(ours - theirs[partners]).sum() < apart[moved].sum() / 2:
-            order[moved] = moved[partners]
+    """Return the indices that put the file's vectors, `got`, in the order of PyTorch's.
+
+    A model that sorts its entries may swap those with nearly equal scores. The order is left as it
+    is, unless pairing the vectors anew at least halves their squared error.
+    """
+    order = np.arange(len(wanted))
+    squared_errors = np.square(wanted - got).sum(-1)
+    if squared_errors.max(initial=0) > FP32_ATOL**2:
+        worst = np.argsort(-squared_errors, kind="stable")[:_MOST_BOXES]
+        worst_wanted = wanted[worst]
+        worst_got = got[worst]
+        squared_lengths = np.square(worst_wanted).sum(-1)[:, None] + np.square(worst_got).sum(-1)
+        squared_distances = squared_lengths - 2 * worst_wanted @ worst_got.T
+        partners = greedy_pairing(squared_distances)
+        if np.square(worst_wanted - worst_got[partners]).sum() < squared_errors[worst].sum() / 2:
+            order[worst] = worst[partners]
     return order

@@ -1,4 +1,8 @@
-"""Rulings on what belongs to an object that both sides found: its joints, and its mask."""
+"""Checks the details of an object that both PyTorch and the file found: its joints and its mask.
+
+In each function, `wanted` is PyTorch's and `got` is the file's. `places` has each object's index
+in the output, and `band` is how far rounding may move a score between 0 and 1.
+"""
 
 from __future__ import annotations
 
@@ -11,56 +15,90 @@ from .decision import DecisionChecks
 
 
 def visible(joints: np.ndarray) -> np.ndarray:
-    """For joints that are an x, a y and perhaps a score."""
-    return joints[..., 2] >= VISIBLE if joints.shape[-1] > 2 else np.ones(joints.shape[:-1], bool)
+    """Return which joints are shown. Each is an x, a y and a score. Without scores, all are."""
+    if joints.shape[-1] > 2:
+        return joints[..., 2] >= VISIBLE
+    return np.ones(joints.shape[:-1], bool)
 
 
-def joint_rulings(
+def joint_checks(
     places: np.ndarray, wanted: np.ndarray, got: np.ndarray, pixels: float, band: float
 ) -> DecisionChecks:
-    """One for each joint that either side shows. `wanted` and `got` are [objects, joints, 2 or 3].
+    """Return a check for each joint that either side shows.
 
-    `places` has each object's place in the output, and `band` is how far rounding moves a score.
+    `wanted` and `got` are [objects, joints, 2 or 3]. A joint differs if it has moved by more than
+    `pixels`, or if only one side shows it.
     """
-    shown = visible(wanted), visible(got)
-    objects, joints = np.nonzero(shown[0] | shown[1])
-    ours, theirs = wanted[objects, joints], got[objects, joints]
-    moved = np.hypot(*(ours[:, :2] - theirs[:, :2]).T) > pixels
-    comes_or_goes = (shown[0] != shown[1])[objects, joints]
-    tied = ~moved & comes_or_goes & (np.abs(ours[:, -1] - VISIBLE) <= band)
-    expected, actual = (_joint_texts(joints, side) for side in (ours, theirs))
-    margin = np.full(len(joints), np.inf)
-    return DecisionChecks(places[objects], expected, actual, margin, moved | comes_or_goes, tied)
+    shown_in_wanted = visible(wanted)
+    shown_in_got = visible(got)
+    objects, numbers = np.nonzero(shown_in_wanted | shown_in_got)
+    wanted_joints = wanted[objects, numbers]
+    got_joints = got[objects, numbers]
+    shift = wanted_joints[:, :2] - got_joints[:, :2]
+    moved = np.hypot(shift[:, 0], shift[:, 1]) > pixels
+    comes_or_goes = (shown_in_wanted != shown_in_got)[objects, numbers]
+    score_is_borderline = np.abs(wanted_joints[:, -1] - VISIBLE) <= band
+    return DecisionChecks(
+        place=places[objects],
+        expected=_describe_joints(numbers, wanted_joints),
+        actual=_describe_joints(numbers, got_joints),
+        margin=np.full(len(numbers), np.inf),
+        differs=moved | comes_or_goes,
+        tied=~moved & comes_or_goes & score_is_borderline,
+    )
 
 
-def _joint_texts(numbers: np.ndarray, joints: np.ndarray) -> np.ndarray:
-    texts = [
-        f"joint {number} at ({joint[0]:.1f}, {joint[1]:.1f})" + ("" if is_shown else ", hidden")
-        for number, joint, is_shown in zip(numbers, joints, visible(joints))
-    ]
+def _describe_joints(numbers: np.ndarray, joints: np.ndarray) -> np.ndarray:
+    texts = []
+    for number, joint, is_shown in zip(numbers, joints, visible(joints)):
+        text = f"joint {number} at ({joint[0]:.1f}, {joint[1]:.1f})"
+        texts.append(text if is_shown else f"{text}, hidden")
     return np.array(texts, str)
 
 
-def mask_rulings(
+def mask_checks(
     places: np.ndarray, wanted: Sequence[np.ndarray], got: Sequence[np.ndarray], band: float
 ) -> DecisionChecks:
-    """One for each object, from each side's logits within its box."""
-    expected, actual, differs = [], [], []
-    for ours, theirs in zip(wanted, got):
-        # The slope of a sigmoid is a quarter, so these logits are within the band of 0.5.
-        changed = ((ours > 0) != (theirs > 0)) & (np.abs(ours) > MARGIN * band)
-        covered = int(((ours > 0) | (theirs > 0)).sum())
-        expected.append(f"a mask of {int((ours > 0).sum())} cells")
-        actual.append(f"one that differs in {int(changed.sum())}")
-        differs.append(changed.sum() > max((1 - CLASS_AGREEMENT) * covered, 1))
-    texts = np.array(expected, str), np.array(actual, str)
-    margin, tied = np.full(len(differs), np.inf), np.zeros(len(differs), bool)
-    return DecisionChecks(places, *texts, margin, np.array(differs, bool), tied)
+    """Return a check for each object's mask, from each side's logits within the object's box.
+
+    A mask differs if too large a share of its cells has clearly changed.
+    """
+    expected = []
+    actual = []
+    differs = []
+    for wanted_logits, got_logits in zip(wanted, got):
+        wanted_mask = wanted_logits > 0
+        got_mask = got_logits > 0
+        # A sigmoid's slope is a quarter, so smaller logits give scores within `band` of a half.
+        is_clear = np.abs(wanted_logits) > MARGIN * band
+        changed_cells = ((wanted_mask != got_mask) & is_clear).sum()
+        covered_cells = int((wanted_mask | got_mask).sum())
+        expected.append(f"a mask of {int(wanted_mask.sum())} cells")
+        actual.append(f"one that differs in {int(changed_cells)}")
+        differs.append(changed_cells > max((1 - CLASS_AGREEMENT) * covered_cells, 1))
+    return DecisionChecks(
+        place=places,
+        expected=np.array(expected, str),
+        actual=np.array(actual, str),
+        margin=np.full(len(differs), np.inf),
+        differs=np.array(differs, bool),
+        tied=np.zeros(len(differs), bool),
+    )
 
 
-def together(first: DecisionChecks, *others: DecisionChecks) -> DecisionChecks:
-    """All the rulings as one set. Only those of `first` count for a class."""
-    columns = [np.concatenate(column) for column in zip(*(own[:6] for own in (first, *others)))]
-    classless = np.full((sum(len(own.differs) for own in others), 2), -1)
-    classes = None if first.classes is None else np.concatenate([first.classes, classless])
-    return DecisionChecks._make([*columns, classes])
+def concatenated(first: DecisionChecks, *others: DecisionChecks) -> DecisionChecks:
+    """Return all the checks as one set. Only those of `first` count in the tally by class."""
+    parts = (first, *others)
+    classes = None
+    if first.classes is not None:
+        without_class = np.full((sum(len(part.differs) for part in others), 2), -1)
+        classes = np.concatenate([first.classes, without_class])
+    return DecisionChecks(
+        place=np.concatenate([part.place for part in parts]),
+        expected=np.concatenate([part.expected for part in parts]),
+        actual=np.concatenate([part.actual for part in parts]),
+        margin=np.concatenate([part.margin for part in parts]),
+        differs=np.concatenate([part.differs for part in parts]),
+        tied=np.concatenate([part.tied for part in parts]),
+        classes=classes,
+    )

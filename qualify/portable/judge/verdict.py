@@ -1,4 +1,8 @@
-"""The one verdict, for the host, the device and `qualify verify`."""
+"""Turns unmet requirements into a verdict, for the host, the device and `qualify verify` alike.
+
+A file is `rejected` if it was shown to be wrong, `incomplete` if too little was checked to tell,
+and otherwise `qualified`.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +22,40 @@ class Requirement(Enum):
 
     @property
     def rejects(self) -> bool:
-        """Otherwise, missing it says nothing against the file."""
+        """Whether missing this requirement shows the file to be wrong, and not just unproven."""
         return self not in (Requirement.WHOLE_RUN, Requirement.EVIDENCE)
 
 
 class UnmetRequirement(NamedTuple):
+    """One reason why a file is not qualified."""
+
     requirement: Requirement
-    title: str
-    facts: Sequence[str] = ()
+    title: str  # The reason in one line.
+    facts: Sequence[str] = ()  # Further lines of evidence or advice.
 
 
 def of_test(outcome: str, title: str) -> UnmetRequirement:
-    """For a test that did not pass. One that was skipped, or broke, says nothing of the file."""
-    return UnmetRequirement(
-        Requirement.TESTS if outcome == "failure" else Requirement.WHOLE_RUN, title
-    )
+    """Return the unmet requirement for a test whose outcome is "failure", "error" or "skipped".
+
+    Only a failure rejects. A test that was skipped, or broke, says nothing of the file.
+    """
+    requirement = Requirement.TESTS if outcome == "failure" else Requirement.WHOLE_RUN
+    return UnmetRequirement(requirement, title)
 
 
 class Verdict(NamedTuple):
-    name: str
+    """Whether a file may be deployed and, if not, why."""
+
+    name: str  # "qualified", "rejected" or "incomplete".
     reasons: list[str]
 
 
 def decide(unmet_requirements: Iterable[UnmetRequirement]) -> Verdict:
-    found = list(unmet_requirements)
+    """Return the verdict of the first requirement that is unmet, with its distinct reasons."""
+    all_unmet = list(unmet_requirements)
     for requirement in Requirement:
-        if reasons := [item.title for item in found if item.requirement is requirement]:
+        reasons = [unmet.title for unmet in all_unmet if unmet.requirement is requirement]
+        if reasons:
             name = "rejected" if requirement.rejects else "incomplete"
             return Verdict(name, list(dict.fromkeys(reasons)))
     return Verdict("qualified", [])

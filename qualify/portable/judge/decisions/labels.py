@@ -1,4 +1,4 @@
-"""For an output that is already decided: each element is a class or an id."""
+"""The decision "labels", for an output that is already decided: each element is a class or id."""
 
 from __future__ import annotations
 
@@ -11,14 +11,24 @@ from ..decision import Decision, DecisionChecks, Pair
 
 
 class LabelsDecision(Decision):
+    """Two elements agree only if they are equal."""
+
     by_vector = True
-    class_mark = CLASS_AGREEMENT
+    least_class_agreement = CLASS_AGREEMENT
 
     def decide(self, row: np.ndarray) -> Any:
         return row
 
     def decision_checks(self, pair: Pair) -> DecisionChecks:
-        expected, actual = pair.wanted[pair.valid], pair.got[pair.valid]
-        margin, tied = np.full(len(actual), np.inf), np.zeros(len(actual), bool)
-        place, classes = np.argwhere(pair.valid), np.stack([expected, actual], axis=1)
-        return DecisionChecks(place, expected, actual, margin, expected != actual, tied, classes)
+        """Return a check for each element. Without scores, there are no margins and no ties."""
+        expected = pair.wanted[pair.valid]
+        actual = pair.got[pair.valid]
+        return DecisionChecks(
+            place=np.argwhere(pair.valid),
+            expected=expected,
+            actual=actual,
+            margin=np.full(len(actual), np.inf),
+            differs=expected != actual,
+            tied=np.zeros(len(actual), bool),
+            classes=np.stack([expected, actual], axis=1),
+        )

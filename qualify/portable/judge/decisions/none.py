@@ -1,4 +1,4 @@
-"""For an output whose values are all that counts."""
+"""The decision "none", for an output whose values are all that counts, as in regression."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from ..decision import Decision, DecisionChecks, Pair
 
 
 class NoneDecision(Decision):
+    """Makes no decisions, so the output is judged by its values alone."""
+
     by_vector = True
     decides = False
 
@@ -17,4 +19,7 @@ class NoneDecision(Decision):
         return row
 
     def decision_checks(self, pair: Pair) -> DecisionChecks:
-        return DecisionChecks(*[np.zeros(0, bool)] * 6)
+        empty = np.zeros(0, bool)
+        return DecisionChecks(
+            place=empty, expected=empty, actual=empty, margin=empty, differs=empty, tied=empty
+        )

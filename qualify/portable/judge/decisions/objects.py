@@ -1,4 +1,16 @@
-"""The same objects: matched by overlap and class, in any order."""
+"""The decision "objects": a detector must find the same objects, in any order.
+
+Detectors lay their outputs out in many ways, so the settings of `ObjectsDecision` say where each
+fact is. A *source* is an output's name, or some columns of one, as in "pred[0:4]". For YOLO's raw
+head that is `boxes="pred[0:4]", scores="pred[4:]", box_format="cxcywh"`.
+
+An *entry* is one candidate object in the outputs. The *leading axes* count the entries, and are
+[batch, entries] or, for one flat list, [entries]. An entry's *place* is its index once those axes
+are flattened, and a *table* is an output reshaped to [places, columns].
+
+A *raw head* gives a fixed number of entries, most of them with low scores. A model that has done
+non-maximum suppression (NMS) gives only its objects, so the two sides' lists may differ in length.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +37,7 @@ from ..constants import (
     WIDEST_TIE,
 )
 from ..decision import DecisionChecks, labelled
-from ..details import joint_rulings, mask_rulings, together
+from ..details import concatenated, joint_checks, mask_checks
 from ..joint import Closeness, Joined, JointDecision
 from ..matching import MatchThresholds, match
 
@@ -33,41 +45,49 @@ _SOURCE = re.compile(r"(.*?)(?:\[(-?\d*)(:?)(-?\d*)\])?")
 _CHOICES = {"box_format": ("xyxy", "cxcywh", "xywh"), "activation": (None, "sigmoid", "softmax")}
 
 
-def _parsed(source: str) -> tuple[str, slice]:
+def _parse_source(source: str) -> tuple[str, slice]:
+    """Return the output's name and the columns of a source: "pred", "pred[4]" or "pred[0:4]"."""
     name, start, colon, end = _SOURCE.fullmatch(source).groups("")  # type: ignore[union-attr]
     if start and not colon:
-        return name, slice(int(start), int(start) + 1 or None)
+        column = int(start)
+        return name, slice(column, None if column == -1 else column + 1)
     return name, slice(int(start) if start else None, int(end) if end else None)
 
 
 class ObjectsDecision(JointDecision):
-    # Each source is an output, or a part of one along its class axis, as in "pred[0:4]".
+    """Two objects agree if they have the same class and their boxes overlap enough."""
+
+    # The sources. Those that a model does not have are empty.
     boxes = "boxes"
     scores = "scores"  # One for each class, or with `classes`, one in all.
-    classes = ""
+    classes = ""  # Each object's class, where the model has chosen it already.
     objectness = ""  # A factor on the scores.
-    rows = ""  # For a flat list: each object's place in the batch.
+    rows = ""  # For a flat list: the index in the batch of each object's picture.
     count = ""  # For padded lists: how many objects each row has.
     angle = ""  # For oriented boxes: the turn about the centre, in radians.
     keypoints = ""  # Each joint's x and y in pixels and, if `joint_size` is 3, its score.
-    joint_size = 3
-    pixels = SAME_JOINT  # How far a joint may move.
     masks = ""  # For instance masks: each object's weights on `prototypes`.
     prototypes = ""  # An output of [batch, weights, height, width].
-    mask_stride = 4  # Pixels in one cell of that.
+
+    # How the sources are read.
+    joint_size = 3
+    mask_stride = 4  # Pixels in one cell of `prototypes`.
     box_format = "xyxy"
     activation: str | None = None  # What is still to be applied to the scores.
     background: int | None = None  # The column that means "no object".
-    threshold = USUAL_SCORE
-    overlap = USUAL_OVERLAP
-    nms: float | None = None  # The overlap at which the model has suppressed boxes.
+    nms: float | None = None  # The overlap at which the model has suppressed boxes, if it has.
+
+    # When two sides agree.
+    threshold = USUAL_SCORE  # The least score of an object.
+    overlap = USUAL_OVERLAP  # The least intersection over union of two boxes that match.
+    pixels = SAME_JOINT  # How far a joint may move.
+    least_class_agreement = OBJECT_CLASS_AGREEMENT
+
     # For a metric: the overlap at which a caller suppresses a raw head's boxes, if it does so.
     nms_after: float | None = USUAL_NMS
     most = USUAL_OBJECTS  # For a metric: how many objects a caller keeps of one picture.
     # As in Ultralytics: predictions are suppressed, and mAP is worked out as its val() does it.
     is_yolo = False
-
-    class_mark = OBJECT_CLASS_AGREEMENT
 
     @property
     def needs_decision_checks(self) -> bool:  # type: ignore[override]
@@ -75,248 +95,362 @@ class ObjectsDecision(JointDecision):
 
     @property
     def least_scale(self) -> float:  # type: ignore[override]
-        return 0.0 if self.activation else self.threshold / ALIKE  # Far below, no score matters.
-
-    @property
-    def _columns(self) -> list[str]:
-        own = self.boxes, self.scores, self.classes, self.objectness, self.rows
-        return [*filter(None, (*own, self.angle, self.keypoints, self.masks))]
+        # Far below the threshold, no score matters. That does not hold for logits.
+        return 0.0 if self.activation else self.threshold / ALIKE
 
     @property
     def reads(self) -> list[str]:
-        sources = (*self._columns, self.count, self.prototypes)
-        return [*dict.fromkeys(_parsed(source)[0] for source in sources if source)]
+        sources = (*self._entry_sources, self.count, self.prototypes)
+        names = [_parse_source(source)[0] for source in sources if source]
+        return list(dict.fromkeys(names))
 
-    def _tables(self, outputs: Arrays) -> tuple[tuple[int, ...], Arrays]:
-        """The leading axes, and each output with one line for each entry."""
-        lead, tables = outputs[_parsed(self.boxes)[0]].shape[:-1], {}
-        for name, _ in map(_parsed, self._columns):
-            values = outputs[name]
-            if values.shape[: len(lead)] != lead or len(lead) not in (1, 2):
-                raise ValueError(f"{name} has shape {list(values.shape)}, and boxes {[*lead, 4]}")
-            tables[name] = values.reshape(
-                int(np.prod(lead)), int(np.prod(values.shape[len(lead) :]))
-            )
-        return lead, tables
+    # Reading the objects of one side.
 
     def detections(self, outputs: Arrays) -> Detections:
-        """Every entry that is not padding, whatever its score."""
-        return self._scored(outputs)[0]
+        """Return every entry of the batch that is not padding, whatever its score."""
+        detections, _ = self._detections_and_scores(outputs)
+        return detections
 
     def reported(self, outputs: Arrays, row: int, least_score: float | None = None) -> Detections:
-        """One row's objects as a caller's post-processing leaves them, the best first.
+        """Return one row's objects as a caller's post-processing leaves them, the best first.
 
         A metric gives a `least_score`. Without one they are those at the decision's threshold.
         """
-        found, scores = self._scored(outputs)
-        found = found.take(found.row == row)
+        objects, class_scores = self._detections_and_scores(outputs)
+        objects = objects.take(objects.row == row)
         is_raw = self.nms is None and not self.classes
         has_rival_classes = self.activation == "softmax" or self.background is not None
-        by_class = self.nms_after is None and not has_rival_classes
-        by_class |= self.is_yolo and least_score is not None
-        least_score = self.threshold if least_score is None else least_score
-        if is_raw and by_class:
-            # As RT-DETR ranks them: an entry is an object of each class that scores well.
-            entries, kinds = np.nonzero(scores[found.place] >= least_score)
-            found = found.take(entries)
-            found = found._replace(score=scores[found.place, kinds], kind=kinds)
-        found = found.take(found.score >= least_score)
-        found = found.take(np.argsort(-found.score, kind="stable"))
+        ranks_like_rt_detr = self.nms_after is None and not has_rival_classes
+        is_yolo_metric = self.is_yolo and least_score is not None
+        if least_score is None:
+            least_score = self.threshold
+        if is_raw and (ranks_like_rt_detr or is_yolo_metric):
+            # An entry is then an object of each class that scores well, and not only of its best.
+            entries, class_ids = np.nonzero(class_scores[objects.place] >= least_score)
+            objects = objects.take(entries)
+            objects = objects._replace(score=class_scores[objects.place, class_ids], kind=class_ids)
+        objects = objects.take(objects.score >= least_score)
+        objects = objects.take(np.argsort(-objects.score, kind="stable"))
         if is_raw and self.nms_after is not None:
-            return suppressed(found, self.nms_after, self.most)
-        return found.take(np.arange(min(len(found.score), self.most)))
-
-    def _scored(self, outputs: Arrays) -> tuple[Detections, np.ndarray]:
-        """The detections, and by their place, each one's score for every class."""
-        lead, tables = self._tables(outputs)
-        for key, choices in _CHOICES.items():
-            if getattr(self, key) not in choices:
-                raise ValueError(f"{key} must be one of {choices}")
-
-        def part(source: str) -> np.ndarray:
-            name, columns = _parsed(source)
-            return np.nan_to_num(tables[name][:, columns].astype(np.float64), False, 0, HUGE, -HUGE)
-
-        boxes, scores = part(self.boxes), self._activated(part(self.scores))
-        if boxes.shape[1] != 4 or not scores.shape[1]:
-            widths = f"{boxes.shape[1]} coordinates and {scores.shape[1]} scores"
-            raise ValueError(f"{self.boxes} and {self.scores} give each object {widths}")
-        if self.objectness:
-            scores = scores * self._activated(part(self.objectness))
-        if self.background is not None:
-            scores[:, self.background] = 0
-        place, best = np.arange(len(boxes)), np.sort(scores, axis=1)[:, ::-1]
-        row = part(self.rows)[:, 0].astype(int) if self.rows else place // max(lead[-1], 1)
-        kind = part(self.classes)[:, 0].round().astype(int) if self.classes else scores.argmax(1)
-        ahead = best[:, 0] - best[:, 1] if best.shape[1] > 1 else np.full(len(best), np.inf)
-        boxes = corners(boxes, self.box_format)
-        if self.angle:
-            boxes = np.column_stack([boxes, part(self.angle)[:, 0]])
-        found = Detections(place, row, boxes, best[:, 0], kind, ahead)
-        if self.count:
-            found = found.take(place % max(lead[-1], 1) < outputs[self.count].ravel()[row])
-        return found, scores
-
-    def _activated(self, scores: np.ndarray) -> np.ndarray:
-        if self.activation == "softmax":
-            return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
-        return (1 + np.tanh(scores / 2)) / 2 if self.activation else scores
+            return suppressed(objects, self.nms_after, self.most)
+        return objects.take(np.arange(min(len(objects.score), self.most)))
 
     def predict_rows(
         self, outputs: Arrays, valid: Arrays, rows: int, labels: Sequence[str]
     ) -> list[Any]:
+        """Return for each row a list of its objects at the threshold, the best first."""
         if self.is_yolo:
-            return [self.described(outputs, self.reported(outputs, r), labels) for r in range(rows)]
-        found = self.detections(outputs)
-        found = found.take(np.argsort(-found.score, kind="stable"))
-        found = found.take(found.score >= self.threshold)
-        return [self.described(outputs, found.take(found.row == r), labels) for r in range(rows)]
+            by_row = [self.reported(outputs, row) for row in range(rows)]
+        else:
+            objects = self.detections(outputs)
+            objects = objects.take(np.argsort(-objects.score, kind="stable"))
+            objects = objects.take(objects.score >= self.threshold)
+            by_row = [objects.take(objects.row == row) for row in range(rows)]
+        return [self.described(outputs, in_row, labels) for in_row in by_row]
 
-    def described(self, outputs: Arrays, found: Detections, labels: Sequence[str]) -> list[Any]:
-        """Each object as a dict of plain data."""
+    def described(self, outputs: Arrays, objects: Detections, labels: Sequence[str]) -> list[Any]:
+        """Return each object as a dict with its label, score and box, and any angle or joints."""
         columns = {
-            "label": labelled(found.kind, labels),
-            "score": found.score.tolist(),
-            "box": found.box[:, :4].tolist(),
+            "label": labelled(objects.kind, labels),
+            "score": objects.score.tolist(),
+            "box": objects.box[:, :4].tolist(),
         }
         if self.angle:
-            columns["angle"] = found.box[:, 4].tolist()
+            columns["angle"] = objects.box[:, 4].tolist()
         if self.keypoints:
-            columns["keypoints"] = self._joints(outputs, found.place).tolist()
+            columns["keypoints"] = self._joints(outputs, objects.place).tolist()
         return [dict(zip(columns, values)) for values in zip(*columns.values())]
 
-    def _part(self, outputs: Arrays, source: str, places: np.ndarray) -> np.ndarray:
-        name, columns = _parsed(source)
-        return np.nan_to_num(self._tables(outputs)[1][name][places][:, columns].astype(float))
-
-    def _joints(self, outputs: Arrays, places: np.ndarray) -> np.ndarray:
-        numbers = self._part(outputs, self.keypoints, places)
-        return numbers.reshape(len(places), numbers.shape[1] // self.joint_size, self.joint_size)
-
-    def mask_logits(self, outputs: Arrays, found: Detections) -> list[np.ndarray]:
-        """Each object's mask within its box, in the cells of the prototypes."""
+    def mask_logits(self, outputs: Arrays, objects: Detections) -> list[np.ndarray]:
+        """Return the logits of each object's mask within its box, in the prototypes' cells."""
         logits = []
-        weights = self._part(outputs, self.masks, found.place)
-        for own, row, box in zip(weights, found.row, found.box / self.mask_stride):
+        all_weights = self._values_at(outputs, self.masks, objects.place)
+        for weights, row, box in zip(all_weights, objects.row, objects.box / self.mask_stride):
+            # The upper bound keeps a wild coordinate within int64.
             left, top, right, bottom = np.clip(box[:4], 0, HUGE**0.5).round().astype(np.int64)
-            logits.append(
-                np.tensordot(own, outputs[self.prototypes][row, :, top:bottom, left:right], 1)
-            )
+            prototypes = outputs[self.prototypes][row, :, top:bottom, left:right]
+            logits.append(np.tensordot(weights, prototypes, 1))
         return logits
 
     def worded(self, choice: Any, labels: Sequence[str]) -> str:
-        def name(found: re.Match[str]) -> str:
-            return labels[int(found[1])] if int(found[1]) < len(labels) else found[0]
+        """Return an object's description with a label in place of its leading "class 3"."""
 
-        return re.sub(r"^class (\d+)", name, choice)
+        def label(numbered_class: re.Match[str]) -> str:
+            class_id = int(numbered_class[1])
+            return labels[class_id] if class_id < len(labels) else numbered_class[0]
+
+        return re.sub(r"^class (\d+)", label, choice)
+
+    @property
+    def _entry_sources(self) -> list[str]:
+        """The model's sources that have values for each entry."""
+        sources = (
+            self.boxes,
+            self.scores,
+            self.classes,
+            self.objectness,
+            self.rows,
+            self.angle,
+            self.keypoints,
+            self.masks,
+        )
+        return [source for source in sources if source]
+
+    def _tables(self, outputs: Arrays) -> tuple[tuple[int, ...], Arrays]:
+        """Return the sizes of the leading axes, and by name each output as [places, columns]."""
+        boxes_output, _ = _parse_source(self.boxes)
+        leading = outputs[boxes_output].shape[:-1]
+        tables = {}
+        for source in self._entry_sources:
+            name, _ = _parse_source(source)
+            shape = outputs[name].shape
+            if shape[: len(leading)] != leading or len(leading) not in (1, 2):
+                raise ValueError(f"{name} has shape {list(shape)}, and boxes {[*leading, 4]}")
+            places = int(np.prod(leading))
+            columns = int(np.prod(shape[len(leading) :]))
+            tables[name] = outputs[name].reshape(places, columns)
+        return leading, tables
+
+    def _detections_and_scores(self, outputs: Arrays) -> tuple[Detections, np.ndarray]:
+        """Return the entries that are not padding, and all the scores as [places, classes]."""
+        leading, tables = self._tables(outputs)
+        for setting, choices in _CHOICES.items():
+            if getattr(self, setting) not in choices:
+                raise ValueError(f"{setting} must be one of {choices}")
+
+        def read(source: str) -> np.ndarray:
+            name, columns = _parse_source(source)
+            values = tables[name][:, columns].astype(np.float64)
+            return np.nan_to_num(values, copy=False, nan=0, posinf=HUGE, neginf=-HUGE)
+
+        boxes = read(self.boxes)
+        scores = self._activated(read(self.scores))
+        if boxes.shape[1] != 4 or not scores.shape[1]:
+            widths = f"{boxes.shape[1]} coordinates and {scores.shape[1]} scores"
+            raise ValueError(f"{self.boxes} and {self.scores} give each object {widths}")
+        if self.objectness:
+            scores = scores * self._activated(read(self.objectness))
+        if self.background is not None:
+            scores[:, self.background] = 0
+
+        place = np.arange(len(boxes))
+        entries_a_row = max(leading[-1], 1)
+        row = read(self.rows)[:, 0].astype(int) if self.rows else place // entries_a_row
+        if self.classes:
+            class_ids = read(self.classes)[:, 0].round().astype(int)
+        else:
+            class_ids = scores.argmax(1)
+        ranked = np.sort(scores, axis=1)[:, ::-1]
+        lead = ranked[:, 0] - ranked[:, 1] if ranked.shape[1] > 1 else np.full(len(ranked), np.inf)
+        boxes = corners(boxes, self.box_format)
+        if self.angle:
+            boxes = np.column_stack([boxes, read(self.angle)[:, 0]])
+        detections = Detections(place, row, boxes, ranked[:, 0], class_ids, lead)
+        if self.count:
+            detections = detections.take(place % entries_a_row < outputs[self.count].ravel()[row])
+        return detections, scores
+
+    def _activated(self, scores: np.ndarray) -> np.ndarray:
+        """Return the scores after `activation`, computed so that nothing overflows."""
+        if self.activation == "softmax":
+            return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+        if self.activation == "sigmoid":
+            return (1 + np.tanh(scores / 2)) / 2
+        return scores
+
+    def _values_at(self, outputs: Arrays, source: str, places: np.ndarray) -> np.ndarray:
+        """Return a source's values for the entries at these places, as finite floats."""
+        name, columns = _parse_source(source)
+        _, tables = self._tables(outputs)
+        return np.nan_to_num(tables[name][places][:, columns].astype(float))
+
+    def _joints(self, outputs: Arrays, places: np.ndarray) -> np.ndarray:
+        """Return the joints of the entries at these places, as [entries, joints, joint_size]."""
+        numbers = self._values_at(outputs, self.keypoints, places)
+        return numbers.reshape(len(places), numbers.shape[1] // self.joint_size, self.joint_size)
+
+    # Comparing the two sides. `pairs` is always [pairs, 2]: the place of one of PyTorch's entries,
+    # and that of the file's entry which stands for it.
 
     def join(self, wanted: Arrays, got: Arrays, valid: Arrays, close: Closeness) -> Joined:
-        (lead, ours), (their_lead, theirs) = self._tables(wanted), self._tables(got)
-        for name in ours:
-            rows_differ = lead[:-1] != their_lead[:-1] or (self.nms is None and lead != their_lead)
-            if rows_differ or ours[name].shape[1] != theirs[name].shape[1]:
+        """Match the two sides' objects, and put the file's entries in the order of PyTorch's."""
+        leading, wanted_tables = self._tables(wanted)
+        got_leading, got_tables = self._tables(got)
+        # After suppression the number of entries may differ, but never the size of the batch.
+        leading_fits = leading == got_leading or (
+            self.nms is not None and leading[:-1] == got_leading[:-1]
+        )
+        for name in wanted_tables:
+            if not leading_fits or wanted_tables[name].shape[1] != got_tables[name].shape[1]:
                 shapes = f"{list(got[name].shape)}; PyTorch gives {list(wanted[name].shape)}"
                 raise ValueError(f"{name} has shape {shapes}")
-        moved = WIDEST_TIE if close.rated else STANDARD_ERRORS * close.rtol
-        band = float(np.clip(moved, FINEST_TIE, WIDEST_TIE))
+
+        band = _score_band(close)
+        coarse = band > FINEST_TIE  # Whether the file rounds more than FP32 does.
         thresholds = MatchThresholds(
-            self.threshold, self.overlap, self.nms, min(band, self.threshold / MARGIN), 2 * band
+            threshold=self.threshold,
+            overlap=self.overlap,
+            nms=self.nms,
+            band=min(band, self.threshold / MARGIN),
+            leeway=2 * band,
         )
-        expected, actual = self.detections(wanted), self.detections(got)
-        if self.count and self._counts_right(wanted, expected) > self._counts_right(got, actual):
-            counts = (side[self.count].ravel().tolist() for side in (got, wanted))
-            told = "{} is {}, which takes in padding; PyTorch's is {}"
-            raise ValueError(told.format(self.count, *counts))
-        decision_checks, pairs = match(expected, actual, thresholds, coarse=band > FINEST_TIE)
-        if lead[1:] and lead == their_lead:
-            decision_checks.place[:, 1] %= max(lead[1], 1)
+        expected = self.detections(wanted)
+        actual = self.detections(got)
+        self._check_count(wanted, got, expected, actual)
+        checks, pairs = match(expected, actual, thresholds, coarse)
+        if len(leading) > 1 and leading == got_leading:
+            checks.place[:, 1] %= max(leading[1], 1)  # From a place to an index within the row.
+
         if self.nms is None:
-            pairs, usual = self._every_entry(ours, theirs, lead[-1]), {}
+            pairs = _pair_every_entry(wanted_tables, got_tables, leading[-1])
+            usual_sizes = {}
         else:
-            if (
-                self.nms >= 1
-            ):  # Nothing was suppressed, so the list's tail is the best of the noise.
-                pairs = pairs[
-                    np.isin(pairs[:, 0], expected.place[expected.score >= self.threshold])
-                ]
-            usual = self._usual(ours, expected, wanted, len(lead))
-            for name, table in theirs.items():
+            if self.nms >= 1:
+                # Nothing was suppressed, so the list's tail is only the best of the noise.
+                above_threshold = expected.place[expected.score >= self.threshold]
+                pairs = pairs[np.isin(pairs[:, 0], above_threshold)]
+            usual_sizes = self._usual_sizes(wanted_tables, expected, wanted, len(leading))
+            # Only paired entries have their values compared, so a NaN in another would go unseen.
+            for name, table in got_tables.items():
                 if not np.isfinite(table[actual.place]).all():
                     raise ValueError(f"{name} holds values that are not finite")
-        details = list(self._details(wanted, got, (expected, actual), pairs, band))
-        ordered, counted = dict(wanted), {name: np.array(False) for name in wanted}
-        if self.prototypes:
-            ordered[self.prototypes] = got[self.prototypes]
-            counted[self.prototypes] = valid[self.prototypes]
-        for name, table in theirs.items():
-            values, kept = np.zeros(ours[name].shape, table.dtype), np.zeros(ours[name].shape, bool)
-            values[pairs[:, 0]], kept[pairs[:, 0]] = table[pairs[:, 1]], True
-            # Rounding may keep a neighbour with the same box, and other numbers beside it.
-            for source in (self.angle, self.keypoints, self.masks):
-                if _parsed(source)[0] == name and self.nms is not None and band > FINEST_TIE:
-                    kept[:, _parsed(source)[1]] = False
-            ordered[name] = values.reshape(wanted[name].shape)
-            counted[name] = kept.reshape(wanted[name].shape) & valid[name]
-        return Joined(together(decision_checks, *details), ordered, counted, usual)
 
-    def _details(
+        details = list(self._check_joints_and_masks(wanted, got, expected, actual, pairs, band))
+        ordered, compared = self._in_wanted_order(wanted, got, valid, pairs, coarse)
+        return Joined(concatenated(checks, *details), ordered, compared, usual_sizes)
+
+    def _check_count(
+        self, wanted: Arrays, got: Arrays, expected: Detections, actual: Detections
+    ) -> None:
+        """Raise ValueError if the file's `count` takes in padding, and PyTorch's does not."""
+        if not self.count:
+            return
+        wanted_is_right = self._counts_only_objects(wanted, expected)
+        got_is_right = self._counts_only_objects(got, actual)
+        if wanted_is_right and not got_is_right:
+            got_counts = got[self.count].ravel().tolist()
+            wanted_counts = wanted[self.count].ravel().tolist()
+            raise ValueError(
+                f"{self.count} is {got_counts}, which takes in padding; "
+                f"PyTorch's is {wanted_counts}"
+            )
+
+    def _counts_only_objects(self, outputs: Arrays, detections: Detections) -> bool:
+        """Return whether `count` adds up to the number of entries that have a positive score."""
+        total = np.abs(outputs[self.count].astype(float)).sum()
+        return bool(total == (detections.score > 0).sum())
+
+    def _check_joints_and_masks(
         self,
         wanted: Arrays,
         got: Arrays,
-        sides: tuple[Detections, Detections],
+        expected: Detections,
+        actual: Detections,
         pairs: np.ndarray,
         band: float,
     ) -> Iterator[DecisionChecks]:
-        """The rulings on the joints and masks of the objects that stand for each other."""
+        """Yield the checks on the joints, and on the masks, of the objects that are paired."""
         if not (self.keypoints or self.masks):
             return
-        pairs = pairs[np.isin(pairs[:, 0], sides[0].place) & np.isin(pairs[:, 1], sides[1].place)]
-        ours, theirs = (
-            side.take(np.searchsorted(side.place, own)) for side, own in zip(sides, pairs.T)
-        )
-        is_judged = ours.score >= self.threshold
+        # From here on, entry i of `expected` and entry i of `actual` are a pair.
+        pairs = pairs[np.isin(pairs[:, 0], expected.place) & np.isin(pairs[:, 1], actual.place)]
+        expected = expected.take(np.searchsorted(expected.place, pairs[:, 0]))
+        actual = actual.take(np.searchsorted(actual.place, pairs[:, 1]))
+        is_judged = expected.score >= self.threshold
         if self.nms is not None:  # A box that has moved may be a neighbour's, with its own joints.
-            is_judged &= np.abs(ours.box - theirs.box)[:, :4].max(axis=1) <= self.pixels / 2
-        chosen = np.flatnonzero(is_judged)[:MOST_POSITIONS]
-        ours, theirs = ours.take(chosen), theirs.take(chosen)
-        places = np.column_stack([ours.row, ours.place % max(self._tables(wanted)[0][-1], 1)])
+            is_judged &= np.abs(expected.box - actual.box)[:, :4].max(axis=1) <= self.pixels / 2
+        judged = np.flatnonzero(is_judged)[:MOST_POSITIONS]
+        expected = expected.take(judged)
+        actual = actual.take(judged)
+
+        leading, _ = self._tables(wanted)
+        indices = np.column_stack([expected.row, expected.place % max(leading[-1], 1)])
         if self.keypoints:
-            joints = self._joints(wanted, ours.place), self._joints(got, theirs.place)
-            yield joint_rulings(places, *joints, self.pixels, band)
+            wanted_joints = self._joints(wanted, expected.place)
+            got_joints = self._joints(got, actual.place)
+            yield joint_checks(indices, wanted_joints, got_joints, self.pixels, band)
         if self.masks and wanted[self.prototypes].shape == got[self.prototypes].shape:
-            in_our_boxes = ours._replace(place=theirs.place)
-            logits = self.mask_logits(wanted, ours), self.mask_logits(got, in_our_boxes)
-            yield mask_rulings(places, *logits, band)
+            # Both masks are cut to PyTorch's box, so that they have the same cells.
+            wanted_logits = self.mask_logits(wanted, expected)
+            got_logits = self.mask_logits(got, expected._replace(place=actual.place))
+            yield mask_checks(indices, wanted_logits, got_logits, band)
 
-    def _counts_right(self, outputs: Arrays, found: Detections) -> bool:
-        return bool(np.abs(outputs[self.count].astype(float)).sum() == (found.score > 0).sum())
+    def _in_wanted_order(
+        self, wanted: Arrays, got: Arrays, valid: Arrays, pairs: np.ndarray, coarse: bool
+    ) -> tuple[Arrays, Arrays]:
+        """Return the file's outputs in PyTorch's shape and order, and masks of what to compare."""
+        ordered = dict(wanted)
+        compared = {name: np.array(False) for name in wanted}
+        if self.prototypes:
+            ordered[self.prototypes] = got[self.prototypes]
+            compared[self.prototypes] = valid[self.prototypes]
+        _, wanted_tables = self._tables(wanted)
+        _, got_tables = self._tables(got)
+        for name, got_table in got_tables.items():
+            values = np.zeros(wanted_tables[name].shape, got_table.dtype)
+            values[pairs[:, 0]] = got_table[pairs[:, 1]]
+            is_compared = np.zeros(values.shape, bool)
+            is_compared[pairs[:, 0]] = True
+            if self.nms is not None and coarse:
+                # Rounding may keep a neighbour with the same box, and other numbers beside it.
+                for source in (self.angle, self.keypoints, self.masks):
+                    source_output, columns = _parse_source(source)
+                    if source_output == name:
+                        is_compared[:, columns] = False
+            ordered[name] = values.reshape(wanted[name].shape)
+            compared[name] = is_compared.reshape(wanted[name].shape) & valid[name]
+        return ordered, compared
 
-    @staticmethod
-    def _every_entry(ours: Arrays, theirs: Arrays, each: int) -> np.ndarray:
-        """Raw outputs are compared whole, with the entries of each row in PyTorch's order."""
-        sides: tuple[list[np.ndarray], ...] = ([], [])
-        for name in ours:
-            both = [
-                np.nan_to_num(side[name].astype(float)).clip(-HUGE, HUGE) for side in (ours, theirs)
-            ]
-            largest = np.maximum(np.abs(both[0]).max(axis=0, initial=0), 2 * WIDEST_TIE)
-            unit = largest * both[0].shape[1] ** 0.5
-            for side, table in zip(sides, both):
-                side.append(table / unit)
-        wanted, got = (np.concatenate(side, axis=1) for side in sides)
-        order = np.arange(len(wanted))
-        for at in range(0, len(wanted), max(each, 1)):
-            order[at : at + each] = at + order_of(wanted[at : at + each], got[at : at + each])
-        return np.stack([np.arange(len(order)), order], axis=1)
-
-    def _usual(
-        self, tables: Arrays, found: Detections, outputs: Arrays, lead: int
+    def _usual_sizes(
+        self, tables: Arrays, detections: Detections, outputs: Arrays, leading_axes: int
     ) -> dict[str, list[float]]:
-        """A coordinate near zero is as uncertain as the largest, and a score is at most 1."""
+        """Return for each of PyTorch's tables the size that each column's error is measured by.
+
+        A coordinate near zero is as uncertain as the largest, and a score is at most 1.
+        """
         sizes = {name: np.ones(table.shape[1]) for name, table in tables.items()}
-        for name, columns in map(_parsed, filter(None, (self.keypoints, self.masks))):
-            largest = np.abs(tables[name][:, columns]).max(axis=0, initial=0)
-            sizes[name][columns] = np.where(largest > 1, largest.max(), 1)
-        name, columns = _parsed(self.boxes)
-        sizes[name][columns] = np.abs(found.box[:, :4]).max(initial=0) or 1
-        return {n: own.tolist() if outputs[n].ndim > lead else [1.0] for n, own in sizes.items()}
+        for source in (self.keypoints, self.masks):
+            if source:
+                name, columns = _parse_source(source)
+                largest = np.abs(tables[name][:, columns]).max(axis=0, initial=0)
+                sizes[name][columns] = np.where(largest > 1, largest.max(), 1)
+        name, columns = _parse_source(self.boxes)
+        sizes[name][columns] = np.abs(detections.box[:, :4]).max(initial=0) or 1
+        return {
+            name: by_column.tolist() if outputs[name].ndim > leading_axes else [1.0]
+            for name, by_column in sizes.items()
+        }
+
+
+def _score_band(close: Closeness) -> float:
+    """Return how far a healthy file's rounding may move a score between 0 and 1."""
+    likely_error = WIDEST_TIE if close.rated else STANDARD_ERRORS * close.rtol
+    return float(np.clip(likely_error, FINEST_TIE, WIDEST_TIE))
+
+
+def _pair_every_entry(wanted_tables: Arrays, got_tables: Arrays, entries_a_row: int) -> np.ndarray:
+    """Return a pair of places for every entry of a raw head, whose values are all compared.
+
+    Within each row, an entry is paired with the one that is most like it in all its columns.
+    """
+    wanted_parts = []
+    got_parts = []
+    for name in wanted_tables:
+        wanted_table = _finite(wanted_tables[name])
+        got_table = _finite(got_tables[name])
+        # Each output weighs the same, however large its values are and however many it has.
+        largest = np.maximum(np.abs(wanted_table).max(axis=0, initial=0), 2 * WIDEST_TIE)
+        unit = largest * wanted_table.shape[1] ** 0.5
+        wanted_parts.append(wanted_table / unit)
+        got_parts.append(got_table / unit)
+    wanted = np.concatenate(wanted_parts, axis=1)
+    got = np.concatenate(got_parts, axis=1)
+    order = np.arange(len(wanted))
+    for start in range(0, len(wanted), max(entries_a_row, 1)):
+        row = slice(start, start + entries_a_row)
+        order[row] = start + order_of(wanted[row], got[row])
+    return np.stack([np.arange(len(order)), order], axis=1)
+
+
+def _finite(table: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(table.astype(float)).clip(-HUGE, HUGE)

@@ -1,4 +1,4 @@
-"""The classes whose score is above a level."""
+"""The decision "threshold": every class whose score is above a level, as with multiple labels."""
 
 from __future__ import annotations
 
@@ -11,20 +11,40 @@ from ..decision import Decision, DecisionChecks, Pair, labelled
 
 
 class ThresholdDecision(Decision):
-    by_vector = shares_a_unit = True
-    class_mark = CLASS_AGREEMENT
-    level = 0.0
+    """Decides for each element whether it is above `level`."""
+
+    by_vector = True
+    shares_a_unit = True
+    least_class_agreement = CLASS_AGREEMENT
+    level = 0.0  # For logits, this is a probability of a half.
 
     def predict(self, row: np.ndarray, labels: Sequence[str]) -> Any:
+        """Return the labels of the classes that are above the level."""
         return labelled(np.flatnonzero(row > self.level), labels)
 
     def decision_checks(self, pair: Pair) -> DecisionChecks:
-        wanted, got, limit = (array[pair.valid] for array in (pair.wanted, pair.got, pair.limit))
-        expected, actual = wanted > self.level, got > self.level
-        place, margin = np.argwhere(pair.valid), np.abs(wanted - self.level)
+        """Return a check for each element. It is tied if PyTorch's value is at the level."""
+        wanted = pair.wanted[pair.valid]
+        got = pair.got[pair.valid]
+        limit = pair.limit[pair.valid]
+        expected = wanted > self.level
+        actual = got > self.level
+        place = np.argwhere(pair.valid)
+        margin = np.abs(wanted - self.level)
+
+        # A class that is only ever just above the level comes and goes with any rounding, so only
+        # clear decisions count in the tally by class.
         errors = np.abs(got - wanted)
-        clear = margin > np.maximum(limit, MARGIN * np.median(errors) if len(errors) else 0)
-        classes = np.where(np.stack([expected, actual], axis=1) & clear[:, None], place[:, -1:], -1)
+        usual_error = np.median(errors) if len(errors) else 0
+        is_clear = margin > np.maximum(limit, MARGIN * usual_error)
+        is_clearly_chosen = np.stack([expected, actual], axis=1) & is_clear[:, None]
+        class_ids = place[:, -1:]
         return DecisionChecks(
-            place, expected, actual, margin, expected != actual, margin <= limit, classes
+            place=place,
+            expected=expected,
+            actual=actual,
+            margin=margin,
+            differs=expected != actual,
+            tied=margin <= limit,
+            classes=np.where(is_clearly_chosen, class_ids, -1),
         )
