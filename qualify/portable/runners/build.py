@@ -1,6 +1,12 @@
-"""How an engine is built, said once for trtexec, the native builder and onnxruntime.
+"""Says how a TensorRT engine is built from an ONNX file, so that it keeps the file's precision.
 
-It follows the sources and documents of all three. None of it has run on hardware.
+There are three ways to build one: the trtexec command, TensorRT's Python API, and onnxruntime's
+TensorRT provider. A `Build` holds the facts once, and puts them in the terms of each.
+
+From TensorRT 10, a *strongly typed* network computes in the file's own types. TensorRT 8 has only
+flags that allow FP16 or INT8 anywhere, so the layers that must stay in FP32 are *pinned* by name.
+
+This follows the sources and documents of all three. None of it has run on hardware.
 """
 
 from __future__ import annotations
@@ -13,43 +19,49 @@ from typing import Any, Dict, List
 
 from .runner import RuntimeFault
 
-Profile = Dict[str, Dict[str, List[int]]]  # Input -> bound -> dimensions.
+# An optimisation profile: for each input, its shape at each of BOUNDS.
+Profile = Dict[str, Dict[str, List[int]]]
 BOUNDS = ("min", "opt", "max")
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 FIND_TRTEXEC = 'PATH="$PATH:/usr/src/tensorrt/bin"'  # JetPack keeps it off the path.
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The major and minor number of a TensorRT version. An unknown one is read as 10."""
-    numbers = re.findall(r"\d+", version) or ["10"]
-    return tuple(map(int, [*numbers, "0"][:2]))
+    """Return a version's major and minor number. One without digits is read as TensorRT 10.0."""
+    numbers = [int(digits) for digits in re.findall(r"\d+", version)]
+    major = numbers[0] if numbers else 10
+    minor = numbers[1] if len(numbers) > 1 else 0
+    return major, minor
 
 
 @dataclass(frozen=True)
 class Flags:
-    """What one version of TensorRT is told."""
+    """The builder's flags for one build on one version of TensorRT."""
 
     tf32: bool
     strongly_typed: bool = False
     fp16: bool = False
     int8: bool = False
-    obey: bool = False
+    obey: bool = False  # OBEY_PRECISION_CONSTRAINTS, without which a pin is only a hint.
     pinned: tuple[str, ...] = ()  # Layers that must compute and write FP32.
 
 
 @dataclass(frozen=True)
 class Build:
+    """What is needed to build the engine of one ONNX file. A `version` is always TensorRT's."""
+
     profile: Profile = field(default_factory=dict)  # Dynamic inputs only.
     engine: str = "typed"  # "typed" keeps the file's types; "fp16" is an FP32 file under --fp16.
-    has_half: bool = False
-    has_int8: bool = False
+    has_half: bool = False  # Whether the file has FP16 tensors.
+    has_int8: bool = False  # Whether the file is quantised.
     # Nodes whose every output is FP32: trtexec would force any other output to FP32 too.
     full_nodes: list[str] = field(default_factory=list)
     tf32: bool = False
-    part: str = "model"
-    fixed_inputs: Profile = field(default_factory=dict)  # Those that `profile` leaves out.
+    part: str = "model"  # The file's name, without ".onnx".
+    fixed_inputs: Profile = field(default_factory=dict)  # The inputs that `profile` leaves out.
 
     def flags(self, version: str) -> Flags:
+        """Return the builder's flags. Raise `RuntimeFault` if this version lacks one."""
         major = release(version)[0]
         if self.engine == "fp16":
             if major >= 11:
@@ -66,7 +78,7 @@ class Build:
         return Flags(self.tf32, fp16=half, int8=self.has_int8, obey=half, pinned=pinned)
 
     def trtexec(self, version: str) -> str:
-        """A shell command. If trtexec cannot be told everything, it ends in a comment."""
+        """Return the shell command. If trtexec cannot be told everything, it ends in a comment."""
         flags = self.flags(version)
         words = ["trtexec", f"--onnx=model/{self.part}.onnx", f"--saveEngine={self.part}.engine"]
         if self.profile:
@@ -80,11 +92,12 @@ class Build:
         }
         words += [option for option, wanted in options.items() if wanted]
         can_pin = release(version) >= (8, 4)
-        pins = [f"{name}:fp32" for name in flags.pinned if can_pin and _fits_a_list(name)]
+        pins = [f"{name}:fp32" for name in flags.pinned if can_pin and _trtexec_can_read(name)]
         if pins:
-            words += [f"--layer{kind}={','.join(pins)}" for kind in ("Precisions", "OutputTypes")]
+            words.append(f"--layerPrecisions={','.join(pins)}")
+            words.append(f"--layerOutputTypes={','.join(pins)}")
         command = f"{FIND_TRTEXEC} {shlex.join(words)}"
-        if not all(map(_fits_a_list, self.profile)):
+        if not all(map(_trtexec_can_read, self.profile)):
             return f"{command}  # trtexec cannot read an input name with a comma or a quote."
         if len(pins) < len(flags.pinned):
             missed = f"{len(flags.pinned) - len(pins)} of the {len(flags.pinned)}"
@@ -92,7 +105,10 @@ class Build:
         return command
 
     def provider_options(self, version: str, engine_cache: Path) -> dict[str, Any]:
-        """For onnxruntime's TensorRT provider. One unknown option would make it drop them all."""
+        """Return the options of onnxruntime's TensorRT provider.
+
+        They are few, since one unknown option would make onnxruntime drop them all.
+        """
         flags = self.flags(version)
         options: dict[str, Any] = {
             "trt_fp16_enable": flags.fp16,
@@ -107,11 +123,11 @@ class Build:
         return options
 
     def provider_environment(self) -> dict[str, str]:
-        """Variables to set before the provider loads, since it has no option for TF32."""
+        """Return the variables to set before the provider loads, as it has no option for TF32."""
         return {} if self.tf32 else {TF32_OVERRIDE: "0"}
 
     def provider_caveat(self, version: str) -> str:
-        """One sentence on what the provider cannot be told, or nothing."""
+        """Return a sentence on what the provider cannot be told, or an empty string."""
         flags = self.flags(version)
         if any(re.search("[,:]", name) for name in self.profile):
             return (
@@ -131,11 +147,15 @@ class Build:
         return ""
 
     def _shapes(self, bound: str) -> str:
+        """Return every dynamic input's shape at one bound, as in "ids:1x8,mask:1x8"."""
         return ",".join(
             f"{name}:{'x'.join(map(str, bounds[bound]))}" for name, bounds in self.profile.items()
         )
 
 
-def _fits_a_list(name: str) -> bool:
-    """trtexec splits at commas, drops quotes and reads * as every layer. It has no escape."""
+def _trtexec_can_read(name: str) -> bool:
+    """Return whether a name can stand in one of trtexec's lists.
+
+    trtexec splits at commas, drops quotes and reads * as every layer, and it has no escape.
+    """
     return name not in ("", "*") and not re.search("[,']", name)

@@ -1,4 +1,4 @@
-"""What every way of running a file offers."""
+"""The interface that every way of running an ONNX file offers, and the errors that it raises."""
 
 from __future__ import annotations
 
@@ -16,14 +16,18 @@ class MachineFault(RuntimeFault):
 
 
 class Runner(Protocol):
-    description: str
+    """One ONNX file, loaded in some runtime."""
+
+    description: str  # The runtime's name for messages, such as "TensorRT 10.3".
 
     def run(self, feed: Arrays, kept: Collection[str] = ()) -> Arrays:
-        """Every output, from inputs of any fitting dtype. Both go by the file's own names.
+        """Run the file once and return all its outputs, or raise `RuntimeFault`.
 
-        Those that are `kept` may stay on the GPU, to be fed to the next call. `np.asarray`
-        fetches one.
+        Inputs and outputs go by the file's own names, and each input is cast to the file's dtype.
+        The outputs named in `kept` may stay on the GPU, to be fed to the next call. `np.asarray`
+        fetches such an output.
         """
 
 
-Runners = Mapping[str, Runner]  # By part.
+# A runner for each *part* of a model, which is one ONNX file such as "encoder" or "decoder".
+Runners = Mapping[str, Runner]

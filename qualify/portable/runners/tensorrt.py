@@ -1,11 +1,14 @@
 """Runs an engine on TensorRT 8.5 to 11, with nothing that JetPack does not ship.
 
+A run casts the inputs to the engine's types, picks an optimisation profile that takes their
+shapes, and copies them to the GPU. It then gives each output a buffer, executes the engine, and
+copies the outputs back. A loop's state can instead stay on the GPU from one run to the next.
+
 This has run against a test double only, never on hardware.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 from typing import Any, Collection
@@ -23,7 +26,8 @@ from .tensorrt_module import explained, installed_version, load, require
 __all__ = ["TensorRTRunner", "build_engine", "installed_version", "without_metadata"]
 
 _ALIGNMENT = 256  # What TensorRT asks of any tensor's address.
-# 8.5's own table, `nptype`, crashes with numpy 1.24.
+_LENGTH_BYTES = 4  # Of the number that says how long an Ultralytics engine's metadata is.
+# TensorRT's types as numpy's. TensorRT 8.5's own table, `nptype`, crashes with numpy 1.24.
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -36,12 +40,16 @@ _DTYPES = {
 
 
 class TensorRTRunner:
-    """Outputs have the engine's types, so on 8.x a file's INT64 comes back as INT32."""
+    """A `Runner` for one serialised engine.
+
+    Outputs have the engine's types, so on TensorRT 8 a file's INT64 comes back as INT32.
+    """
 
     def __init__(self, engine: bytes) -> None:
         trt, logger = load()
         Gpu().close()  # Or else a missing GPU would be blamed on the engine.
-        self.description, self._engine_bytes = f"TensorRT {trt.__version__}", len(engine)
+        self.description = f"TensorRT {trt.__version__}"
+        self._engine_bytes = len(engine)
         with explained(
             f"{self.description} cannot load the engine",
             "An engine suits one TensorRT version and one GPU model: build it on this device.",
@@ -57,7 +65,7 @@ class TensorRTRunner:
             ]
             self.outputs: list[str] = [name for name in names if name not in self.inputs]
             self._dtypes = {name: self._dtype(name) for name in names}
-            # TensorRT works these out from shapes, and writes them from the CPU.
+            # TensorRT works these outputs out from shapes, and writes them from the CPU.
             self._on_host: Arrays = {
                 name: np.empty(0)
                 for name in self.outputs
@@ -70,11 +78,12 @@ class TensorRTRunner:
         with explained(f"{self.description} cannot start the engine", "Free some memory."):
             context = self._engine.create_execution_context()
             self._context = require(context, "create_execution_context")
-            self._gpu, self._turn = Gpu(), 0
+            self._gpu = Gpu()
+            self._turn = 0  # Which of its two buffers each kept output was last written to.
             self._allocator = _output_allocator(trt, self._gpu)
 
     def tensors(self) -> list[Any]:
-        """Every input and output as the engine has it, for a server's config."""
+        """Return a description of every input and output, for an inference server's config."""
         return [
             {
                 "name": name,
@@ -87,23 +96,24 @@ class TensorRTRunner:
         ]
 
     def profiles(self) -> list[Profile]:
-        """The least and the greatest shape of each input, in each optimisation profile."""
+        """Return the least and the greatest shape of each input, in each optimisation profile."""
         return [
-            {name: {"min": [*own.least], "max": [*own.most]} for name, own in ranges.items()}
+            {name: {"min": [*least], "max": [*most]} for name, (least, most) in ranges.items()}
             for ranges in self._profiles
         ]
 
     def gpu_bytes(self) -> int:
-        """The weights, the activations, and the buffers of the runs so far."""
+        """Return the GPU memory of the weights, the activations and the buffers so far."""
         is_recent = hasattr(self._engine, "device_memory_size_v2")  # From TensorRT 10.
         name = "device_memory_size_v2" if is_recent else "device_memory_size"
         return self._engine_bytes + getattr(self._engine, name) + self._gpu.reserved_bytes
 
     def uncovered(self, wanted: Profile) -> list[str]:
-        """Sentences on the wanted shapes that the engine does not take."""
+        """Return sentences on the wanted shapes that the engine does not take."""
         return uncovered(self._profiles, wanted)
 
     def run(self, feed: Arrays, kept: Collection[str] = ()) -> Arrays:
+        """Return every output. Those in `kept` stay on the GPU, for the next run to be fed."""
         if self._context is None:
             raise RuntimeFault("The engine has been closed.")
         fix = "If the engine is your own, check that it was built from this file."
@@ -112,9 +122,7 @@ class TensorRTRunner:
             if missing:
                 raise RuntimeError(f"there is no value for its input {', '.join(missing)}")
             self._bind_inputs({name: self._cast(name, feed[name]) for name in self.inputs})
-            # A kept output goes to two buffers in turn, since the last one is now an input.
-            self._turn = 1 - self._turn
-            buffers = {n: f"{n} {self._turn}" if n in kept else n for n in self.outputs}
+            buffers = self._next_output_buffers(kept)
             shapes = self._bind_outputs(buffers)
             started = self._context.execute_async_v3(self._gpu.stream)
             self._gpu.wait()
@@ -122,25 +130,28 @@ class TensorRTRunner:
                 raise self._allocator.fault
             require(started, "execute_async_v3")
             shapes.update(self._allocator.shapes)
-            return {n: self._result(n, shapes[n], buffers[n]) for n in self.outputs}
+            return {name: self._result(name, shapes[name], buffers[name]) for name in self.outputs}
 
     def close(self) -> None:
-        self._context = self._engine = None
+        """Free the engine and its GPU memory."""
+        self._context = None
+        self._engine = None
         self._gpu.close()
 
     def _dtype(self, name: str) -> np.dtype:
-        """The type of a tensor, provided that a plain array on the GPU can stand for it."""
-        kind = self._engine.get_tensor_dtype(name).name
-        if kind not in _DTYPES or self._engine.get_tensor_vectorized_dim(name) >= 0:
+        """Return a tensor's dtype. Raise `RuntimeFault` if no plain array can stand for it."""
+        type_name = self._engine.get_tensor_dtype(name).name
+        if type_name not in _DTYPES or self._engine.get_tensor_vectorized_dim(name) >= 0:
             raise RuntimeFault(
-                f"The engine's {name} ({kind}) has a type or layout that numpy does not have. "
+                f"The engine's {name} ({type_name}) has a type or layout that numpy does not have. "
                 "Build it with FP32 or FP16 inputs and outputs, in the default format."
             )
         if name in self.inputs and self._engine.is_shape_inference_io(name):
             raise RuntimeFault(shape_input_refusal(name))
-        return np.dtype(_DTYPES[kind])
+        return np.dtype(_DTYPES[type_name])
 
     def _range(self, name: str, profile: int) -> Range:
+        """Return the shapes that an input may have in the profile with this index."""
         shape = tuple(self._engine.get_tensor_shape(name))
         if -1 not in shape:
             return Range(shape, shape)
@@ -148,6 +159,7 @@ class TensorRTRunner:
         return Range(tuple(least), tuple(most))
 
     def _cast(self, name: str, array: Any) -> Any:
+        """Return an input in the engine's dtype. Raise `RuntimeFault` if an integer overflows."""
         if isinstance(array, OnGpu) and array.dtype == self._dtypes[name]:
             return array
         with np.errstate(all="ignore"):
@@ -161,6 +173,7 @@ class TensorRTRunner:
         return cast
 
     def _bind_inputs(self, feed: dict[str, Any]) -> None:
+        """Choose a profile for the inputs, and tell the engine their shapes and GPU addresses."""
         context = self._context
         shapes = {name: array.shape for name, array in feed.items()}
         index = fitting(self._profiles, shapes)
@@ -171,12 +184,22 @@ class TensorRTRunner:
             require(chosen, "set_optimization_profile_async")
         for name, array in feed.items():
             require(context.set_input_shape(name, array.shape), f"set_input_shape({name})")
-            is_there = isinstance(array, OnGpu)
-            self._point(name, array.address if is_there else self._gpu.upload(name, array))
+            address = array.address if isinstance(array, OnGpu) else self._gpu.upload(name, array)
+            self._set_address(name, address)
+
+    def _next_output_buffers(self, kept: Collection[str]) -> dict[str, str]:
+        """Return the name of the GPU buffer that each output of this run goes to.
+
+        A kept output goes to two buffers in turn, since the last run's is now an input.
+        """
+        self._turn = 1 - self._turn
+        return {name: f"{name} {self._turn}" if name in kept else name for name in self.outputs}
 
     def _bind_outputs(self, buffers: dict[str, str]) -> dict[str, tuple[int, ...]]:
+        """Give each output its memory, and return their shapes, with -1 where the data decides."""
         context = self._context
-        self._allocator.shapes, self._allocator.fault = {}, None
+        self._allocator.shapes = {}
+        self._allocator.fault = None
         self._allocator.buffers = buffers
         shapes = {name: tuple(context.get_tensor_shape(name)) for name in self.outputs}
         for name, shape in shapes.items():
@@ -184,34 +207,39 @@ class TensorRTRunner:
                 attached = context.set_output_allocator(name, self._allocator)
                 require(attached, f"set_output_allocator({name})")
             elif name in self._on_host:
-                self._on_host[name] = _aligned(shape, self._dtypes[name])
-                self._point(name, self._on_host[name].ctypes.data)
+                self._on_host[name] = _aligned_empty(shape, self._dtypes[name])
+                self._set_address(name, self._on_host[name].ctypes.data)
             else:
                 size = math.prod(shape) * self._dtypes[name].itemsize
-                self._point(name, self._gpu.reserve(buffers[name], size))
+                self._set_address(name, self._gpu.reserve(buffers[name], size))
         return shapes
 
-    def _point(self, name: str, address: int) -> None:
+    def _set_address(self, name: str, address: int) -> None:
         require(self._context.set_tensor_address(name, address), f"set_tensor_address({name})")
 
     def _result(self, name: str, shape: tuple[int, ...], buffer: str) -> Any:
+        """Return one output of the last run: as an array or, if it is kept, as an `OnGpu`."""
         if -1 in shape:
             raise RuntimeError(f"it gave no shape for {name}")
         if name in self._on_host:
             return self._on_host[name]
-        held = OnGpu(self._gpu, buffer, shape, self._dtypes[name])
-        return np.asarray(held) if buffer == name else held
+        on_gpu = OnGpu(self._gpu, buffer, shape, self._dtypes[name])
+        is_kept = buffer != name
+        return on_gpu if is_kept else np.asarray(on_gpu)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an uninitialised array whose address TensorRT accepts."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, memory.data, offset)
 
 
 def _output_allocator(trt: Any, gpu: Gpu) -> Any:
-    """TensorRT calls it in mid-run for each output whose shape depends on the data."""
+    """Return the allocator that TensorRT calls in mid-run for outputs of data-dependent shape."""
 
     class Allocator(trt.IOutputAllocator):
+        # The runner sets these before each run, and reads `shapes` and `fault` after it.
         shapes: dict[str, tuple[int, ...]]
         buffers: dict[str, str]
         fault: RuntimeFault | None
@@ -236,10 +264,12 @@ def _output_allocator(trt: Any, gpu: Gpu) -> Any:
 
 
 def without_metadata(engine: bytes) -> memoryview:
-    """Ultralytics puts a four-byte length and that much JSON before the engine."""
-    end = 4 + int.from_bytes(engine[:4], "little")
-    if engine[4:5] == b"{" and end < len(engine):
-        with contextlib.suppress(ValueError):
-            json.loads(engine[4:end])
-            return memoryview(engine)[end:]
-    return memoryview(engine)
+    """Return the engine without the JSON, and the JSON's length, that Ultralytics puts first."""
+    end = _LENGTH_BYTES + int.from_bytes(engine[:_LENGTH_BYTES], "little")
+    if engine[_LENGTH_BYTES : _LENGTH_BYTES + 1] != b"{" or end >= len(engine):
+        return memoryview(engine)
+    try:
+        json.loads(engine[_LENGTH_BYTES:end])
+    except ValueError:
+        return memoryview(engine)  # It is a plain engine that happens to have a brace there.
+    return memoryview(engine)[end:]

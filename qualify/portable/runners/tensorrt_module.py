@@ -1,5 +1,11 @@
 """Imports `tensorrt`, and turns its many ways of failing into RuntimeFault.
 
+A TensorRT call that fails usually returns False or None, and tells only its logger why. So calls
+are written like this, and the fault's message then holds what was logged:
+
+    with explained("TensorRT cannot load the engine", "Build it on this device."):
+        engine = require(runtime.deserialize_cuda_engine(data), "deserialize_cuda_engine")
+
 This has run against TensorRT-RTX on a CPU and against a test double, never on a Jetson.
 """
 
@@ -13,18 +19,20 @@ from typing import Any, Iterator
 from .build import release
 from .runner import MachineFault, RuntimeFault
 
-# A call that fails returns False or None, and tells only the logger why.
-_errors: deque[str] = deque(maxlen=3)
+_OLDEST_RELEASE = (8, 5)  # The first that addresses tensors by name.
+_MOST_LETTERS = 500  # Of one logged error.
+_logged_errors: deque[str] = deque(maxlen=3)  # The last few since `explained` was entered.
 
 
 def installed_version() -> str:
+    """Return TensorRT's version, or raise `MachineFault` if it cannot be imported."""
     return str(_import().__version__)
 
 
 def load() -> tuple[Any, Any]:
-    """The module and its logger."""
+    """Return the `tensorrt` module, with its plugins loaded, and its logger."""
     trt = _import()
-    if release(trt.__version__) < (8, 5):
+    if release(trt.__version__) < _OLDEST_RELEASE:
         raise MachineFault(
             f"TensorRT {trt.__version__} is too old for this runner, which needs 8.5 "
             "(JetPack 5.1) or later. Update JetPack, or use --runtime onnxruntime."
@@ -37,23 +45,32 @@ def load() -> tuple[Any, Any]:
 
 
 def require(result: Any, call: str) -> Any:
-    """For use inside `explained`. An empty network is falsy too, so truth would not do."""
+    """Return the result of the TensorRT function `call`, or raise an error for `explained`."""
+    # An empty network is falsy too, so a test of truth would not do.
     if result is None or result is False:
         raise RuntimeError(f"{call} returned {result}")
     return result
 
 
 @contextmanager
-def explained(problem: str, fix: str, kind: type[RuntimeFault] = RuntimeFault) -> Iterator[None]:
-    _errors.clear()
+def explained(
+    problem: str, fix: str, fault_type: type[RuntimeFault] = RuntimeFault
+) -> Iterator[None]:
+    """Turn an error in the block into a `fault_type` that reads "problem: causes. fix".
+
+    The causes are the error's own message and what TensorRT logged. A `RuntimeFault` is explained
+    already, and passes through.
+    """
+    _logged_errors.clear()
     try:
         yield
     except RuntimeFault:
         raise
     except Exception as error:
-        causes = [" ".join(str(error).split()) or type(error).__name__, *_errors]
-        cause = "; ".join(dict.fromkeys(cause.rstrip(".") for cause in causes))
-        raise kind(f"{problem}: {cause}. {fix}") from None
+        message = " ".join(str(error).split()) or type(error).__name__
+        causes = [cause.rstrip(".") for cause in (message, *_logged_errors)]
+        distinct_causes = "; ".join(dict.fromkeys(causes))
+        raise fault_type(f"{problem}: {distinct_causes}. {fix}") from None
 
 
 def _import() -> Any:
@@ -71,11 +88,14 @@ def _import() -> Any:
 
 @lru_cache(maxsize=None)
 def _logger(trt: Any) -> Any:
-    """TensorRT goes on using the first logger that it is given, so this one is never freed."""
+    """Return the logger that collects TensorRT's errors.
+
+    TensorRT goes on using the first logger that it is given, so this one is never freed.
+    """
 
     class Logger(trt.ILogger):
         def log(self, severity: Any, msg: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
-                _errors.append(" ".join(msg.split())[:500])
+                _logged_errors.append(" ".join(msg.split())[:_MOST_LETTERS])
 
     return Logger()
