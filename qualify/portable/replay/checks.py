@@ -1,4 +1,8 @@
-"""The replay's checks. They run in a child process, because a runtime can abort."""
+"""The replay's checks: that the model loads, matches PyTorch, and keeps to its budget.
+
+They run in a child process, because a runtime can abort. Each yields a `Check` as soon as it is
+done, and adds what it measured to `job.report`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import math
 import platform
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -23,17 +26,20 @@ from ..judge.verdict import decide
 from ..junit import Check
 from ..modules import MODULES
 from ..runners.runner import MachineFault, Runners, RuntimeFault
-from .backends import Job, Native, OnnxRuntime, check, open_backend
+from ..runners.script import Script
+from .backends import Backend, Job, check, open_backend
 from .plan import ReplayPlan, SavedCase
 from .report import Latency
 from .saved_cases import unpack
 
 _TIMED_RUNS = 30
 _WARM_UP_SECONDS = 0.2  # As trtexec does, because an idle GPU's clocks are low.
-_SECONDS_A_SHAPE = 5  # For the shapes that no budget rests on.
+_SECONDS_A_SHAPE = 5  # The most time for timing a shape that no budget rests on.
+_PERCENTILES = (50, 90, 95, 99)
 
 
 def run_checks(job: Job) -> Iterator[Check]:
+    """Yield the result of each check in turn. If the model cannot be loaded, no more follow."""
     job.report["versions"] = {"python": platform.python_version(), "numpy": np.__version__}
     try:
         backend = open_backend(job)
@@ -47,45 +53,66 @@ def run_checks(job: Job) -> Iterator[Check]:
     if ready.message:
         return
     failed = False
-    for result in _cases(job, backend):
-        failed = failed or bool(result.message)
+    for result in _check_cases(job, backend):
+        if result.message:
+            failed = True
         yield result
     if not failed:
-        yield _latency(job, backend.runners)
-    yield _memory(job, backend.gpu_bytes())
+        yield _check_latency(job, backend.runners)
+    yield _check_memory(job, backend.gpu_bytes())
     yield from backend.after_last_run()
 
 
-def _cases(job: Job, backend: Native | OnnxRuntime) -> Iterator[Check]:
-    plan, results, has_run = job.plan, [], False
-    said: dict[str, Any] = {}
+def _check_cases(job: Job, backend: Backend) -> Iterator[Check]:
+    """Yield a check for each saved case, and then one for all of them together."""
+    plan = job.plan
+    results = []
+    answers_by_sample: dict[str, Any] = {}
+    has_run = False
     for case in plan.cases:
-        inputs, expectation, live = unpack(job.bundle, case)
+        inputs, expectation, unpadded = unpack(job.bundle, case)
         started = time.perf_counter()
         try:
             outputs = plan.script.run(backend.runners, inputs)
             result = compare(expectation, outputs, plan.rules)
             if case.rows and result.worst.measured:
-                found = _answers(plan, backend.runners, case, inputs, outputs, live)
-                said.update(zip((row[0] for row in case.rows), found))
-            result = located(result, plan.script.place) if plan.script.loops else result
+                case_answers = _answers(plan, backend.runners, case, inputs, outputs, unpadded)
+                answers_by_sample.update(case_answers)
+            if plan.script.loops:
+                result = located(result, plan.script.place)
         except RuntimeFault as fault:
             result = Result.of_crash(str(fault))
         result = replace(result, shape=case.shape, sample=case.sample, group=case.group)
         results.append(result)
         job.report["worst_error"] = max(job.report.get("worst_error", 0.0), result.error)
-        flips = result.agreement.flipped[:1] if result.fault == "value" else []
-        problem = "; ".join([f"{result.where}: {result.worst.summary}", *map(str, flips)])
-        seconds = time.perf_counter() - started
-        yield check(f"case[{Path(case.file).stem}]", problem if result.fault else "", seconds)
+        problem = _describe_fault(result)
+        yield check(f"case[{Path(case.file).stem}]", problem, time.perf_counter() - started)
         if not has_run and result.fault != "crash":
             has_run = True
             yield from backend.after_first_run()
-    job.report["answers"] = said
+    job.report["answers"] = answers_by_sample
     job.report["agreement"] = str(Agreement.over(result.agreement for result in results))
-    short = list(unmet_requirements(results, plan.rules, plan.samples))
-    whole = check("agreement", "; ".join(" ".join([f"{s.title}.", *s.facts]) for s in short))
-    yield replace(whole, outcome="error") if decide(short).name == "incomplete" else whole
+    yield _check_all_cases_together(plan, results)
+
+
+def _describe_fault(result: Result) -> str:
+    """Return what is wrong with a case, or an empty string if it passed."""
+    if not result.fault:
+        return ""
+    problem = f"{result.where}: {result.worst.summary}"
+    if result.fault == "value" and (flips := result.agreement.flipped):
+        problem += f"; {flips[0]}"
+    return problem
+
+
+def _check_all_cases_together(plan: ReplayPlan, results: list[Result]) -> Check:
+    """Return the check on what no single case shows, such as the rate of agreement."""
+    all_unmet = list(unmet_requirements(results, plan.rules, plan.samples))
+    problems = [" ".join([f"{unmet.title}.", *unmet.facts]) for unmet in all_unmet]
+    result = check("agreement", "; ".join(problems))
+    if decide(all_unmet).name == "incomplete":  # Too little evidence is no failure of the engine.
+        return replace(result, outcome="error")
+    return result
 
 
 def _answers(
@@ -94,81 +121,103 @@ def _answers(
     case: SavedCase,
     inputs: Arrays,
     outputs: Arrays,
-    live: Arrays,
-) -> list[Any]:
-    """For `qualify verify`, which works out the engine's own metrics."""
+    unpadded: Arrays,
+) -> dict[str, Any]:
+    """Return the answer to each labelled sample of a case, by the sample's id.
+
+    `qualify verify` works out the engine's own metrics from them.
+    """
+    sample_ids = [row[0] for row in case.rows]
     if plan.script.decoding:
-        return plan.script.generate(runners, inputs)
+        return dict(zip(sample_ids, plan.script.generate(runners, inputs)))
     contexts = [row[1] for row in case.rows]
-    return answers.read(plan.kind or "", plan.rules, outputs, live, contexts)
+    by_row = answers.read(plan.kind or "", plan.rules, outputs, unpadded, contexts)
+    return dict(zip(sample_ids, by_row))
 
 
-def _timed(
-    job: Job, runners: Runners, case: SavedCase, seconds: float, warm_up: float = 0
-) -> Latency:
-    inputs, script = unpack(job.bundle, case)[0], job.plan.script
-
-    def once() -> list[float]:
-        """The time of each step. The first includes any encoder's."""
-        marks = [time.perf_counter()]
-        marks += (time.perf_counter() for call in script.calls(runners, inputs) if call.step >= 0)
-        return np.diff(marks).tolist()
-
-    def percentiles(times: list[float]) -> dict[str, float]:
-        return {f"p{p}": round(float(np.percentile(times, p)) * 1000, 3) for p in (50, 90, 95, 99)}
-
-    warm = time.perf_counter() + warm_up
-    once()  # The first run at a new shape also pays for the change.
-    while time.perf_counter() < warm:
-        once()
-    runs: list[list[float]] = []
-    while len(runs) < _TIMED_RUNS and sum(map(sum, runs)) < seconds:
-        runs.append(once())
-    first, later = [run[0] for run in runs], [each for run in runs for each in run[1:]]
-    ms, first_ms = percentiles(later or first), percentiles(first) if script.loops else {}
-    return {"shape": case.shape, "runs": len(runs), "ms": ms, "first_ms": first_ms}
-
-
-def _latency(job: Job, runners: Runners) -> Check:
-    timed = partial(_timed, job, runners)
+def _check_latency(job: Job, runners: Runners) -> Check:
+    """Time a typical case, the smallest and the largest. The budget is on the typical one."""
     cases = job.plan.cases
     by_size = sorted(cases, key=lambda case: np.prod([*case.shape.values()], dtype=float))
+    typical_case = next((case for case in cases if case.sample), cases[0])
     try:
-        sample = next((case for case in cases if case.sample), cases[0])
-        typical = timed(sample, np.inf, _WARM_UP_SECONDS)
-        smallest, largest = (timed(by_size[end], _SECONDS_A_SHAPE) for end in (0, -1))
+        typical = _measure_latency(job, runners, typical_case, np.inf, _WARM_UP_SECONDS)
+        smallest = _measure_latency(job, runners, by_size[0], _SECONDS_A_SHAPE)
+        largest = _measure_latency(job, runners, by_size[-1], _SECONDS_A_SHAPE)
     except RuntimeFault as fault:
         return check("latency_ms", str(fault))
     job.report["latencies"] = {"smallest": smallest, "typical": typical, "largest": largest}
-    job.report["latency_ms"], job.report["latency_shape"] = typical["ms"], typical["shape"]
-    return _within(job, "latency_ms", typical["ms"]["p95"], "p95 latency is {} ms")
+    job.report["latency_ms"] = typical["ms"]
+    job.report["latency_shape"] = typical["shape"]
+    p95 = typical["ms"]["p95"]
+    return _check_budget(job, "latency_ms", p95, f"p95 latency is {p95} ms")
 
 
-def _memory(job: Job, gpu_bytes: int) -> Check:
-    """The peak of the process and its engines. `gpu_bytes` is 0 if the runtime does not tell."""
+def _measure_latency(
+    job: Job, runners: Runners, case: SavedCase, most_seconds: float, warm_up_seconds: float = 0
+) -> Latency:
+    """Return a case's latency over a fixed number of runs, or as many as `most_seconds` allow."""
+    inputs, _, _ = unpack(job.bundle, case)
+    script = job.plan.script
+    warm_at = time.perf_counter() + warm_up_seconds
+    _time_steps(script, runners, inputs)  # The first run at a new shape also pays for the change.
+    while time.perf_counter() < warm_at:
+        _time_steps(script, runners, inputs)
+    runs: list[list[float]] = []
+    while len(runs) < _TIMED_RUNS and sum(map(sum, runs)) < most_seconds:
+        runs.append(_time_steps(script, runners, inputs))
+    first_steps = [run[0] for run in runs]
+    later_steps = [seconds for run in runs for seconds in run[1:]]
+    return {
+        "shape": case.shape,
+        "runs": len(runs),
+        "ms": _percentiles_in_ms(later_steps or first_steps),
+        "first_ms": _percentiles_in_ms(first_steps) if script.loops else {},
+    }
+
+
+def _time_steps(script: Script, runners: Runners, inputs: Arrays) -> list[float]:
+    """Run a case once, and return the seconds of each step. The first includes any encoder's."""
+    times = [time.perf_counter()]
+    for call in script.calls(runners, inputs):
+        if call.step >= 0:
+            times.append(time.perf_counter())
+    return np.diff(times).tolist()
+
+
+def _percentiles_in_ms(seconds: list[float]) -> dict[str, float]:
+    return {f"p{p}": round(float(np.percentile(seconds, p)) * 1000, 3) for p in _PERCENTILES}
+
+
+def _check_memory(job: Job, gpu_bytes: int) -> Check:
+    """Check the peak memory of this process and its engines against the budget.
+
+    `gpu_bytes` is 0 if the runtime does not tell.
+    """
     import resource
 
-    unit = 2**20 if platform.system() == "Darwin" else 2**10
-    # Not the children's: they built the engine.
-    resident = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit)
-    on_gpu = job.report["gpu_memory_mb"] = math.ceil(gpu_bytes / 2**20)
+    # macOS counts in bytes, and Linux in kilobytes.
+    units_a_megabyte = 2**20 if platform.system() == "Darwin" else 2**10
+    # This leaves out the child processes, which only built the engine.
+    resident_mb = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_a_megabyte)
+    gpu_mb = math.ceil(gpu_bytes / 2**20)
+    job.report["gpu_memory_mb"] = gpu_mb
     module = MODULES.get(job.module or "")
     if module is None or module.chip.gpu_memory_is_resident:
-        peak = max(resident, on_gpu)
+        peak_mb = max(resident_mb, gpu_mb)
     else:
-        peak = resident + on_gpu
-        if not on_gpu and job.report["provider"] != "cpu" and "memory_mb" in _budget(job):
+        peak_mb = resident_mb + gpu_mb
+        gpu_memory_is_unknown = not gpu_mb and job.report["provider"] != "cpu"
+        if gpu_memory_is_unknown and "memory_mb" in job.plan.budget_on(job.module):
             text = f"onnxruntime's GPU memory cannot be measured on {module.name}."
             return Check("replay", "memory_mb", "error", f"{text} Use --runtime tensorrt.")
-    job.report["peak_memory_mb"] = peak
-    return _within(job, "memory_mb", peak, "peak memory is {} MB")
+    job.report["peak_memory_mb"] = peak_mb
+    return _check_budget(job, "memory_mb", peak_mb, f"peak memory is {peak_mb} MB")
 
 
-def _budget(job: Job) -> dict[str, float]:
-    return job.plan.budget_on(job.module)
-
-
-def _within(job: Job, key: str, value: float, sentence: str) -> Check:
-    budget = _budget(job).get(key)
-    over = budget is not None and value > budget
-    return check(key, f"{sentence.format(value)}; budget.{key} is {budget:g}" if over else "")
+def _check_budget(job: Job, key: str, value: float, value_in_words: str) -> Check:
+    """Return the check named `key`, which fails if `value` is over the budget of that name."""
+    budget = job.plan.budget_on(job.module).get(key)
+    if budget is not None and value > budget:
+        return check(key, f"{value_in_words}; budget.{key} is {budget:g}")
+    return check(key)

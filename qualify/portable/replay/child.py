@@ -1,4 +1,8 @@
-"""Runs the checks in a child process, and gathers what it got through if it dies."""
+"""Runs the replay's checks in a child process, so that a runtime which aborts still gets a report.
+
+After each check, the child appends one line of JSON to a file: the check's result, and the report
+as it then stands. The parent reads those lines however the child ends.
+"""
 
 from __future__ import annotations
 
@@ -16,55 +20,65 @@ from .checks import run_checks
 from .plan import ReplayPlan
 from .report import DeviceReport
 
+_RUNTIME_LOG_LETTERS = 2000  # How much of the end of the child's output the report keeps.
+
 
 def checks_in_child(
     bundle: Path, folder: Path, plan: ReplayPlan, report: DeviceReport, engine: Path | None
 ) -> list[Check]:
-    """The checks' results. Their facts are added to `report`."""
+    """Return the checks' results, and add the facts that they found to `report`.
+
+    Engines are saved in `folder`. `engine` is one that the user built, or a folder of such.
+    """
     failure = None
+    # The child's own streams go to its log, so its progress goes to a copy of this process's.
     with Child("The runtime", BOUNDS) as child, os.fdopen(os.dup(1), "w", buffering=1) as terminal:
-        log, finished = child.folder / "checks", child.folder / "finished"
-        log.touch()
+        results_file = child.folder / "checks"
+        finished_file = child.folder / "finished"
+        results_file.touch()
         progress = partial(print, file=terminal)
         job = Job(bundle, folder, plan, report, engine, child.folder, progress)
         # Forked, because an emulated interpreter cannot always start itself again.
-        child.fork(lambda: _check_and_log(job, log, finished))
+        child.fork(lambda: _run_and_record(job, results_file, finished_file))
         try:
             child.wait()
-        except ChildFailure as ended:
-            failure = _explained(ended)
-        if not (failure or finished.exists()):
+        except ChildFailure as error:
+            failure = _describe_failure(error)
+        if not (failure or finished_file.exists()):
             failure = "The runtime did not finish: it exited early."
-        written = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
-        runtime_log = child.output[-2000:]
-    if written:
-        report.update({**written[-1][1], "files": report["files"]})
+        whole_lines = results_file.read_text().split("\n")[:-1]  # The last may have been cut off.
+        records = [json.loads(line) for line in whole_lines]
+        runtime_log = child.output[-_RUNTIME_LOG_LETTERS:]
+    if records:
+        _, last_report = records[-1]
+        report.update({**last_report, "files": report["files"]})
     report["runtime_log"] = runtime_log
-    results = [Check(**result) for result, _ in written]
+    results = [Check(**result) for result, _ in records]
     if failure:
         when = f"after {results[-1].name}" if results else "while loading the file"
         results.append(Check("replay", "runtime", "error", f"{failure} That was {when}."))
     return results
 
 
-def _check_and_log(job: Job, log: Path, finished: Path) -> None:
-    """Each result is written at once, so that an abort loses only the step under way."""
-    with open(log, "a", buffering=1) as lines:
+def _run_and_record(job: Job, results_file: Path, finished_file: Path) -> None:
+    """Be the child: write each result at once, so that an abort loses only the check under way."""
+    with open(results_file, "a", buffering=1) as lines:
 
-        def write(result: Check) -> None:
+        def record(result: Check) -> None:
+            # The hashes of the files are long, and the parent has them.
             print(json.dumps([asdict(result), {**job.report, "files": {}}]), file=lines)
 
         try:
             for result in run_checks(job):
-                write(result)
+                record(result)
         except ChildFailure as failure:
-            write(Check("replay", "load", "error", _explained(failure)))
+            record(Check("replay", "load", "error", _describe_failure(failure)))
         except (OSError, ImportError, MemoryError) as error:
             # A model that does not fit is at fault, unlike a full disk or a missing library.
             outcome = "failure" if isinstance(error, MemoryError) else "error"
-            write(Check("replay", "runtime", outcome, f"{type(error).__name__}: {error}"))
-    finished.touch()
+            record(Check("replay", "runtime", outcome, f"{type(error).__name__}: {error}"))
+    finished_file.touch()
 
 
-def _explained(failure: ChildFailure) -> str:
+def _describe_failure(failure: ChildFailure) -> str:
     return " ".join([f"{failure}.", *failure.facts])

@@ -13,11 +13,13 @@ from typing import Iterator
 @contextlib.contextmanager
 def gpu_to_itself() -> Iterator[None]:
     """Wait until no other replay runs here. The system frees the lock if its holder is killed."""
-    # Any user may open a folder in /tmp, but not another user's file.
+    # The lock is on a folder: any user may open a folder in /tmp, but not another user's file.
     folder = Path(tempfile.gettempdir(), "qualify-gpu.lock")
-    with contextlib.suppress(FileExistsError):
+    try:
         folder.mkdir()
         folder.chmod(0o755)
+    except FileExistsError:
+        pass  # An earlier replay made it.
     lock = os.open(folder, os.O_RDONLY)
     try:
         try:

@@ -1,5 +1,12 @@
 """`python3 replay.pyz`: run a bundle's cases on this machine and write device/."""
 
+# The docstring above is also the text of --help.
+#
+# The bundle is the folder that replay.pyz lies in, and `host` is always its signoff.json. A replay
+# moves the last result aside and writes an `incomplete` one at once, so that a crash cannot leave
+# an old pass standing. It then runs the checks, and writes the real result. Whatever needs numpy
+# is imported late, so that a device without it still gets a report that says so.
+
 from __future__ import annotations
 
 import argparse
@@ -32,15 +39,28 @@ from .history import (
     terms_of,
 )
 from .options import Options, add_options, read_options
-from .report import ENGINES, DeviceReport, add_caveat, candidates_in, engine_file, engines_of
+from .report import (
+    ENGINES,
+    DeviceReport,
+    Latency,
+    add_caveat,
+    candidates_in,
+    engine_file,
+    engines_of,
+)
+
+_MOST_REASONS_IN_JUNIT = 10
+_MOST_REASONS_PRINTED = 5
 
 
 def main() -> int:
+    """Return the exit status: 0 if qualified, 1 if not, and 2 if the replay could not run."""
     parser = argparse.ArgumentParser(prog="replay.pyz", description=__doc__)
     add_options(parser)
     options = read_options(parser, parser.parse_args())
+    gpu_lock = contextlib.nullcontext() if options.provider == "cpu" else gpu_to_itself()
     try:
-        with contextlib.nullcontext() if options.provider == "cpu" else gpu_to_itself():
+        with gpu_lock:
             return _replay(Path(sys.argv[0]).resolve().parent, options)
     except (BundleError, OSError) as error:
         print(f"replay: {error}", file=sys.stderr)
@@ -50,49 +70,51 @@ def main() -> int:
 
 
 def _replay(bundle: Path, options: Options) -> int:
+    """Replay one bundle, write and print its result, and return the exit status."""
     machine = _machine(options.module)
     try:
         host = read_signoff(bundle)
     except BundleError:
         shelve_result(bundle / "device")  # So that the last pass is not taken for this replay's.
         raise
-    folder, *also_in = result_folders(bundle, host, machine["module_name"])
-    given = options.engine.resolve() if options.engine else None
+    folder, *other_folders = result_folders(bundle, host, machine["module_name"])
+    engine = options.engine.resolve() if options.engine else None
     moved = shelve_result(folder)
-    engine = moved.get(given, given) if given else None
+    if engine in moved:  # The user named the last result's own engine.
+        engine = moved[engine]
     if moved:
         print(junit.printable(f"moved the last result to {min(moved.values()).parent}"))
     report = _first_report(host, bundle, machine, options)
-    _write(folder, report, [], "The replay did not finish.")
-    _write(folder, report, *_checks(bundle, folder, host, report, engine))
+    _write_result(folder, report, [], "The replay did not finish.")
+    results, why_unfinished = _run_checks(bundle, folder, host, report, engine)
+    _write_result(folder, report, results, why_unfinished)
     record_rejection(report, folder)
     if report["verdict"] == "qualified":
-        for kept in promote_engines(folder):
-            print(junit.printable(f"moved the last engine to {kept}"))
-    for other in also_in:
-        copy_result(report, folder, other)
+        for shelved in promote_engines(folder):
+            print(junit.printable(f"moved the last engine to {shelved}"))
+    for other_folder in other_folders:
+        copy_result(report, folder, other_folder)
     print(_summary(report, folder))
     return 0 if report["verdict"] == "qualified" else 1
 
 
 def _machine(named: str | None) -> Machine:
-    """This machine. The user may name its module only where it does not say otherwise."""
+    """Return this machine, as the Jetson module `named` unless the machine says otherwise."""
     machine = identify()
     if not named:
         return machine
     module = MODULES[named]
-    if machine["module_name"] not in (None, named) or machine["module"] not in (
-        None,
-        module.family,
-    ):
-        found = machine["module_name"] or machine["module"]
-        raise BundleError(f"--module is {named}, but this is {found}. Leave the option out.")
+    name_fits = machine["module_name"] in (None, named)
+    family_fits = machine["module"] in (None, module.family)
+    if not (name_fits and family_fits):
+        detected = machine["module_name"] or machine["module"]
+        raise BundleError(f"--module is {named}, but this is {detected}. Leave the option out.")
     return {**machine, "module": module.family, "module_name": named}
 
 
 def _first_report(host: Any, bundle: Path, machine: Machine, options: Options) -> DeviceReport:
-    """What is known before any check has run."""
-    stored = host.get("replay") or {}
+    """Return a report of what is known before any check has run."""
+    plan = host.get("replay") or {}
     report: DeviceReport = {
         "format": FORMAT,
         "model": host.get("model", bundle.name),
@@ -106,13 +128,13 @@ def _first_report(host: Any, bundle: Path, machine: Machine, options: Options) -
             *os.environ.get(REJECTIONS_VARIABLE, "").split(),
         ],
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "provider": options.provider or stored.get("provider", "cpu"),
+        "provider": options.provider or plan.get("provider", "cpu"),
         "tf32": options.tf32,
         "machine": machine,
         "power_mode": power_mode(),
         "caveats": [],
     }
-    runtime = options.runtime or stored.get("runtime")
+    runtime = options.runtime or plan.get("runtime")
     if report["provider"] != "tensorrt":  # Only that provider has a choice of runtime.
         runtime = "onnxruntime"
     if runtime:
@@ -127,10 +149,10 @@ def _first_report(host: Any, bundle: Path, machine: Machine, options: Options) -
     return report
 
 
-def _checks(
+def _run_checks(
     bundle: Path, folder: Path, host: Any, report: DeviceReport, engine: Path | None
 ) -> tuple[list[Check], str]:
-    """The checks' results, and why they are not all there, which is empty if they are."""
+    """Return the checks' results, and why some could not run, which is empty if all did."""
     changed = "; ".join(tampering(bundle, host["files"]))
     results = [Check("replay", "hashes", "failure" if changed else "passed", changed)]
     needed = ("numpy", "onnxruntime") if report.get("runtime") == "onnxruntime" else ("numpy",)
@@ -141,8 +163,9 @@ def _checks(
     if not cases:
         return results, "The bundle has no cases. Run the whole suite on the host."
     if changed:
-        return results, ""
-    if host.get("modules") and report["machine"]["jetson"] and not report["machine"]["module_name"]:
+        return results, ""  # The failed check of the hashes is reason enough.
+    machine = report["machine"]
+    if host.get("modules") and machine["jetson"] and not machine["module_name"]:
         return results, "This Jetson does not tell its module. Name it with the replay's --module."
     from ..upgrade import upgrade
     from .child import checks_in_child
@@ -157,50 +180,71 @@ def _checks(
     return results, ""
 
 
-def _write(folder: Path, report: DeviceReport, results: list[Check], unfinished: str) -> None:
-    found = [of_test(r.outcome, f"{r.name}: {r.message}") for r in results if r.outcome != "passed"]
-    verdict, reasons = decide(
-        found + [UnmetRequirement(Requirement.WHOLE_RUN, unfinished)] * bool(unfinished)
-    )
-    report.update({"verdict": verdict, "reasons": reasons})
+def _write_result(
+    folder: Path, report: DeviceReport, results: list[Check], why_unfinished: str
+) -> None:
+    """Put the results and their verdict into the report, and write signoff.json and junit.xml."""
+    unmet = [
+        of_test(result.outcome, f"{result.name}: {result.message}")
+        for result in results
+        if result.outcome != "passed"
+    ]
+    if why_unfinished:
+        unmet.append(UnmetRequirement(Requirement.WHOLE_RUN, why_unfinished))
+    verdict, reasons = decide(unmet)
+    report["verdict"] = verdict
+    report["reasons"] = reasons
     report["tests"] = [asdict(result) for result in results]
-    suite = junit.Suite(report["model"], results, verdict, reasons[:10], report["caveats"])
+    first_reasons = reasons[:_MOST_REASONS_IN_JUNIT]
+    suite = junit.Suite(report["model"], results, verdict, first_reasons, report["caveats"])
     write_atomic(folder / "junit.xml", junit.render(suite))
     write_json(folder / "signoff.json", report)
 
 
 def _summary(report: DeviceReport, folder: Path) -> str:
+    """Return the text that the replay prints at its end."""
     machine = report["machine"]
     where = machine["module_name"] or machine["board"] or machine["architecture"]
     lines = [f"{report['model']}: {report['verdict']} on {report['provider']} ({where})"]
-    lines += report["reasons"][:5]
-    if len(report["reasons"]) > 5:
-        lines.append(f"... and {len(report['reasons']) - 5} more failures")
+    reasons = report["reasons"]
+    lines += reasons[:_MOST_REASONS_PRINTED]
+    if len(reasons) > _MOST_REASONS_PRINTED:
+        lines.append(f"... and {len(reasons) - _MOST_REASONS_PRINTED} more failures")
     if "latencies" in report and "peak_memory_mb" in report:
         lines.append(
             f"worst error {report['worst_error']:.2g}, agreement {report['agreement']}, "
             f"peak memory {report['peak_memory_mb']} MB"
         )
-    for name, timed in report.get("latencies", {}).items():
-        shape, ms = " x ".join(map(str, timed["shape"].values())), timed["ms"]
-        first = timed.get("first_ms")
-        loop = f"first step in {first['p50']:.1f} ms, then for each " if first else ""
-        lines.append(
-            f"{name} shape ({shape}): {loop}p50 {ms['p50']:.1f} ms, p95 {ms['p95']:.1f} ms"
-        )
-    for part, engine in engines_of(report).items():
-        mode = f", power mode {report['power_mode']}" if report["power_mode"] else ""
-        file = engine_file(part, passed=report["verdict"] == "qualified")
-        lines.append(
-            f"{file}: SHA-256 {engine['sha256'][:16]}, TensorRT {engine['tensorrt']}{mode}"
-        )
-    earlier = sorted(set(folder.glob(ENGINES)) - set(candidates_in(folder).values()))
-    for path in earlier if report["verdict"] != "qualified" else ():
-        lines.append(
-            f"{path.name} is an earlier replay's. To sign it again, pass it with --engine."
-        )
-    for name, share in report.get("node_shares", {}).items():
-        lines.append(f"{name}: {share['nodes']:.0%} of nodes, {share['time']:.0%} of time")
+    lines += [_latency_line(name, latency) for name, latency in report.get("latencies", {}).items()]
+    lines += _engine_lines(report, folder)
+    for provider, share in report.get("node_shares", {}).items():
+        lines.append(f"{provider}: {share['nodes']:.0%} of nodes, {share['time']:.0%} of time")
     lines += [f"caveat: {caveat}" for caveat in report["caveats"]]
     lines.append(f"written to {folder}")
     return junit.printable("\n  ".join(lines))
+
+
+def _latency_line(name: str, latency: Latency) -> str:
+    shape = " x ".join(map(str, latency["shape"].values()))
+    ms = latency["ms"]
+    first_ms = latency.get("first_ms")
+    loop = f"first step in {first_ms['p50']:.1f} ms, then for each " if first_ms else ""
+    return f"{name} shape ({shape}): {loop}p50 {ms['p50']:.1f} ms, p95 {ms['p95']:.1f} ms"
+
+
+def _engine_lines(report: DeviceReport, folder: Path) -> list[str]:
+    """Return a line on each engine that was judged, and on any older one that still lies there."""
+    has_passed = report["verdict"] == "qualified"
+    lines = []
+    for part, engine in engines_of(report).items():
+        mode = f", power mode {report['power_mode']}" if report["power_mode"] else ""
+        file = engine_file(part, has_passed)
+        lines.append(
+            f"{file}: SHA-256 {engine['sha256'][:16]}, TensorRT {engine['tensorrt']}{mode}"
+        )
+    if not has_passed:
+        for path in sorted(set(folder.glob(ENGINES)) - set(candidates_in(folder).values())):
+            lines.append(
+                f"{path.name} is an earlier replay's. To sign it again, pass it with --engine."
+            )
+    return lines

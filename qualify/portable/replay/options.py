@@ -10,7 +10,7 @@ from ..modules import MODULES
 
 
 class Options(NamedTuple):
-    """Each is None, or False, where the bundle decides."""
+    """The replay's command-line options. One that was not given is None or False."""
 
     runtime: str | None = None
     engine: Path | None = None
@@ -19,12 +19,18 @@ class Options(NamedTuple):
     module: str | None = None
 
     def as_arguments(self) -> list[str]:
-        """The command line that gives these options."""
-        given = {key: value for key, value in self._asdict().items() if value}
-        return [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
+        """Return the command-line arguments that give these options."""
+        arguments = []
+        for name, value in self._asdict().items():
+            if value is True:
+                arguments.append(f"--{name}")
+            elif value:
+                arguments.append(f"--{name}={value}")
+        return arguments
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add an argument to the parser for each field of `Options`."""
     add = parser.add_argument
     add(
         "--runtime",
@@ -48,7 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Options:
-    """The options that were given. A mistake in them ends the program with its usage."""
+    """Return the options that were given. A mistake in them ends the program with its usage."""
     options = Options(*(getattr(args, key) for key in Options._fields))
     if options.engine and not options.engine.exists():
         parser.error(f"--engine: {options.engine} is not a file or a folder")
@@ -56,4 +62,5 @@ def read_options(parser: argparse.ArgumentParser, args: argparse.Namespace) -> O
         return options
     if options.runtime == "onnxruntime" or options.provider in ("cuda", "cpu"):
         parser.error("--engine and --runtime tensorrt use neither onnxruntime nor another provider")
+    # Either of those options implies TensorRT throughout, whatever the bundle says.
     return options._replace(runtime="tensorrt", provider="tensorrt")

@@ -1,4 +1,9 @@
-"""The signoff.json that a replay writes."""
+"""The content of the signoff.json that a replay writes, and the names of the engines beside it.
+
+A model has an engine for each *part*, which is one of its ONNX files. Most have the single part
+"model". An engine that has not passed yet is a *candidate*, and its file's name says so, which
+keeps it from being deployed by mistake.
+"""
 
 from __future__ import annotations
 
@@ -16,27 +21,36 @@ _CANDIDATE = "candidate.engine"
 
 
 def engine_file(part: str, passed: bool = True) -> str:
-    """An engine has another name until it has passed."""
-    return f"{part}.engine" if passed else _CANDIDATE if part == "model" else f"{part}.{_CANDIDATE}"
+    """Return the file name of a part's engine, which is a candidate's until it has passed."""
+    if passed:
+        return f"{part}.engine"
+    return _CANDIDATE if part == "model" else f"{part}.{_CANDIDATE}"
 
 
 def add_caveat(report: DeviceReport, id: str, text: str) -> None:
-    if text and (line := f"{text} [{id}]") not in report["caveats"]:
+    """Add a caveat to the report, unless `text` is empty or the report has it already."""
+    line = f"{text} [{id}]"
+    if text and line not in report["caveats"]:
         report["caveats"].append(line)
 
 
 def candidates_in(device: Path) -> dict[str, Path]:
-    """By part."""
-    found = sorted(device.glob(f"*{_CANDIDATE}"))
-    return {path.name[: -len(_CANDIDATE) - 1] or "model": path for path in found}
+    """Return the paths of the engines in a result's folder that have not passed, by part."""
+    candidates = {}
+    for path in sorted(device.glob(f"*{_CANDIDATE}")):
+        part = path.name[: -len(f".{_CANDIDATE}")]
+        candidates[part or "model"] = path
+    return candidates
 
 
 def engines_of(report: DeviceReport) -> dict[str, Engine]:
-    """By part."""
+    """Return what a report says of each part's engine. With onnxruntime there are none."""
     return {"model": report["engine"]} if "engine" in report else report.get("engines", {})
 
 
 class EngineTensor(TypedDict):
+    """One input or output, as the engine has it."""
+
     name: str
     side: str  # "input" or "output".
     dtype: str
@@ -45,15 +59,19 @@ class EngineTensor(TypedDict):
 
 
 class Engine(TypedDict):
+    """The TensorRT engine that a replay judged."""
+
     sha256: str
     bytes: int
-    tensorrt: str
-    built_here: bool
+    tensorrt: str  # The version that ran it.
+    built_here: bool  # False if the user supplied it.
     tensors: list[EngineTensor]
     profiles: list[dict[str, dict[str, list[int]]]]  # For each: input -> "min" or "max" -> shape.
 
 
 class Latency(TypedDict):
+    """The timing of one case, in percentiles with keys such as "p95"."""
+
     shape: Shape
     runs: int
     ms: dict[str, float]  # Of one call. In a loop: of each step after the first.
@@ -61,6 +79,8 @@ class Latency(TypedDict):
 
 
 class DeviceReport(TypedDict, total=False):
+    """A device's signoff.json. A replay that stops early leaves keys out."""
+
     format: int
     model: str
     date: str
@@ -68,17 +88,17 @@ class DeviceReport(TypedDict, total=False):
     reasons: list[str]
     caveats: list[str]
     host_verdict: str
-    host_signoff: str
-    host_terms: str
-    files: dict[str, str]
+    host_signoff: str  # The hash of the host's whole sign-off.
+    host_terms: str  # The hash of only those parts of it that a replay rests on.
+    files: dict[str, str]  # The hash of each of the bundle's files, as the host lists them.
     machine: Machine
     versions: dict[str, str]
     power_mode: str | None
     runtime: str
-    engine: Engine  # Of a model with one part.
-    engines: dict[str, Engine]  # Or else by part.
-    provider: str
-    providers: list[str]
+    engine: Engine  # For a model with one part.
+    engines: dict[str, Engine]  # For a model with several parts, by part.
+    provider: str  # The one that was asked for: "tensorrt", "cuda" or "cpu".
+    providers: list[str]  # The execution providers that onnxruntime really used.
     provider_options: list[object]
     node_shares: dict[str, dict[str, float]]
     tf32: bool
@@ -86,11 +106,11 @@ class DeviceReport(TypedDict, total=False):
     worst_error: float
     agreement: str
     answers: dict[str, object]  # By the id of each saved sample, if they have labels.
-    latency_ms: dict[str, float]
+    latency_ms: dict[str, float]  # Of the typical case.
     latency_shape: Shape
-    latencies: dict[str, Latency]
+    latencies: dict[str, Latency]  # Of the "smallest", "typical" and "largest" case.
     peak_memory_mb: int
     gpu_memory_mb: int  # What the engines hold, by TensorRT's own account.
     retried: list[str]  # The ids of the rejections that were known when it began.
-    runtime_log: str
+    runtime_log: str  # The end of what the runtime printed.
     tests: list[dict[str, object]]
