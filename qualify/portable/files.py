@@ -1,4 +1,8 @@
-"""Hashes, atomic writes and the reading of sign-offs."""
+"""Hashes files, writes them atomically, and reads and checks a bundle's sign-off.
+
+A bundle is the folder reports/<model>. Its signoff.json holds the verdict and, under `files`, the
+SHA-256 of each file that the verdict is about, by its path within the bundle.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +14,11 @@ import uuid
 from pathlib import Path, PurePosixPath
 from typing import Any, Iterator
 
-FORMAT = 2  # Of sign-offs. upgrade.py reads the earlier ones.
+FORMAT = 2  # The version of signoff.json that is written. upgrade.py reads the earlier ones.
 ANSWERS = "answers.json"
 INTERFACE = "interface.json"
+_HASH_BLOCK_BYTES = 1 << 18
+_MOST_CASES_LISTED = 2  # More problems in cases/ are summed up in one sentence.
 
 
 class BundleError(Exception):
@@ -20,29 +26,33 @@ class BundleError(Exception):
 
 
 def sha256(path: Path) -> str:
+    """Return the hexadecimal SHA-256 of a file, without loading it whole."""
     digest = hashlib.sha256()
     with open(path, "rb") as stream:
-        for block in iter(lambda: stream.read(1 << 18), b""):
+        while block := stream.read(_HASH_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 
 
 def is_lfs_pointer(path: Path) -> bool:
+    """Return whether a file is the stub that Git LFS leaves until the real one is pulled."""
     with path.open("rb") as stream:
         return stream.read(32).startswith(b"version https://git-lfs")
 
 
 def hash_of(value: Any) -> str:
-    """Of JSON data, however it is laid out."""
+    """Return the SHA-256 of JSON data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def hash_folder(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of every file under a folder, by its relative path."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
 
 
 def write_atomic(path: Path, data: bytes) -> None:
+    """Write a file so that a reader sees either all of it or what was there before."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
@@ -53,16 +63,18 @@ def write_atomic(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write strict JSON atomically. NaN and infinity raise ValueError."""
     write_atomic(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a relative path is below the folder that it starts from."""
+    """Return whether a relative path is below the folder that it starts from."""
     path = PurePosixPath(name.replace("\\", "/"))
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 def read_signoff(folder: Path) -> Any:
+    """Return a folder's signoff.json. Raise `BundleError` if it is absent, broken or too new."""
     path = folder / "signoff.json"
     try:
         signoff = json.loads(path.read_bytes())
@@ -72,18 +84,23 @@ def read_signoff(folder: Path) -> Any:
         ) from None
     except ValueError as error:
         raise BundleError(f"{path} is not JSON ({error}). Copy the folder again.") from None
-    fields = {"format": int, "verdict": str, "files": dict, "caveats": list}
-    for key, kind in fields.items():
-        if not isinstance(signoff, dict) or not isinstance(signoff.get(key), kind):
-            raise BundleError(f"{path} has no valid {key!r}. Copy the folder again.")
-        if not 0 < signoff["format"] <= FORMAT:
-            raise BundleError(f"{path} has format {signoff['format']}. Upgrade qualify to read it.")
+    _require_key(path, signoff, "format", int)
+    if not 0 < signoff["format"] <= FORMAT:
+        raise BundleError(f"{path} has format {signoff['format']}. Upgrade qualify to read it.")
+    _require_key(path, signoff, "verdict", str)
+    _require_key(path, signoff, "files", dict)
+    _require_key(path, signoff, "caveats", list)
     return signoff
+
+
+def _require_key(path: Path, signoff: Any, key: str, value_type: type) -> None:
+    if not isinstance(signoff, dict) or not isinstance(signoff.get(key), value_type):
+        raise BundleError(f"{path} has no valid {key!r}. Copy the folder again.")
 
 
 @contextlib.contextmanager
 def well_formed(folder: Path) -> Iterator[None]:
-    """For code that reads a sign-off's keys."""
+    """Wrap code that reads a sign-off, so that a missing or mistyped key raises `BundleError`."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -92,16 +109,20 @@ def well_formed(folder: Path) -> Iterator[None]:
 
 
 def read_answers(folder: Path, signoff: Any, key: str = "answers") -> Any:
-    """One key of answers.json, or None for a bundle that lacks it."""
+    """Return one key of a bundle's answers.json, or None if the file or the key is absent.
+
+    Raise `BundleError` if the file is not the one that the sign-off lists.
+    """
     if ANSWERS not in signoff["files"]:
         return None
-    for problem in changed_files(folder, {ANSWERS: signoff["files"][ANSWERS]}):
-        raise BundleError(f"{folder}: {problem}. Copy the folder again.")
+    problems = changed_files(folder, {ANSWERS: signoff["files"][ANSWERS]})
+    if problems:
+        raise BundleError(f"{folder}: {problems[0]}. Copy the folder again.")
     return json.loads((folder / ANSWERS).read_bytes()).get(key) or None
 
 
 def changed_files(folder: Path, hashes: dict[str, str]) -> list[str]:
-    """How the listed files differ from their hashes."""
+    """Return a sentence for each listed file that is missing or does not match its hash."""
     problems = []
     for name, digest in hashes.items():
         if not stays_inside(name) or not (folder / name).is_file():
@@ -112,11 +133,15 @@ def changed_files(folder: Path, hashes: dict[str, str]) -> list[str]:
 
 
 def onnx_files(hashes: dict[str, str]) -> list[str]:
+    """Return the paths of the model's ONNX files, among those that a sign-off lists."""
     return [name for name in hashes if name.startswith("model/") and name.endswith(".onnx")]
 
 
 def tampering(folder: Path, hashes: dict[str, str]) -> list[str]:
-    """How a bundle differs from its sign-off. A stray tokenizer file changes what ships too."""
+    """Return sentences on how a bundle's files differ from those that its sign-off lists.
+
+    An extra file in model/ counts too, since a stray tokenizer file changes what ships.
+    """
     problems = changed_files(folder, hashes)
     if not onnx_files(hashes):
         problems.append("the sign-off lists no ONNX file")
@@ -124,10 +149,8 @@ def tampering(folder: Path, hashes: dict[str, str]) -> list[str]:
         name = path.relative_to(folder).as_posix()
         if path.is_file() and name not in hashes and not path.name.startswith("."):
             problems.append(f"{name} is not in the sign-off")
-    cases = [problem for problem in problems if problem.startswith("cases/")]
-    others = [problem for problem in problems if problem not in cases]
-    return others + (
-        cases
-        if len(cases) < 3
-        else [f"{cases[0]}, and {len(cases) - 1} more in cases/ are missing or changed"]
-    )
+    in_cases = [problem for problem in problems if problem.startswith("cases/")]
+    elsewhere = [problem for problem in problems if problem not in in_cases]
+    if len(in_cases) > _MOST_CASES_LISTED:
+        in_cases = [f"{in_cases[0]}, and {len(in_cases) - 1} more in cases/ are missing or changed"]
+    return elsewhere + in_cases

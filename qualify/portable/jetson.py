@@ -1,4 +1,8 @@
-"""Which Jetson this is, if any."""
+"""Finds out which Jetson this machine is, if any, and which software release it runs.
+
+L4T (Linux for Tegra) is a Jetson's operating system, with versions such as 36.4.3. JetPack is
+NVIDIA's name for an L4T together with its CUDA and TensorRT, with versions such as 6.2.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,8 @@ _JETPACKS = {
 
 
 class Machine(TypedDict):
+    """What a machine says of itself. A fact that it does not tell is None."""
+
     jetson: bool
     l4t: str | None
     jetpack: str | None
@@ -36,28 +42,33 @@ class Machine(TypedDict):
 
 
 def is_release(l4t: str, prefix: str) -> bool:
+    """Return whether an L4T version starts with these whole numbers, as 36.4.3 does with 36.4."""
     return f"{l4t}.".startswith(f"{prefix}.")
 
 
-def _numbers(l4t: str) -> tuple[int, ...]:
+def _version_numbers(l4t: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", l4t)))
 
 
 def jetpack_of(l4t: str) -> str | None:
-    """The JetPack that this L4T is, or is a later patch of."""
-    numbers = _numbers(l4t)
-    firsts = [first for first in _JETPACKS if first[:1] == numbers[:1] and first <= numbers]
-    return _JETPACKS[max(firsts)] if firsts else None
+    """Return the JetPack that this L4T is, or is a later patch of, or None if it is unknown."""
+    version = _version_numbers(l4t)
+    same_major = [first_l4t for first_l4t in _JETPACKS if first_l4t[:1] == version[:1]]
+    reached = [first_l4t for first_l4t in same_major if first_l4t <= version]
+    return _JETPACKS[max(reached)] if reached else None
 
 
 def is_later_patch(l4t: str, known: str) -> bool:
-    same = jetpack_of(l4t) is not None and jetpack_of(l4t) == jetpack_of(known)
-    return same and _numbers(l4t) > _numbers(known)
+    """Return whether `l4t` is newer than the L4T `known`, and of the same JetPack."""
+    same_jetpack = jetpack_of(l4t) is not None and jetpack_of(l4t) == jetpack_of(known)
+    return same_jetpack and _version_numbers(l4t) > _version_numbers(known)
 
 
 def identify(root: Path = Path("/")) -> Machine:
-    l4t = _l4t(root)
-    board, compatible = _device_tree(root, "model"), _device_tree(root, "compatible")
+    """Return a description of this machine, from the system's files under `root`."""
+    l4t = _installed_l4t(root)
+    board = _device_tree(root, "model")
+    compatible = _device_tree(root, "compatible")
     memory = re.search(r"MemTotal:\s*(\d+) kB", _read(root / "proc/meminfo"))
     megabytes = int(memory[1]) // 1024 if memory else 0
     module = module_of(board, compatible, megabytes / 1024)
@@ -74,20 +85,23 @@ def identify(root: Path = Path("/")) -> Machine:
 
 
 def _device_tree(root: Path, key: str) -> str:
+    """Return one property of the device tree, from /proc or else /sys, or "" if there is none."""
     in_sys = root / "sys/firmware/devicetree/base" / key
     return _read(root / "proc/device-tree" / key) or _read(in_sys)
 
 
-def _l4t(root: Path) -> str:
+def _installed_l4t(root: Path) -> str:
+    """Return the L4T version from its release file or else its package, or "" if there is none."""
     match = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", _read(root / "etc/nv_tegra_release"))
     if match:
         return ".".join(match.groups())
     query = ["dpkg-query", "--show", "--showformat=${Version}", "nvidia-l4t-core"]
-    return (output_of(query) or "").split("-")[0]
+    package_version = output_of(query) or ""
+    return package_version.split("-")[0]
 
 
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip("\0\n ")
     except OSError:
-        return ""
+        return ""  # A machine that is not a Jetson lacks most of these files.

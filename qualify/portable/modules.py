@@ -1,4 +1,7 @@
-"""The Jetson modules: each one's GPU, memory and releases of L4T.
+"""A table of NVIDIA's Jetson modules, and how to tell which of them a machine is.
+
+A module is the computer itself, which plugs into a carrier board. The table has each one's GPU,
+its memory and the releases of L4T, Jetson's Linux, that it runs.
 
 The GPUs, part numbers and memory are from rbonghi/jetson_stats (jtop/core/jetson_variables.py) and
 Ultralytics' Jetson guide. The releases are from those and from dusty-nv/jetson-containers. That
@@ -16,7 +19,8 @@ class Chip(NamedTuple):
     name: str  # As the device tree has it.
     compute_capability: str
     l4t_majors: tuple[int, ...]
-    formats: tuple[str, ...]  # The quantised ones that its GPU runs.
+    formats: tuple[str, ...]  # The quantised formats that its GPU runs.
+    # Whether GPU memory counts in a process's resident size.
     # On Thor, CUDA's allocations bypass nvmap (rbonghi/jetson_stats, pull request 849).
     gpu_memory_is_resident: bool = True
 
@@ -25,10 +29,14 @@ _MAXWELL = Chip("tegra210", "5.3", (32,), ())
 _PASCAL = Chip("tegra186", "6.2", (32,), ())
 _XAVIER = Chip("tegra194", "7.2", (32, 35), ("int8",))
 _ORIN = Chip("tegra234", "8.7", (35, 36, 39), ("int8", "int4"))
-THOR = Chip("tegra264", "11.0", (38, 39), ("int8", "int4", "fp8", "fp4"), False)
+THOR = Chip(
+    "tegra264", "11.0", (38, 39), ("int8", "int4", "fp8", "fp4"), gpu_memory_is_resident=False
+)
 
 
 class Module(NamedTuple):
+    """One Jetson product, such as the Orin Nano with 8 GB."""
+
     family: str  # As the board's name has it.
     memory_gb: int  # The CPU and the GPU share it.
     chip: Chip
@@ -36,7 +44,7 @@ class Module(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As `modules` in an entry writes it, such as "orin-nano-8gb"."""
+        """The name by which `modules` in models.toml knows it, such as "orin-nano-8gb"."""
         return f"{self.family.lower().replace(' ', '-')}-{self.memory_gb}gb"
 
 
@@ -64,29 +72,37 @@ _LEAST_VISIBLE_SHARE = 0.75  # Firmware keeps the rest of the memory from Linux.
 
 
 def family_of(board: str, compatible: str) -> str | None:
-    """The module's family. A part number comes first, since a board's name may be its carrier's."""
-    by_part = _with_part_number(compatible)
-    if by_part:
-        return by_part.family
-    return next((module.family for module in _ALL if module.family in board), None)
+    """Return the module's family, such as "Orin Nano", or None if it cannot be told.
+
+    `board` and `compatible` are the device tree's properties `model` and `compatible`. A part
+    number is trusted first, since the board's name may be that of the carrier.
+    """
+    by_part_number = _with_part_number(compatible)
+    if by_part_number:
+        return by_part_number.family
+    for module in _ALL:
+        if module.family in board:
+            return module.family
+    return None
 
 
 def module_of(board: str, compatible: str, visible_gb: float) -> Module | None:
-    """The one module that fits a device tree and the memory that Linux shows, if there is one."""
+    """Return the one module that fits a device tree and the memory that Linux shows, or None."""
     family = family_of(board, compatible)
     if family:
         candidates = [module for module in _ALL if module.family == family]
     else:
         candidates = [module for module in _ALL if module.chip.name in compatible]
-    fitting = [
+    with_this_memory = [
         module
         for module in candidates
         if _LEAST_VISIBLE_SHARE * module.memory_gb < visible_gb <= module.memory_gb
     ]
     # Modules that differ only in memory can share a device tree, so the memory settles it.
-    for found in (fitting, candidates):
-        if len(found) == 1:
-            return found[0]
+    if len(with_this_memory) == 1:
+        return with_this_memory[0]
+    if len(candidates) == 1:
+        return candidates[0]
     return _with_part_number(compatible)
 
 

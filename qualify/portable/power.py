@@ -1,4 +1,4 @@
-"""The Jetson's power mode, on which latency depends. This has not run on hardware."""
+"""Reads a Jetson's power mode, on which latency depends. This has not run on hardware."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ from pathlib import Path
 
 
 def power_mode(root: Path = Path("/")) -> str | None:
-    """As "MAXN_SUPER (mode 2)". Read from nvpmodel's files, since its command can need root."""
+    """Return the power mode, such as "MAXN_SUPER (mode 2)", or None if the machine has none.
+
+    It is read from nvpmodel's files, since the nvpmodel command can need root.
+    """
     status = re.search(r"pmode:0*([0-9]+)", _read(root / "var/lib/nvpmodel/status"))
     if not status:
         return None
-    header = rf"^<\s*POWER_MODEL\s+ID={status[1]}\s+NAME=([^\s>]+)"
+    number = status[1]
+    header = rf"^<\s*POWER_MODEL\s+ID={number}\s+NAME=([^\s>]+)"
     named = re.search(header, _read(root / "etc/nvpmodel.conf"), re.MULTILINE)
-    return f"{named[1]} (mode {status[1]})" if named else f"mode {status[1]}"
+    return f"{named[1]} (mode {number})" if named else f"mode {number}"
 
 
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
     except OSError:
-        return ""
+        return ""  # Only a Jetson has these files.

@@ -1,4 +1,4 @@
-"""What this machine lets a process use, and what a process and its descendants do use.
+"""Measures how much memory a process may use, and what it and its descendants do use.
 
 Both are read from Linux's /proc and /sys. Elsewhere there is no cgroup, and no usage is known.
 """
@@ -12,10 +12,13 @@ from typing import NamedTuple
 CGROUP = Path("/sys/fs/cgroup")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+# Positions in /proc/PID/stat, counted from the field after the command's name.
+_PARENT_PID = 1
+_CPU_TICKS = slice(11, 15)  # User and system time, of the process and of its finished children.
 
 
 class Usage(NamedTuple):
-    """What a process and all its descendants use."""
+    """The processor time and memory that a process and all its descendants use."""
 
     pids: list[int]
     cpu_seconds: float
@@ -23,49 +26,60 @@ class Usage(NamedTuple):
 
 
 def numbers_in(folder: Path, *names: str) -> list[int]:
-    """The numbers in these files. The list is empty if a file is absent or says "max"."""
+    """Return the integers in these files, or an empty list if a file is absent or says "max"."""
     try:
         return [int(word) for name in names for word in (folder / name).read_text().split()]
     except (OSError, ValueError):
-        return []
+        return []  # Both are how Linux says that there is no limit, or no such process.
 
 
 def memory_limit(root: Path = CGROUP) -> int:
-    """The bytes that this process may use: the machine's, or the least limit of its cgroups."""
+    """Return the bytes that this process may use: the machine's, or its least cgroup limit."""
     limits = [_PAGE_BYTES * os.sysconf("SC_PHYS_PAGES")]
-    own_groups = [line.split(":", 2)[-1] for line in _read("/proc/self/cgroup").splitlines()]
-    for group in map(Path, ["/", *own_groups]):
-        for level in (group, *group.parents):
-            limits += numbers_in(root / level.relative_to("/"), "memory.max")
-            limits += numbers_in(root / "memory" / level.relative_to("/"), "memory.limit_in_bytes")
+    cgroups = [line.split(":", 2)[-1] for line in _read("/proc/self/cgroup").splitlines()]
+    for cgroup in map(Path, ["/", *cgroups]):
+        for level in (cgroup, *cgroup.parents):
+            relative = level.relative_to("/")
+            limits += numbers_in(root / relative, "memory.max")  # cgroup v2
+            limits += numbers_in(root / "memory" / relative, "memory.limit_in_bytes")  # cgroup v1
     return min(limits)
 
 
 def usage_of(pid: int) -> Usage | None:
-    """The usage of this process and its descendants, or None where /proc does not show it."""
-    stats = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        # The fields follow the command's name, which may hold spaces and brackets.
-        fields = _read(folder / "stat").rpartition(")")[2].split()
-        if fields:
-            stats[int(folder.name)] = fields
+    """Return the usage of a process and its descendants, or None if /proc does not show it."""
+    stats = _stats_by_pid()
     if pid not in stats:
         return None
     family = [pid]
-    for member in family:
-        family += [other for other, fields in stats.items() if int(fields[1]) == member]
-    ticks = sum(int(count) for member in family for count in stats[member][11:15])
+    for member in family:  # The list grows as it is walked, so it reaches every descendant.
+        family += [child for child, fields in stats.items() if int(fields[_PARENT_PID]) == member]
+    ticks = sum(int(count) for member in family for count in stats[member][_CPU_TICKS])
     return Usage(family, ticks / _TICKS_A_SECOND, sum(map(_private_bytes, family)))
 
 
+def _stats_by_pid() -> dict[int, list[str]]:
+    """Return the fields of /proc/PID/stat that follow the command's name, for every process."""
+    stats = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        # The command's name is in brackets, and may itself hold spaces and brackets.
+        fields = _read(folder / "stat").rpartition(")")[2].split()
+        if fields:
+            stats[int(folder.name)] = fields
+    return stats
+
+
 def _private_bytes(pid: int) -> int:
-    """Resident memory without mapped files, which the system can take back at any time."""
+    """Return a process's resident memory without mapped files, which the system can take back."""
     pages = numbers_in(Path(f"/proc/{pid}"), "statm")
-    return (pages[1] - pages[2]) * _PAGE_BYTES if pages else 0
+    if not pages:
+        return 0
+    resident_pages = pages[1]
+    shared_pages = pages[2]
+    return (resident_pages - shared_pages) * _PAGE_BYTES
 
 
 def _read(path: str | Path) -> str:
     try:
         return Path(path).read_text(errors="replace")
     except OSError:
-        return ""
+        return ""  # The process has ended, or this system has no /proc.
