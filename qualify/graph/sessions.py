@@ -1,4 +1,4 @@
-"""Sessions on a graph that was changed in memory."""
+"""Opens an onnxruntime session on a graph that was changed in memory."""
 
 import tempfile
 from pathlib import Path
@@ -11,7 +11,10 @@ from qualify.portable.runners.runner import Runner
 
 
 def open_copy(model: ir.Model, threads: int) -> Runner:
-    """The optimiser would undo the changes, so it is off."""
+    """Return a runner for the model as it is now. Later changes to the model do not reach it.
+
+    onnxruntime's optimiser is off, because it would undo changes such as a pair of casts.
+    """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = Path(scratch, "model.onnx")
         editing.save(model, path, external=True)

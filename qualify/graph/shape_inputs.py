@@ -2,16 +2,19 @@
 
 import onnx_ir as ir
 
+_EVERY_INPUT = slice(None)
+_ALL_BUT_THE_FIRST = slice(1, None)
+# Which of an operator's inputs TensorRT must know before it runs.
 _SIZE_OPERANDS = {
-    **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
+    **dict.fromkeys(("Range", "ConstantOfShape"), _EVERY_INPUT),
     **dict.fromkeys(
-        ("Reshape", "Expand", "Slice", "Tile", "Split", "TopK", "CumSum"), slice(1, None)
+        ("Reshape", "Expand", "Slice", "Tile", "Split", "TopK", "CumSum"), _ALL_BUT_THE_FIRST
     ),
-    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), slice(None)),
-    "Pad": slice(1, None, 2),
-    "Resize": slice(3, 4),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _EVERY_INPUT),
+    "Pad": slice(1, None, 2),  # `pads` and `axes`.
+    "Resize": slice(3, 4),  # `sizes`.
 }
-# Past any other operator, TensorRT may instead find the size in mid-run.
+# A size is followed back through these. Past any other, TensorRT may instead find it in mid-run.
 _SIZE_ARITHMETIC = {
     *("Identity", "Cast", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Gather", "Slice"),
     *("Add", "Sub", "Mul", "Div", "Min", "Max"),
@@ -19,15 +22,20 @@ _SIZE_ARITHMETIC = {
 
 
 def shape_inputs(graph: ir.Graph) -> list[str]:
-    pending = [
-        value
-        for node in graph.all_nodes()
-        for value in node.inputs[_SIZE_OPERANDS.get(node.op_type, slice(0))]
-    ]
+    """Return the names of the graph's inputs whose values, and not only shapes, give a size."""
+    pending: list[ir.Value | None] = []
+    for node in graph.all_nodes():
+        if node.op_type in _SIZE_OPERANDS:
+            pending += node.inputs[_SIZE_OPERANDS[node.op_type]]
     sizes = set()
     while pending:
-        if (value := pending.pop()) and value not in sizes:
-            sizes.add(value)
-            if (maker := value.producer()) and maker.op_type in _SIZE_ARITHMETIC:
-                pending += maker.inputs
-    return [str(v.name) for v in graph.inputs if v in sizes and not v.is_initializer()]
+        value = pending.pop()
+        if value is None or value in sizes:
+            continue
+        sizes.add(value)
+        producer = value.producer()
+        if producer and producer.op_type in _SIZE_ARITHMETIC:
+            pending += producer.inputs
+    return [
+        str(value.name) for value in graph.inputs if value in sizes and not value.is_initializer()
+    ]
