@@ -1,7 +1,8 @@
-"""How near an attempt at a conversion comes to what the suite allows. Past 1 it is too near.
+"""Says how much of the error budget a trial conversion uses. A share over 1 is too much.
 
-The suite's inputs are others, so each mark here is well inside the suite's. Strain grows about in
-step with the outputs' error, which tells the search how much to spare.
+The suite will judge the converted file on other inputs than these, so each threshold here is well
+inside the suite's own. The share grows about in proportion to the outputs' error, which lets the
+search estimate how many blocks it must keep in high precision.
 """
 
 import math
@@ -16,71 +17,111 @@ from qualify.portable.judge.pooled import unmet_requirements
 from qualify.portable.judge.rule import Rule
 from qualify.portable.judge.sums import Sums
 
-_SHARE_OF_LIMIT = 0.4
-_SHARE_OF_CAP = 0.9
+_SHARE_OF_LIMIT = 0.4  # How much of the suite's limit on an error an FP16 trial may use.
+_SHARE_OF_CAP = 0.9  # How much of the suite's cap on an error an INT8 trial may use.
+# The relative error that an INT8 output may have over all samples, by the output's decision.
 _MOST_ERROR = {"cosine": 0.2}
 _MOST_OTHER_ERROR = 0.1
-_AMPLIFIED = (-6, -3, 3, 6)
-_OVER = 1.25  # For a miss that has no size.
+_AMPLIFICATIONS = (-6, -3, 3, 6)  # Errors are multiplied by these to estimate the rate of flips.
+_SHARE_OF_A_FAULT = 1.25  # A failure that has no size counts as a little over the budget.
 
 
 def budget_share(calibration: Calibration, trials: list[TrialResult]) -> float:
-    results, rules = [trial.result for trial in trials], calibration.rules
+    """Return the largest share of its budget that any check uses in these trials.
+
+    It is infinite if some trial's error could not be measured, and 0 if there are no trials.
+    """
+    results = [trial.result for trial in trials]
+    rules = calibration.rules
     if not all(result.worst.measured for result in results):
         return math.inf
-    share = _SHARE_OF_CAP if calibration.quantised else _SHARE_OF_LIMIT
-    found = [result.worst.ratio / share for result in results]
-    missed = any(result.fault for result in results)
-    if missed or any(short.requirement.rejects for short in unmet_requirements(results, rules, 0)):
-        found.append(_OVER)
+
+    allowed_ratio = _SHARE_OF_CAP if calibration.quantised else _SHARE_OF_LIMIT
+    shares = [result.worst.ratio / allowed_ratio for result in results]
+    has_fault = any(result.fault for result in results)
+    if has_fault or any(
+        unmet.requirement.rejects for unmet in unmet_requirements(results, rules, 0)
+    ):
+        shares.append(_SHARE_OF_A_FAULT)
+
     samples = [trial for trial in trials if trial.result.sample]
-    for name, rule in rules.items():
+    for output, rule in rules.items():
         if rule.policy.quantised:
-            found += _of_values(name, rule, samples)
-    return max([0.0, *found, *_of_decisions(calibration, samples)])
+            shares.extend(_value_shares(output, rule, samples))
+    shares.extend(_flip_shares(calibration, samples))
+    return max([0.0, *shares])
 
 
-def _of_values(name: str, rule: Rule, samples: list[TrialResult]) -> Iterator[float]:
-    own = (d for trial in samples for d in trial.result.deviations if d.output == name)
-    if (parts := [d.sums for d in own if d.sums]) and (sums := Sums(parts)).size:
-        yield 2 * abs(sums.gain - 1) / (rule.policy.gain or math.inf)
-        if rule.policy.rtol:
-            yield sums.error / sums.size / _MOST_ERROR.get(rule.decision, _MOST_OTHER_ERROR)
+def _value_shares(output: str, rule: Rule, samples: list[TrialResult]) -> Iterator[float]:
+    """Yield the shares that one output's gain and relative error use, over all the samples.
+
+    The gain is how much too large or small the output is on the whole. It may use half its limit.
+    """
+    sums_by_trial = []
+    for trial in samples:
+        for deviation in trial.result.deviations:
+            if deviation.output == output and deviation.sums:
+                sums_by_trial.append(deviation.sums)
+    if not sums_by_trial:
+        return
+    sums = Sums(sums_by_trial)
+    if not sums.size:
+        return
+    yield 2 * abs(sums.gain - 1) / (rule.policy.gain or math.inf)
+    if rule.policy.rtol:
+        yield sums.error / sums.size / _MOST_ERROR.get(rule.decision, _MOST_OTHER_ERROR)
 
 
-def _of_decisions(calibration: Calibration, samples: list[TrialResult]) -> Iterator[float]:
-    """A few samples flip or agree by luck. Larger errors flip many more of them, about in
-    proportion, and so tell the rate at the true size much more steadily.
+def _flip_shares(calibration: Calibration, samples: list[TrialResult]) -> Iterator[float]:
+    """Yield, for each output whose decisions may flip, its rate of flips over the safe rate.
+
+    A flip is a decision, such as a top class, that differs from the FP32 file's. A few samples flip
+    or agree by luck. Larger errors flip many more of them, about in proportion, so amplifying the
+    errors and dividing the count again tells the true rate much more steadily.
     """
     rules = calibration.rules
-    rated = {n: r for n, r in rules.items() if r.limit.flips_allowed and r.decision != "cosine"}
-    # The entries of a list do not keep their places, so their errors cannot be scaled.
-    listed = any(
+    rated = {
+        output: rule
+        for output, rule in rules.items()
+        if rule.limit.flips_allowed and rule.decision != "cosine"
+    }
+    # The entries of a list do not keep their places, so their errors cannot be amplified.
+    has_lists = any(
         rule.decider.index_outputs or rule.decider.needs_decision_checks for rule in rules.values()
     )
-    flips, chances = dict.fromkeys(rated, 0), dict.fromkeys(rated, 0)
-    for trial in samples if rated else ():
-        for by in (1,) if listed else _AMPLIFIED:
-            wider = _amplified(trial.calibration_batch, trial.actual, by)
-            for found in compare(trial.calibration_batch.expectation, wider, rules).deviations:
-                if found.output in rated:
-                    exact = trial.actual[found.output].dtype.kind != "f"
-                    flips[found.output] += found.agreement.flips
-                    chances[found.output] += found.agreement.total * (1 if exact else abs(by))
-    for name, rule in rated.items():
-        safe = _safe_rate(1 - rule.policy.agreement, calibration.judging)
-        yield flips[name] / max(chances[name], 1) / safe
+    if not rated:
+        return
+    factors = (1,) if has_lists else _AMPLIFICATIONS
+
+    flips = dict.fromkeys(rated, 0)
+    chances = dict.fromkeys(rated, 0)
+    for trial in samples:
+        for factor in factors:
+            amplified = _amplified(trial.calibration_batch, trial.actual, factor)
+            result = compare(trial.calibration_batch.expectation, amplified, rules)
+            for deviation in result.deviations:
+                if deviation.output not in rated:
+                    continue
+                was_amplified = trial.actual[deviation.output].dtype.kind == "f"
+                weight = abs(factor) if was_amplified else 1
+                flips[deviation.output] += deviation.agreement.flips
+                chances[deviation.output] += deviation.agreement.total * weight
+
+    for output, rule in rated.items():
+        safe_rate = _safe_rate(1 - rule.policy.agreement, calibration.judged_samples)
+        yield flips[output] / max(chances[output], 1) / safe_rate
 
 
-def _amplified(calibration_batch: CalibrationBatch, actual: Arrays, by: float) -> Arrays:
-    floats = {
-        n: a
-        for n, a in calibration_batch.expectation.outputs.items()
-        if a.dtype.kind == "f" and by != 1
-    }
-    return actual | {n: a + by * np.nan_to_num(actual[n] - a) for n, a in floats.items()}
+def _amplified(calibration_batch: CalibrationBatch, actual: Arrays, factor: float) -> Arrays:
+    """Return the actual outputs, with the error of each float output multiplied by `factor`."""
+    amplified = dict(actual)
+    if factor != 1:
+        for name, expected in calibration_batch.expectation.outputs.items():
+            if expected.dtype.kind == "f":
+                amplified[name] = expected + factor * np.nan_to_num(actual[name] - expected)
+    return amplified
 
 
 def _safe_rate(most: float, samples: int) -> float:
-    """The rate of flips that stays two standard errors under the most, on this many samples."""
+    """Return the rate of flips that stays two standard errors under `most` on this many samples."""
     return float((math.sqrt(most + 1 / samples) - math.sqrt(1 / samples)) ** 2)

@@ -1,7 +1,8 @@
 """Lets a decoder's cache of keys and values stay in FP16 from call to call.
 
-That halves its memory and saves two casts of it at every step. It is done only for a tensor that
-every part computes in FP16, so no value changes.
+A converted file has FP32 inputs and outputs, so its cache would be cast up at the end of every
+step, and down again at the start of the next. Passing it in FP16 saves both casts and halves its
+memory. This is done only for a tensor that every part (file) computes in FP16, so no value changes.
 """
 
 from collections.abc import Iterable
@@ -14,15 +15,29 @@ from qualify.portable.runners.script import Script
 
 
 def narrow_cache(models: dict[str, ir.Model], script: Script) -> None:
-    """Change the parts' inputs and outputs in place. `models` are the converted parts, by name."""
-    for state in {name for binding in script.steps for name in binding.carried}:
-        made = [(own.part, own.carried[state]) for own in script.steps if state in own.carried]
-        read = [(own.part, own.inputs[state]) for own in script.steps if state in own.inputs]
-        outputs = [_named(models[part].graph.outputs, name) for part, name in dict.fromkeys(made)]
-        if all(map(_is_widened, outputs)):
-            for value in outputs:
-                _narrow_output(value)
-            for part, name in dict.fromkeys(read):
+    """Make the cache's inputs and outputs FP16, in place.
+
+    `models` are the converted parts by name, and `script` says which tensors they carry.
+    """
+    carried_names = {name for binding in script.steps for name in binding.carried}
+    for carried in carried_names:
+        # Each is a part, with the name that its file has for the tensor.
+        writers = []
+        readers = []
+        for binding in script.steps:
+            if carried in binding.carried:
+                writers.append((binding.part, binding.carried[carried]))
+            if carried in binding.inputs:
+                readers.append((binding.part, binding.inputs[carried]))
+
+        # Two kinds of call may use one file, which must be changed only once.
+        outputs = [
+            _named(models[part].graph.outputs, name) for part, name in dict.fromkeys(writers)
+        ]
+        if all(_is_widened(output) for output in outputs):
+            for output in outputs:
+                _narrow_output(output)
+            for part, name in dict.fromkeys(readers):
                 _narrow_input(_named(models[part].graph.inputs, name))
 
 
@@ -31,24 +46,30 @@ def _named(values: Iterable[ir.Value], name: str) -> ir.Value:
 
 
 def _is_widened(output: ir.Value) -> bool:
-    """Whether it is only the FP32 copy of a tensor that the conversion made FP16."""
+    """Return whether an output is only the FP32 copy of a tensor that the conversion made FP16."""
     node = output.producer()
     source = node.inputs[0] if node and node.op_type == "Cast" else None
-    return bool(source and source.meta.get("is_half"))
+    return bool(source and source.meta.get("is_half"))  # `graph.half.to_half` leaves this note.
 
 
 def _narrow_output(wide: ir.Value) -> None:
-    cast, name = wide.producer(), wide.name
+    """Replace an FP32 output by the FP16 tensor that it is cast from, under the same name."""
+    cast = wide.producer()
     assert cast and cast.graph and cast.inputs[0]
-    graph, narrow = cast.graph, cast.inputs[0]
+    graph = cast.graph
+    narrow = cast.inputs[0]
+    name = wide.name
     graph.outputs[list(graph.outputs).index(wide)] = narrow
     wide.name = f"{name}/full"
-    narrow.name, narrow.dtype, narrow.shape = name, HALF, wide.shape
+    narrow.name = name
+    narrow.dtype = HALF
+    narrow.shape = wide.shape
     if not wide.uses():
         graph.remove(cast, safe=True)
 
 
 def _narrow_input(value: ir.Value) -> None:
+    """Make an FP32 input FP16. Its casts to FP16 go, and a reader that needs FP32 gets a cast."""
     for node in list(value.consumers()):
         if node.op_type == "Cast" and node.attributes.get_int("to") == HALF and node.graph:
             if node.outputs[0].is_graph_output():
@@ -58,6 +79,7 @@ def _narrow_input(value: ir.Value) -> None:
         elif node.op_type not in ("Cast", "Shape"):
             name = f"{value.name}/full/{editing.name_of(node)}"
             wide = editing.derive(value, name, "Cast", to=int(FULL))
-            for at in [at for at, own in enumerate(node.inputs) if own is value]:
-                node.replace_input_with(at, wide)
+            indices = [index for index, operand in enumerate(node.inputs) if operand is value]
+            for index in indices:
+                node.replace_input_with(index, wide)
     value.dtype = HALF

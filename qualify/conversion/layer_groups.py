@@ -1,4 +1,12 @@
-"""Where Q/DQ pairs go, so that TensorRT fuses them into INT8 kernels."""
+"""Finds where Q/DQ pairs go, so that TensorRT fuses them into INT8 kernels.
+
+A layer is a MatMul, Gemm or Conv with a stored weight. The layers that read one tensor form a
+group, as an attention's query, key and value projections do, and share one pair on that tensor.
+
+TensorRT fuses a convolution with the residual Add, the activation and the pool that follow it. To
+stay in INT8 there, it needs pairs on the Add's other input and on the pool's input too. Those
+inputs are the group's followers.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +17,7 @@ import onnx_ir as ir
 
 from qualify.graph import editing
 
-_LEAST_WIDTH = 16  # Narrower products cannot use INT8's tensor cores.
+_LEAST_WIDTH = 16  # A layer with fewer channels cannot use INT8's tensor cores.
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 _FUSED_AFTER = ("Relu", "Clip", "LeakyRelu", "BatchNormalization")
 
@@ -18,10 +26,11 @@ class Edge(NamedTuple):
     """One input of a node."""
 
     node: ir.Node
-    at: int
+    at: int  # Its index among the node's inputs.
 
     @property
     def tensor(self) -> ir.Value:
+        """The tensor that the node now reads there."""
         value = self.node.inputs[self.at]
         assert value is not None
         return value
@@ -37,86 +46,124 @@ class LayerGroup:
 
     @property
     def name(self) -> str:
+        """The name of the first layer, which stands for the group."""
         return editing.name_of(self.layers[0])
 
     @property
     def edges(self) -> list[Edge]:
-        return [*(Edge(layer, 0) for layer in self.layers), *self.followers]
+        """Every input that gets a pair: the layers' data inputs, and then the followers."""
+        layer_inputs = [Edge(layer, 0) for layer in self.layers]
+        return layer_inputs + self.followers
 
     @property
     def tensor(self) -> ir.Value:
+        """The tensor that all the layers read."""
         return self.edges[0].tensor
 
     @property
     def convolves(self) -> bool:
+        """Whether the layers are convolutions. Otherwise they are matrix multiplications."""
         return self.layers[0].op_type == "Conv"
 
-    def among(self, nodes: dict[str, ir.Node]) -> "LayerGroup":
-        """The same site in a copy of the graph, whose nodes are given by name."""
-        followers = [Edge(nodes[editing.name_of(node)], at) for node, at in self.followers]
+    def in_copy(self, nodes: dict[str, ir.Node]) -> "LayerGroup":
+        """Return the same group in a copy of the graph, whose nodes are given by name."""
+        followers = [Edge(nodes[editing.name_of(edge.node)], edge.at) for edge in self.followers]
         return LayerGroup([nodes[editing.name_of(layer)] for layer in self.layers], followers)
 
 
 def find(graph: ir.Graph, kept: set[str], work: dict[str, int]) -> list[LayerGroup]:
-    """`kept` names the nodes that must stay FP32, and `work` gives each layer's multiply-adds."""
+    """Return the groups of layers that are worth quantising, in the graph's order.
+
+    `kept` names the nodes that must not be quantised, and `work` gives each layer's multiply-adds.
+    """
     layers = [node for node in graph if _takes_int8(node) and editing.name_of(node) not in kept]
-    layer_groups: dict[ir.Value | None, LayerGroup] = {}
-    large = [node for node in layers if not _is_small(node, work)]
-    for layer in large if large[1:] else layers:  # The search needs a choice.
-        group = layer_groups.setdefault(layer.inputs[0], LayerGroup([]))
-        if not group.layers or group.convolves == (layer.op_type == "Conv"):  # The same channels.
+    large_layers = [layer for layer in layers if not _is_small(layer, work)]
+    if len(large_layers) > 1:  # Otherwise the small ones stay in, since the search needs a choice.
+        layers = large_layers
+
+    groups_by_input: dict[ir.Value | None, LayerGroup] = {}
+    for layer in layers:
+        group = groups_by_input.setdefault(layer.inputs[0], LayerGroup([]))
+        # A convolution and a matrix multiplication take different axes for the channels.
+        is_convolution = layer.op_type == "Conv"
+        if not group.layers or group.convolves == is_convolution:
             group.layers.append(layer)
-    joined: set[ir.Node] = set()
-    for group in reversed(
-        layer_groups.values()
-    ):  # Of two branches, the longer ends in the later site.
-        for layer in group.layers if group.convolves else ():
-            edges = [edge for edge in _followers(layer) if editing.name_of(edge.node) not in kept]
-            if not joined.intersection(edge.node for edge in edges):
-                group.followers += edges
-                joined.update(edge.node for edge in edges)
-    return list(layer_groups.values())
+
+    groups = list(groups_by_input.values())
+    _assign_followers(groups, kept)
+    return groups
 
 
 def depthwise(graph: ir.Graph) -> set[str]:
-    """The convolutions that filter each channel by itself."""
-    found = set()
-    for node in (node for node in graph if node.op_type == "Conv"):
-        weight = editing.weight_of(node)
-        if weight is not None and weight.shape[1] == 1 < node.attributes.get_int("group", 1):
-            found.add(editing.name_of(node))
-    return found
+    """Return the names of the convolutions that filter each channel by itself."""
+    names = set()
+    for node in graph:
+        weight = editing.weight_of(node) if node.op_type == "Conv" else None
+        if weight is not None and weight.shape[1] == 1 and node.attributes.get_int("group", 1) > 1:
+            names.add(editing.name_of(node))
+    return names
 
 
 def _takes_int8(node: ir.Node) -> bool:
-    weight = editing.weight_of(node) if node.op_type in ("MatMul", "Gemm", "Conv") else None
+    """Return whether the node is a layer that applies a stored FP32 weight to computed data."""
+    if node.op_type not in ("MatMul", "Gemm", "Conv"):
+        return False
+    weight = editing.weight_of(node)
     if weight is None or weight.dtype != np.float32 or editing.constant(node.inputs[0]) is not None:
         return False
-    return node.op_type == "Conv" or (weight.ndim == 2 and not node.attributes.get_int("transA", 0))
+    if node.op_type == "Conv":
+        return True
+    return weight.ndim == 2 and not node.attributes.get_int("transA", 0)
 
 
 def _is_small(layer: ir.Node, work: dict[str, int]) -> bool:
-    """It is narrow, or has one row for each input, so its pairs would cost more than it saves."""
+    """Return whether a layer's pairs would cost more than they save.
+
+    That is so if it has few channels, or if it is applied to a single row, as a head is.
+    """
     weight = editing.weight_of(layer)
     assert weight is not None
-    groups = layer.attributes.get_int("group", 1)
-    narrow = min(weight.shape[0], weight.shape[1] * groups) < _LEAST_WIDTH
-    return narrow or work.get(editing.name_of(layer)) == weight.size
+    convolution_groups = layer.attributes.get_int("group", 1)
+    is_narrow = min(weight.shape[0], weight.shape[1] * convolution_groups) < _LEAST_WIDTH
+    uses_each_weight_once = work.get(editing.name_of(layer)) == weight.size
+    return is_narrow or uses_each_weight_once
+
+
+def _assign_followers(groups: list[LayerGroup], kept: set[str]) -> None:
+    """Give each group of convolutions its followers. No node follows two layers."""
+    claimed: set[ir.Node] = set()
+    # Where two branches meet, the longer ends in the later group, which should get the Add.
+    for group in reversed(groups):
+        if not group.convolves:
+            continue
+        for layer in group.layers:
+            edges = [edge for edge in _followers(layer) if editing.name_of(edge.node) not in kept]
+            nodes = {edge.node for edge in edges}
+            if claimed.isdisjoint(nodes):
+                group.followers += edges
+                claimed |= nodes
 
 
 def _followers(layer: ir.Node) -> Iterator[Edge]:
-    value, has_joined = layer.outputs[0], False
-    while len(readers := value.consumers()) == 1 and not value.is_graph_output():
-        (node,) = readers
-        others = [at for at, given in enumerate(node.inputs) if given is not value]
+    """Yield the skip input of the residual Add after a convolution, and the input of a pool.
+
+    It follows the layer's output for as long as that has one reader, which TensorRT fuses with it.
+    """
+    value = layer.outputs[0]
+    has_residual = False
+    while len(value.consumers()) == 1 and not value.is_graph_output():
+        (node,) = value.consumers()
         if node.op_type in _POOLS:
             yield Edge(node, 0)
             return
-        if node.op_type == "Add" and others and editing.constant(node.inputs[others[0]]) is None:
-            if has_joined:
-                return
-            has_joined = True
-            yield Edge(node, others[0])
-        elif node.op_type not in (*_FUSED_AFTER, "Add"):
+        if node.op_type == "Add":
+            others = [index for index, operand in enumerate(node.inputs) if operand is not value]
+            adds_a_branch = others and editing.constant(node.inputs[others[0]]) is None
+            if adds_a_branch:
+                if has_residual:  # A kernel takes only one.
+                    return
+                has_residual = True
+                yield Edge(node, others[0])
+        elif node.op_type not in _FUSED_AFTER:
             return
         value = node.outputs[0]

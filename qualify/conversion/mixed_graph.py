@@ -1,4 +1,9 @@
-"""A graph whose blocks can each be switched to low precision, all in one session."""
+"""A graph whose blocks of nodes can each be switched to low precision, all in one session.
+
+Opening a session for every mixture that a search tries would be slow. So each block gets a boolean
+input of the graph as its switch, and each tensor that the block would round becomes
+`Where(switch, rounded, original)`. All arithmetic stays in FP32: only the rounding is simulated.
+"""
 
 from collections.abc import Callable
 
@@ -7,55 +12,85 @@ import onnx_ir as ir
 
 from qualify.graph.editing import FULL, derive
 
-Convert = Callable[[ir.Value, str], ir.Value]  # A tensor and a fresh name -> it in low precision.
+# Given a tensor and an unused name, it adds nodes that round the tensor, and returns their result.
+AddRounding = Callable[[ir.Value, str], ir.Value]
 
 
 class MixedGraph:
+    """Adds switches to a model, in place. The blocks are numbered from 0."""
+
     def __init__(self, model: ir.Model, blocks: int) -> None:
-        self.model, self._made = model, 0
-        self._flags = [ir.val(f"low/{at}", ir.DataType.BOOL, ir.Shape([])) for at in range(blocks)]
-        model.graph.inputs.extend(self._flags)
+        self.model = model
+        self._names_made = 0
+        self._switches = [
+            ir.val(f"low/{block}", ir.DataType.BOOL, ir.Shape([])) for block in range(blocks)
+        ]
+        model.graph.inputs.extend(self._switches)
 
-    def feed(self, low: set[int]) -> dict[str, np.ndarray]:
-        return {str(flag.name): np.array(at in low) for at, flag in enumerate(self._flags)}
+    def feed(self, converted: set[int]) -> dict[str, np.ndarray]:
+        """Return the inputs that put these blocks, and no others, in low precision."""
+        return {
+            str(switch.name): np.array(block in converted)
+            for block, switch in enumerate(self._switches)
+        }
 
-    def _name(self) -> str:
-        self._made += 1
-        return f"switch/{self._made}"
-
-    def _switched(self, block: int, value: ir.Value, lower: Convert) -> ir.Value:
-        low, name = lower(value, self._name()), self._name()
-        result = derive(low, name, "Where", low, value)
-        result.producer().replace_input_with(0, self._flags[block])  # type: ignore[union-attr]
-        return result
-
-    def convert_input(self, block: int, node: ir.Node, at: int, lower: Convert) -> None:
-        value = node.inputs[at]
+    def convert_input(
+        self, block: int, node: ir.Node, index: int, add_rounding: AddRounding
+    ) -> None:
+        """Round one input of one node while the block's switch is on."""
+        value = node.inputs[index]
         assert value is not None
-        node.replace_input_with(at, self._switched(block, value, lower))
+        node.replace_input_with(index, self._switched(block, value, add_rounding))
 
-    def convert_output(self, block: int, value: ir.Value, lower: Convert) -> None:
+    def convert_output(self, block: int, value: ir.Value, add_rounding: AddRounding) -> None:
+        """Round a tensor, for all nodes that read it, while the block's switch is on."""
         readers = list(value.uses())
-        switched = self._switched(block, value, lower)
-        for node, at in readers:
-            node.replace_input_with(at, switched)
+        switched = self._switched(block, value, add_rounding)
+        for node, index in readers:
+            node.replace_input_with(index, switched)
 
     def convert_weight(
-        self, block: int, node: ir.Node, weight: Callable[[], np.ndarray], like: np.ndarray
+        self,
+        block: int,
+        node: ir.Node,
+        rounded_weight: Callable[[], np.ndarray],
+        original: np.ndarray,
     ) -> None:
-        """The node becomes an If, which reads only one of the two weights."""
-        name = self._name()
-        lazy = ir.LazyTensor(lambda: ir.tensor(weight()), FULL, ir.Shape(like.shape), name=name)
-        low = ir.val(name, const_value=lazy)
-        self.model.graph.register_initializer(low)
+        """Make a layer use the rounded weight while the block's switch is on.
 
-        def branch(weights: ir.Value | None) -> ir.Graph:
-            inputs, output = [node.inputs[0], weights, *node.inputs[2:]], ir.val(self._name(), FULL)
-            step = ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=[output])
-            return ir.Graph([], [output], nodes=[step], name=self._name())
+        The layer is replaced by an If, which reads only one of the two weights. `rounded_weight` is
+        not called until the model is saved, and must return the shape of `original`.
+        """
+        name = self._unused_name()
+        shape = ir.Shape(original.shape)
+        lazy = ir.LazyTensor(lambda: ir.tensor(rounded_weight()), FULL, shape, name=name)
+        rounded = ir.val(name, const_value=lazy)
+        self.model.graph.register_initializer(rounded)
 
-        branches = {"then_branch": branch(low), "else_branch": branch(node.inputs[1])}
-        choice = ir.node("If", [self._flags[block]], branches, name=self._name())
+        branches = {
+            "then_branch": self._branch(node, rounded),
+            "else_branch": self._branch(node, node.inputs[1]),
+        }
+        if_node = ir.node("If", [self._switches[block]], branches, name=self._unused_name())
         ir.convenience.replace_nodes_and_values(
-            self.model.graph, node, [node], [choice], node.outputs, choice.outputs
+            self.model.graph, node, [node], [if_node], node.outputs, if_node.outputs
         )
+
+    def _branch(self, layer: ir.Node, weight: ir.Value | None) -> ir.Graph:
+        """Return a subgraph that holds only a copy of the layer, with this weight."""
+        inputs = [layer.inputs[0], weight, *layer.inputs[2:]]
+        output = ir.val(self._unused_name(), FULL)
+        copy = ir.Node("", layer.op_type, inputs, layer.attributes.values(), outputs=[output])
+        return ir.Graph([], [output], nodes=[copy], name=self._unused_name())
+
+    def _switched(self, block: int, value: ir.Value, add_rounding: AddRounding) -> ir.Value:
+        """Add `Where(switch, rounded, value)` to the graph, and return its output."""
+        rounded = add_rounding(value, self._unused_name())
+        # `derive` puts the node after its first input, so the switch takes that place only later.
+        result = derive(rounded, self._unused_name(), "Where", rounded, value)
+        result.producer().replace_input_with(0, self._switches[block])  # type: ignore[union-attr]
+        return result
+
+    def _unused_name(self) -> str:
+        self._names_made += 1
+        return f"switch/{self._names_made}"
