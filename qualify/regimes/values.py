@@ -1,4 +1,17 @@
-"""The values that follow from sizes alone, and the conditions that are tested on them."""
+"""Rules for the values in a graph that follow from sizes alone, and the conditions tested on them.
+
+A graph computes with sizes: a Shape node gives `length`, a Range gives the positions below it, and
+a Less compares those with a window of 128. Such values are followed without data, for all input
+shapes at once, as an `Abstract`. That holds as much as is known of a tensor:
+
+- `items`: each of its values, if it is small or they are all the same;
+- `span`: its least and greatest value, such as 0 and `length - 1` for the positions;
+- `live`: for a padded input or a mask, how many positions of each axis count.
+
+`RULES` holds a function for each operator. It takes the node and its first output's dimensions, and
+returns what is known of the output, or raises `Unknown`. On the way it records, with `visit.note`,
+each condition that may change what the graph does, such as `length - 1 < 128` above.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -13,187 +26,272 @@ from qualify.regimes.expressions import OPERATIONS, Expression, Number, Unknown,
 from qualify.regimes.node_visit import MOST_ITEMS, Abstract, Dims, NodeVisit, objects
 from qualify.regimes.sizes import cuts
 
-_FEW_VALUES = 12
-_FEW_ENTRIES = 48
+_FEW_VALUES = 12  # With at most this many values, or jumps, an expression may act as a switch.
+_SIZES_PER_JUMP = 8  # Jumps that come more often than one in this many sizes are a pattern.
+_FEW_ENTRIES = 48  # The most different entries of a table that each get a condition.
+_WIDE_BYTES = 4  # A cast to a type with fewer bytes may change a size.
 _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+# The results of these are taken to be least and greatest at the ends of their operands' spans.
 _MONOTONE = ("Add", "Sub", "Mul", "Div", "Min", "Max", "Neg", "Cast", "Floor", "Ceil", "Relu")
 _REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMin": "Min", "ReduceMax": "Max"}
 
+_Span = tuple[Number, Number]
 
-def span_of(tensor: Abstract) -> tuple[Number, Number]:
+
+def is_small(dims: Dims | None) -> bool:
+    """Return whether a tensor has the same few items at every input shape."""
+    if dims is None or not all(type(size) is int for size in dims):
+        return False
+    return 0 <= math.prod(dims) <= MOST_ITEMS
+
+
+def _span_of(tensor: Abstract) -> _Span:
+    """Return a tensor's least and greatest value. Raises `Unknown` if they are not known."""
     if tensor.items is not None and tensor.items.size:
-        low, high = (reduce(partial(op, end), tensor.items.flat) for end in ("Min", "Max"))
-        return low, high
+        least = reduce(partial(op, "Min"), tensor.items.flat)
+        greatest = reduce(partial(op, "Max"), tensor.items.flat)
+        return least, greatest
     if tensor.span is None:
         raise Unknown
     return tensor.span
 
 
-def _exact(visit: NodeVisit, name: str, *operands: Number) -> Number:
-    result, first = op(name, *operands, dtype=visit.dtype), operands[0]
+def _between(numbers: list[Number]) -> Abstract:
+    """Return a tensor whose span runs from the least of these numbers to the greatest."""
+    return Abstract(span=_span_of(Abstract(items=objects(numbers))))
+
+
+def _apply(visit: NodeVisit, name: str, *tensors: Abstract) -> Abstract:
+    """Apply an elementwise operation to the tensors' items if all are known, or else to spans."""
+    if name in ("Add", "Min", "Max") and len(tensors) != 2:  # These take any number of inputs.
+        return reduce(partial(_apply, visit, name), tensors)
+    if any(tensor.items is None for tensor in tensors):
+        return _apply_to_spans(visit, name, *map(_span_of, tensors))
+    itemwise: Any = np.frompyfunc(partial(_apply_to_numbers, visit, name), len(tensors), 1)
+    return Abstract(items=objects(itemwise(*(tensor.items for tensor in tensors))))
+
+
+def _apply_to_numbers(visit: NodeVisit, name: str, *operands: Number) -> Number:
+    """Return an operation's result on single numbers, and record any choice that it makes."""
+    result = op(name, *operands, dtype=visit.dtype)
     if isinstance(result, Expression) and result.values.dtype == bool:
         visit.note(result)
     elif name in ("Min", "Max"):
         visit.note(op("Less", *operands))
     elif name in ("Relu", "Abs", "Sign"):
-        visit.note(op("Greater", first, 0))
+        visit.note(op("Greater", operands[0], 0))
     elif name == "Mod":
         visit.note(op("Equal", result, 0))
-    elif name == "Cast" and visit.dtype and np.dtype(visit.dtype).itemsize < 4:
-        visit.note(op("NotEqual", result, first))
+    elif name == "Cast" and visit.dtype and np.dtype(visit.dtype).itemsize < _WIDE_BYTES:
+        visit.note(op("NotEqual", result, operands[0]))
     return result
 
 
-def _spanned(visit: NodeVisit, name: str, *spans: tuple[Number, Number]) -> Abstract:
-    (low, high), other = spans[0], spans[-1] if spans[1:] else (0, 0)
+def _apply_to_spans(visit: NodeVisit, name: str, *spans: _Span) -> Abstract:
+    """Return the span of an operation's result, and record where its operands start to overlap.
+
+    For a comparison it records the conditions and then raises `Unknown`, as it has no useful span.
+    """
+    low, high = spans[0]
+    other_low, other_high = spans[-1] if len(spans) > 1 else (0, 0)  # A Relu compares with 0.
     if name in (*_ORDERINGS, "Equal", "Min", "Max", "Relu"):
-        for pair in ((high, other[0]), (low, other[1])):
-            visit.note(op(name if name in _ORDERINGS else "Greater", *pair))
+        comparison = name if name in _ORDERINGS else "Greater"
+        visit.note(op(comparison, high, other_low))
+        visit.note(op(comparison, low, other_high))
     if name == "Mod":
-        visit.note(op("GreaterOrEqual", high, other[0]))
-        return Abstract(span=(0, other[1] - 1))
+        visit.note(op("GreaterOrEqual", high, other_low))  # From here on, values wrap around.
+        return Abstract(span=(0, other_high - 1))
     if name == "Abs":
-        return Abstract(span=(op("Max", op("Max", low, 0 - high), 0), op("Max", high, 0 - low)))
+        least = op("Max", op("Max", low, 0 - high), 0)
+        greatest = op("Max", high, 0 - low)
+        return Abstract(span=(least, greatest))
     if name not in _MONOTONE:
         raise Unknown
-    corners = [op(name, *ends, dtype=visit.dtype) for ends in product(*spans)]
-    return Abstract(span=span_of(Abstract(items=objects(corners))))
-
-
-def _applied(visit: NodeVisit, name: str, *tensors: Abstract) -> Abstract:
-    if name in ("Add", "Min", "Max") and len(tensors) != 2:
-        return reduce(partial(_applied, visit, name), tensors)
-    if any(tensor.items is None for tensor in tensors):
-        return _spanned(visit, name, *map(span_of, tensors))
-    each: Any = np.frompyfunc(partial(_exact, visit, name), len(tensors), 1)
-    return Abstract(items=objects(each(*(tensor.items for tensor in tensors))))
+    return _between([op(name, *ends, dtype=visit.dtype) for ends in product(*spans)])
 
 
 def _elementwise(visit: NodeVisit, dims: Dims) -> Abstract:
-    name = {"Sum": "Add"}.get(visit.node.op_type, visit.node.op_type)
-    operands = list(map(visit.tensor, range(len(visit.inputs))))
-    masks = [tensor for tensor in operands if tensor.live]
-    plain = [
+    name = "Add" if visit.node.op_type == "Sum" else visit.node.op_type
+    operands = [visit.tensor(index) for index in range(len(visit.inputs))]
+    mask = _derived_mask(name, operands)
+    if mask is not None:
+        return mask
+    return _apply(visit, name, *operands)
+
+
+def _derived_mask(name: str, operands: list[Abstract]) -> Abstract | None:
+    """Return the mask that an operation makes of one padded tensor and constants, if it makes one.
+
+    `mask > 0` and `mask == 1` mark the same positions as before. `not mask`, `1 - mask` and
+    `ids == pad` mark the others.
+    """
+    padded = [tensor for tensor in operands if tensor.live]
+    constants = [
         tensor.items for tensor in operands if tensor.items is not None and not tensor.expressions
     ]
-    if name in ("Not", "Equal", "Greater", "Sub") and len(masks) == len(operands) - len(plain) == 1:
-        # It is a mask again: of the live positions, or of the padding.
-        keeps = name == "Greater" or (name == "Equal" and (plain[0] == 1).all() and masks[0].span)
-        live = tuple((size, count if keeps else size - count) for size, count in masks[0].live)
-        if name != "Sub" or (operands[1].live and masks[0].span and (plain[0] == 1).all()):
-            return Abstract(span=(0, 1), live=live)
-    return _applied(visit, name, *operands)
+    rest_are_constants = len(constants) == len(operands) - 1
+    if name not in ("Not", "Equal", "Greater", "Sub") or len(padded) != 1 or not rest_are_constants:
+        return None
+    source = padded[0]
+    is_mask = bool(source.span)  # Padded token ids have no span.
+
+    if name == "Greater" or (name == "Equal" and (constants[0] == 1).all() and is_mask):
+        live = source.live
+    else:
+        live = tuple((size, size - count) for size, count in source.live)
+    if name == "Sub":
+        is_one_minus_mask = operands[1].live and is_mask and (constants[0] == 1).all()
+        if not is_one_minus_mask:
+            return None
+    return Abstract(span=(0, 1), live=live)
 
 
 def _cast(visit: NodeVisit, dims: Dims) -> Abstract:
     source = visit.tensor(0)
-    return source if source.live else _applied(visit, "Cast", source)
+    return source if source.live else _apply(visit, "Cast", source)
 
 
 def _clip(visit: NodeVisit, dims: Dims) -> Abstract:
     result = visit.tensor(0)
-    for at, key, name in ((1, "min", "Max"), (2, "max", "Min")):
-        for bound in visit.numbers(at, key):
-            result = _applied(visit, name, result, Abstract(items=objects(bound)))
+    for lower_bound in visit.numbers(1, "min"):
+        result = _apply(visit, "Max", result, Abstract(items=objects(lower_bound)))
+    for upper_bound in visit.numbers(2, "max"):
+        result = _apply(visit, "Min", result, Abstract(items=objects(upper_bound)))
     return result
 
 
+def _identity(visit: NodeVisit, dims: Dims) -> Abstract:
+    return visit.tensor(0)
+
+
 def _moved(
-    how: Callable[[NodeVisit, np.ndarray, Dims], Any],
-) -> Callable[[NodeVisit, Dims], Abstract]:
-    """For an operator that only picks or rearranges the values of its first input."""
+    move: Callable[[NodeVisit, np.ndarray, Dims], Any], visit: NodeVisit, dims: Dims
+) -> Abstract:
+    """Return the result of an operator that only picks or rearranges its first input's values.
 
-    def rule(visit: NodeVisit, dims: Dims) -> Abstract:
-        source = visit.tensor(0)
-        if source.items is not None and len(set(source.items.flat)) == 1:
-            return Abstract(items=objects(source.items.flat[0]))
-        if source.whole and source.items is not None and is_small(dims):
-            try:
-                return Abstract(items=objects(how(visit, source.items, dims)))
-            except (TypeError, IndexError, ValueError):  # Its operands are not plain numbers.
-                raise Unknown from None
-        return Abstract(span=source.span if source.live else span_of(source), live=source.live)
+    `move` does to an array of items what the operator does. Where the items are not all known, the
+    input's span and live sizes are passed on.
+    """
+    source = visit.tensor(0)
+    if source.items is not None and len(set(source.items.flat)) == 1:
+        return Abstract(items=objects(source.items.flat[0]))
+    if source.whole and source.items is not None and is_small(dims):
+        try:
+            return Abstract(items=objects(move(visit, source.items, dims)))
+        except (TypeError, IndexError, ValueError):  # Its operands are not plain numbers.
+            raise Unknown from None
+    if source.live:
+        return Abstract(span=source.span, live=source.live)
+    return Abstract(span=_span_of(source))
 
-    return rule
+
+def _reshaped(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    return items.reshape(dims)
 
 
-def is_small(dims: Dims | None) -> bool:
-    return dims is not None and {*map(type, dims)} <= {int} and 0 <= math.prod(dims) <= MOST_ITEMS
+def _expanded(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    return np.broadcast_to(items, dims)
+
+
+def _tiled(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    return np.tile(items, visit.numbers(1))
+
+
+def _transposed(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    return items.transpose(visit.attribute("perm"))
 
 
 def _sliced(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
     for start, end, axis, stride in cuts(visit):
-        items = items[(*[slice(None)] * (axis % items.ndim), slice(start, end, stride))]
+        earlier_axes = [slice(None)] * (axis % items.ndim)
+        items = items[(*earlier_axes, slice(start, end, stride))]
     return items
 
 
-def _taken(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
-    places = np.array(visit.numbers(1), np.int64).reshape(visit.dims(1))
-    return items.take(places, visit.attribute("axis", 0))
+def _gathered(visit: NodeVisit, items: np.ndarray, dims: Dims) -> np.ndarray:
+    indices = np.array(visit.numbers(1), np.int64).reshape(visit.dims(1))
+    return items.take(indices, visit.attribute("axis", 0))
 
 
 def _look_up(visit: NodeVisit, axis: int, index: Expression) -> Abstract:
-    """Each different entry that a size picks from a stored table is a path of its own."""
+    """Return the entry that a size picks from the stored table that is the node's first input.
+
+    Each different entry is a path of its own, and is recorded as a condition.
+    """
     stored = visit.tensor(0).stored
     if stored is None or isinstance(stored, ir.ExternalTensor):
         visit.give_up("uses a size as an index into a table that is too large to read")
         return Abstract()
     rows = np.moveaxis(stored.numpy(), axis, 0)
     rows = rows.reshape(len(rows), -1)
-    places, text = index.values % len(rows), f"table[{index.text}]"
-    entries = np.unique(rows, axis=0, return_inverse=True)[1].ravel()[places]
-    kinds, counts = np.unique(entries, return_counts=True)
-    if len(kinds) > _FEW_ENTRIES:
+    row_at_each_shape = index.values % len(rows)
+    text = f"table[{index.text}]"
+
+    _, id_of_each_row = np.unique(rows, axis=0, return_inverse=True)  # Equal rows share an id.
+    id_at_each_shape = id_of_each_row.ravel()[row_at_each_shape]
+    ids, counts = np.unique(id_at_each_shape, return_counts=True)
+    if len(ids) > _FEW_ENTRIES:
         visit.give_up("has too many paths, one for each entry of a table")
-    for kind in kinds[np.argsort(counts, kind="stable")] if len(kinds) <= _FEW_ENTRIES else ():
-        first = index.values[entries == kind][0]
-        visit.note(index.grid.expression(entries == kind, f"{text} == table[{first}]"))
+    else:
+        for entry_id in ids[np.argsort(counts, kind="stable")]:  # The rarest comes first.
+            picks_it = id_at_each_shape == entry_id
+            first_index = index.values[picks_it][0]
+            visit.note(index.grid.expression(picks_it, f"{text} == table[{first_index}]"))
+
     if rows.shape[1] > 1:
         return Abstract()
-    return Abstract(items=objects(index.grid.expression(rows[:, 0][places], text)))
+    return Abstract(items=objects(index.grid.expression(rows[:, 0][row_at_each_shape], text)))
 
 
-def _note_own_rows(visit: NodeVisit, places: Iterable[Number]) -> None:
-    """Where each row of a batch reads its own part of a table, a few rows do not stand for all."""
-    by_row = any(isinstance(place, Expression) and place.depends_on("batch") for place in places)
+def _check_for_table_by_row(visit: NodeVisit, indices: Iterable[Number]) -> None:
+    """Record a gap if the batch size decides which part of a stored table the node reads.
+
+    Each row of a batch then has values of its own, so a few rows do not stand for all.
+    """
+    by_row = any(isinstance(index, Expression) and index.depends_on("batch") for index in indices)
     if by_row and visit.tensor(0).stored is not None:
         visit.give_up("has a table with values for each row of the batch")
 
 
 def _gather(visit: NodeVisit, dims: Dims) -> Abstract:
-    axis, indices = visit.attribute("axis", 0), visit.tensor(1)
+    """The rule for Gather and GatherElements, which fail where an index is out of range."""
+    axis = visit.attribute("axis", 0)
+    data = visit.tensor(0)
+    indices = visit.tensor(1)
     if indices.span or indices.items is not None:
-        (low, high), size = span_of(indices), visit.dims()[axis]
+        low, high = _span_of(indices)
+        size = visit.dims()[axis]
         visit.fails(op("Or", op("GreaterOrEqual", high, size), op("Less", low + size, 0)))
-    if (
-        visit.node.op_type == "Gather"
-        and indices.expressions
-        and visit.tensor(0).stored is not None
-    ):
-        found = [_look_up(visit, axis, index) for index in indices.expressions]
-        return found[0] if indices.items is not None and indices.items.size == 1 else Abstract()
-    _note_own_rows(visit, indices.span or ())
-    if visit.node.op_type != "Gather":
-        return Abstract(span=span_of(visit.tensor(0)))
-    return _moved(_taken)(visit, dims)
+
+    is_plain_gather = visit.node.op_type == "Gather"
+    if is_plain_gather and indices.expressions and data.stored is not None:
+        entries = [_look_up(visit, axis, index) for index in indices.expressions]
+        has_one_index = indices.items is not None and indices.items.size == 1
+        return entries[0] if has_one_index else Abstract()
+    _check_for_table_by_row(visit, indices.span or ())
+    if is_plain_gather:
+        return _moved(_gathered, visit, dims)
+    return Abstract(span=_span_of(data))
 
 
 def _slice(visit: NodeVisit, dims: Dims) -> Abstract:
-    for start, _, axis, _ in cuts(visit):
-        if isinstance(start, Expression) and dims[axis] == 1 and visit.tensor(0).stored is not None:
+    bounds = []
+    for start, end, axis, _ in cuts(visit):
+        picks_one_by_size = isinstance(start, Expression) and dims[axis] == 1
+        if picks_one_by_size and visit.tensor(0).stored is not None:
             return _look_up(visit, axis, start)
-    _note_own_rows(visit, (place for cut in cuts(visit) for place in cut[:2]))
-    return _moved(_sliced)(visit, dims)
+        bounds += [start, end]
+    _check_for_table_by_row(visit, bounds)
+    return _moved(_sliced, visit, dims)
 
 
 def _split(visit: NodeVisit, dims: Dims) -> list[Abstract]:
-    source, count = visit.tensor(0), len(visit.node.outputs)
+    source = visit.tensor(0)
     if not source.whole or source.items is None:
         raise Unknown
-    ends = np.cumsum(visit.numbers(1, "split") or [dims[visit.attribute("axis", 0)]] * count)
-    return [
-        Abstract(items=part) for part in np.split(source.items, ends, visit.attribute("axis", 0))
-    ]
+    axis = visit.attribute("axis", 0)
+    lengths = visit.numbers(1, "split") or [dims[axis]] * len(visit.node.outputs)
+    return [Abstract(items=part) for part in np.split(source.items, np.cumsum(lengths), axis)]
 
 
 def _concat(visit: NodeVisit, dims: Dims) -> Abstract:
@@ -204,80 +302,123 @@ def _concat(visit: NodeVisit, dims: Dims) -> Abstract:
 
 
 def _reduce(visit: NodeVisit, dims: Dims) -> Abstract:
-    source, name = visit.tensor(0), _REDUCTIONS[visit.node.op_type]
+    source = visit.tensor(0)
+    name = _REDUCTIONS[visit.node.op_type]
     axes = tuple(visit.numbers(1, "axes") or range(len(visit.dims())))
     if source.whole and source.items is not None and source.items.size:
-        each: Any = np.frompyfunc(partial(_exact, visit, name), 2, 1)
-        items = reduce(
-            lambda rest, axis: each.reduce(rest, axis, keepdims=True), axes, source.items
-        )
+        pairwise: Any = np.frompyfunc(partial(_apply_to_numbers, visit, name), 2, 1)
+        items = source.items
+        for axis in axes:
+            items = pairwise.reduce(items, axis, keepdims=True)
         return Abstract(items=objects(items).reshape(dims))
     if name == "Add" and (source.live or source.items is not None):
-        live, (low, high) = dict(source.live), span_of(source)
-        if not live and low != high:
-            raise Unknown
-        counts = (live.get(size, size) for size in map(visit.dims().__getitem__, axes))
-        return Abstract(items=objects(reduce(partial(op, "Mul"), counts, high)))
+        return _sum_of_equal_values(visit, axes)
     if name in ("Min", "Max") and not source.live:
-        return Abstract(items=objects(span_of(source)[name == "Max"]))
+        low, high = _span_of(source)
+        return Abstract(items=objects(high if name == "Max" else low))
     raise Unknown
 
 
+def _sum_of_equal_values(visit: NodeVisit, axes: tuple[int, ...]) -> Abstract:
+    """Return the sum over `axes` of a mask, or of a tensor that is filled with one value."""
+    source = visit.tensor(0)
+    low, high = _span_of(source)
+    if not source.live and low != high:
+        raise Unknown
+    input_dims = visit.dims()
+    total = high
+    for axis in axes:
+        total = op("Mul", total, _live_count(source, input_dims[axis]))
+    return Abstract(items=objects(total))
+
+
+def _live_count(tensor: Abstract, size: Number) -> Number:
+    """Return how many positions count on a tensor's axis of this size: all, unless it is padded."""
+    return dict(tensor.live).get(size, size)
+
+
 def _cumulative_sum(visit: NodeVisit, dims: Dims) -> Abstract:
-    (axis,), (low, high) = visit.numbers(1), span_of(visit.tensor(0))
-    return Abstract(
-        span=(low, op("Mul", dict(visit.tensor(0).live).get(dims[axis], dims[axis]), high))
-    )
+    (axis,) = visit.numbers(1)
+    source = visit.tensor(0)
+    low, high = _span_of(source)
+    return Abstract(span=(low, op("Mul", _live_count(source, dims[axis]), high)))
 
 
 def _range(visit: NodeVisit, dims: Dims) -> Abstract:
-    (start,), (stride,) = visit.numbers(0), visit.numbers(2)
+    (start,) = visit.numbers(0)
+    (stride,) = visit.numbers(2)
     if is_small(dims):
-        return Abstract(items=objects([start + at * stride for at in range(dims[0])]))
-    ends = objects([start, start + op("Sub", dims[0], 1) * stride])
-    return Abstract(span=span_of(Abstract(items=ends)))
+        return Abstract(items=objects([start + index * stride for index in range(dims[0])]))
+    last = start + op("Sub", dims[0], 1) * stride
+    return _between([start, last])
 
 
 def _shape(visit: NodeVisit, dims: Dims) -> Abstract:
+    """The rule for Shape and Size, which are where sizes become values."""
     sizes = visit.dims()[visit.attribute("start") : visit.attribute("end")]
     if visit.node.op_type == "Size":
         return Abstract(items=objects(reduce(partial(op, "Mul"), sizes, 1)))
     return Abstract(items=objects(sizes))
 
 
-def _filled(visit: NodeVisit, dims: Dims) -> Abstract:
+def _constant_of_shape(visit: NodeVisit, dims: Dims) -> Abstract:
     value = visit.attribute("value")
     return Abstract(items=objects(0.0 if value is None else value.numpy().item()))
 
 
-def meets_data(visit: NodeVisit, expression: Expression, as_size: bool) -> None:
-    """Arithmetic can single out sizes without any comparison, so the values are looked at."""
-    slopes = {
-        axis: np.sign(np.diff(expression.values.astype(float), axis=axis))
-        for axis, size in enumerate(expression.values.shape)
-        if size > 1
+def note_irregularities(visit: NodeVisit, expression: Expression, as_size: bool) -> None:
+    """Record the shapes at which a number stands out, where it goes into a node that takes data.
+
+    Arithmetic can single out sizes without any comparison: `x * (length // 512)` acts as a switch.
+    So the number's values are looked at. `as_size` says that the node takes it as a size or an
+    index, and not as a value to compute with.
+    """
+    # For each axis that it depends on, how much it changes from each size to the next.
+    changes = {
+        axis: np.diff(expression.values.astype(float), axis=axis)
+        for axis, length in enumerate(expression.values.shape)
+        if length > 1
     }
-    for axis in slopes if not as_size else ():
-        rises = np.diff(expression.values.astype(float), axis=axis)
-        odd = ~np.isclose(rises, np.median(rises, axis, keepdims=True))
-        if 0 < odd.sum(axis).max() <= min(_FEW_VALUES, rises.shape[axis] // 8):
-            visit.note(
-                expression.grid.expression(
-                    np.insert(odd, 0, False, axis), f"{expression.text} jumps"
-                )
-            )
+    if not as_size:
+        for axis, change in changes.items():
+            _note_jumps(visit, expression, axis, change)
+
+    slopes = {axis: np.sign(change) for axis, change in changes.items()}
     if all(abs(slope.sum()) == slope.size for slope in slopes.values()):
-        return  # It only grows, as a length that a mean divides by.
-    if not as_size and len(kinds := np.unique(expression.values)) <= _FEW_VALUES:
-        for value in kinds[1:].tolist():
-            visit.note(op("Equal", expression, value, dtype=bool))
-        return
+        return  # It only grows or only shrinks, as a length that a mean divides by does.
+    if not as_size:
+        distinct_values = np.unique(expression.values)
+        if len(distinct_values) <= _FEW_VALUES:
+            for value in distinct_values[1:].tolist():
+                visit.note(op("Equal", expression, value, dtype=bool))
+            return
     for axis, slope in slopes.items():
-        rises = (slope > 0).sum() >= (slope < 0).sum()
-        turns = np.insert(slope == (-1 if rises else 1), 0, False, axis)
-        visit.note(
-            expression.grid.expression(turns, f"{expression.text} {'falls' if rises else 'rises'}")
-        )
+        _note_turns(visit, expression, axis, slope)
+
+
+def _note_jumps(visit: NodeVisit, expression: Expression, axis: int, change: np.ndarray) -> None:
+    """Record the sizes at which the expression changes by an unusual amount, if those are few."""
+    is_unusual = ~np.isclose(change, np.median(change, axis, keepdims=True))
+    jumps = is_unusual.sum(axis).max()
+    if 0 < jumps <= min(_FEW_VALUES, change.shape[axis] // _SIZES_PER_JUMP):
+        _note_after(visit, expression, axis, is_unusual, "jumps")
+
+
+def _note_turns(visit: NodeVisit, expression: Expression, axis: int, slope: np.ndarray) -> None:
+    """Record the sizes at which the expression goes against its usual direction along an axis."""
+    mostly_rises = np.count_nonzero(slope > 0) >= np.count_nonzero(slope < 0)
+    if mostly_rises:
+        _note_after(visit, expression, axis, slope == -1, "falls")
+    else:
+        _note_after(visit, expression, axis, slope == 1, "rises")
+
+
+def _note_after(
+    visit: NodeVisit, expression: Expression, axis: int, between_sizes: np.ndarray, verb: str
+) -> None:
+    """Record a condition that holds at the larger of each two sizes marked in `between_sizes`."""
+    holds = np.insert(between_sizes, 0, False, axis)
+    visit.note(expression.grid.expression(holds, f"{expression.text} {verb}"))
 
 
 RULES: dict[str, Callable[[NodeVisit, Dims], Abstract | list[Abstract]]] = {
@@ -286,19 +427,16 @@ RULES: dict[str, Callable[[NodeVisit, Dims], Abstract | list[Abstract]]] = {
     **dict.fromkeys(("Shape", "Size"), _shape),
     **dict.fromkeys(("Gather", "GatherElements"), _gather),
     **dict.fromkeys(_REDUCTIONS, _reduce),
-    **dict.fromkeys(
-        ("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-        _moved(lambda visit, items, dims: items.reshape(dims)),
-    ),
-    "Identity": lambda visit, dims: visit.tensor(0),
-    "Expand": _moved(lambda visit, items, dims: np.broadcast_to(items, dims)),
-    "Tile": _moved(lambda visit, items, dims: np.tile(items, visit.numbers(1))),
-    "Transpose": _moved(lambda visit, items, dims: items.transpose(visit.attribute("perm"))),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), partial(_moved, _reshaped)),
+    "Identity": _identity,
+    "Expand": partial(_moved, _expanded),
+    "Tile": partial(_moved, _tiled),
+    "Transpose": partial(_moved, _transposed),
     "Slice": _slice,
     "Split": _split,
     "Concat": _concat,
     "Clip": _clip,
     "CumSum": _cumulative_sum,
     "Range": _range,
-    "ConstantOfShape": _filled,
+    "ConstantOfShape": _constant_of_shape,
 }
