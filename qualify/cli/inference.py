@@ -42,6 +42,8 @@ _DEFAULT_FRAMES = 500
 
 @dataclass
 class Guess:
+    """The entry that `qualify init` will write, with its reason and the notes to print."""
+
     task: str
     reason: str
     axes: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +55,7 @@ class Guess:
 
 
 def adapter_task(folder: Path) -> Guess | None:
+    """The task that a PEFT adapter in this folder was trained for, if there is one."""
     config = read_json(folder / "adapter_config.json")
     built_on = (config.get("auto_mapping") or {}).get("base_model_class", "")
     heads = (task for ending, task in _HEADS.items() if built_on.endswith(ending))
@@ -61,10 +64,15 @@ def adapter_task(folder: Path) -> Guess | None:
 
 
 def guess(folder: Path, name: str, task: str | None, known: Guess | None = None) -> Guess:
+    """Guess the entry for the transformers checkpoint in `folder`, which the user called `name`.
+
+    `task` is that of --task, and `known` is an adapter's. Without either, the config decides.
+    """
     config = read_json(folder / "config.json") or read_json(folder / "encoder/config.json")
-    found = (
-        Guess(task, "it was given with --task") if task else known or _task(folder, name, config)
-    )
+    if task:
+        found = Guess(task, "it was given with --task")
+    else:
+        found = known or _task(folder, name, config)
     if found.task not in TASKS:
         return found
     if found.task == "hidden-state":
@@ -98,6 +106,7 @@ def _decoder_axes(task: str, config: Any) -> dict[str, tuple[int, int]]:
 
 
 def _longest_text(folder: Path, config: Any) -> int:
+    """The most tokens that the model and each of its settings files allow."""
     positions = position_count(config)
     limits = (
         positions and positions - reserved_positions(config),
@@ -109,29 +118,30 @@ def _longest_text(folder: Path, config: Any) -> int:
 
 
 def _task(folder: Path, name: str, config: Any) -> Guess:
+    """The task that the checkpoint's files point to. Raises `ConfigError` if none fits."""
     if (folder / "rl_agent_config.json").is_file():
         return Guess("laya", "the checkpoint has rl_agent_config.json")
     architecture = str((config.get("architectures") or [""])[0])
     head = next((task for ending, task in _HEADS.items() if architecture.endswith(ending)), None)
-    steps = json.dumps(read_json(folder / "modules.json"))
-    if architecture.endswith("ForMaskedLM") and "splade" in f"{name} {steps}".lower():
+    modules = json.dumps(read_json(folder / "modules.json"))
+    if architecture.endswith("ForMaskedLM") and "splade" in f"{name} {modules}".lower():
         return Guess("splade", f"the checkpoint is a {architecture} that is called SPLADE")
-    if "Pooling" in steps and head == "hidden-state":
+    if "Pooling" in modules and head == "hidden-state":
         return Guess("sentence-embedding", "the checkpoint has a pooling step")
     if "pretrained_cfg" in config and not architecture:
         classifies = config.get("num_classes", 1)
         return Guess(
             f"image-{'classification' if classifies else 'embedding'}", "the checkpoint is timm's"
         )
-    sees = {"image_size", "num_channels", "vision_config"} & config.keys()
-    has_both = config.get("is_encoder_decoder")
-    if architecture and (not head or (head == "hidden-state" and has_both)):
+    takes_pictures = {"image_size", "num_channels", "vision_config"} & config.keys()
+    is_seq2seq = config.get("is_encoder_decoder")
+    if architecture and (not head or (head == "hidden-state" and is_seq2seq)):
         head = task_by_auto_class(architecture)  # The end of its name does not tell.
-        if head == "text2text-generation" and not has_both:
+        if head == "text2text-generation" and not is_seq2seq:
             head = None  # A language model that also hears, and has no encoder of text.
-    if head == "hidden-state" and sees and not has_both:
+    if head == "hidden-state" and takes_pictures and not is_seq2seq:
         return Guess("image-embedding", f"the checkpoint is a {architecture}")
-    is_encoder = "max_position_embeddings" in config and not has_both
+    is_encoder = "max_position_embeddings" in config and not is_seq2seq
     if head and architecture.isidentifier() and (head != "hidden-state" or is_encoder):
         return Guess(head, f"the checkpoint is a {architecture}")
     what = f"is a {architecture}" if architecture else "names no architecture in a config.json"

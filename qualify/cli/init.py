@@ -29,6 +29,7 @@ _FILE = Path("models.toml")
 
 
 def init(args: Namespace) -> None:
+    """Add the checkpoint to models.toml in the current folder, with a test and any pipeline."""
     existing = read_toml(_FILE) if _FILE.exists() else {}
     entries = ModelsFile(_FILE.absolute()) if existing.get("models") else None
     known = {name: entries.entry(name) for name in entries.models} if entries else {}
@@ -58,12 +59,14 @@ def init(args: Namespace) -> None:
 
 
 def _is_meant(entry: Entry, args: Namespace) -> bool:
+    """Whether this existing entry is the one that the command line describes."""
     given = ((args.task, entry.task), (args.onnx, entry.onnx), (args.tokenizer, entry.tokenizer))
     source = entry.checkpoint or entry.onnx
     return source == args.checkpoint and all(new in (None, old) for new, old in given)
 
 
 def _name(args: Namespace, known: dict[str, Entry]) -> str:
+    """The name of the entry that has this checkpoint, or else one made from its path."""
     path = Path(args.checkpoint).resolve()
     if re.fullmatch(r"checkpoint-\d+", path.name):  # The step changes with every training run.
         path = path.parent
@@ -77,22 +80,25 @@ def _identifier(name: str) -> str:
 
 
 def _form(task: str) -> str:
+    """What the task's samples are: a "text", a "file" or a "record"."""
     return TASKS[task].sample_form if task in TASKS else "record"
 
 
 def _gate(task: str) -> str:
+    """An example of a gate on a metric that fits the task, for a comment in the entry."""
     keys = TASKS[task].gates if task in TASKS else ()
     key = keys[0] if keys and "max_mae" not in keys else "min_accuracy"
     return f"{key} = {0.9 if key.startswith('min') else 0.1}"
 
 
 def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
+    """Guess the entry from the checkpoint's files, check it, and append it to models.toml."""
     probe = Entry(name=name, file=_FILE.absolute())
     folder = configuration_folder(probe, args.checkpoint or ".")
     is_file = args.onnx and not Path(args.onnx).is_dir()
     outline = supplied_file.read_outline(Path(args.onnx)) if is_file else None
-    steps, best, _ = training.best_step(folder)
-    if steps and ":" not in (args.task or ""):
+    saved_steps, best, _ = training.best_step(folder)
+    if saved_steps and ":" not in (args.task or ""):
         command = shlex.join(["qualify", "init", os.path.join(args.checkpoint, best)])
         advice = training.choose_a_step(folder, args.checkpoint).replace("\n", "\n  ")
         raise ConfigError(f"{args.checkpoint} holds no model itself.\n  {advice}\n  Run: {command}")
@@ -175,6 +181,7 @@ def _about_guessed_axes(found: Guess) -> list[str]:
 
 
 def _bare_weights(file: Path, written: str) -> ConfigError:
+    """The error for a file that holds no network, with what to do instead."""
     is_usual = file.stem in ("model", "pytorch_model", "config")
     if is_usual and (file.parent / "config.json").is_file():
         return ConfigError(f"{written} is part of a checkpoint. Give its folder.")
@@ -191,7 +198,7 @@ def _bare_weights(file: Path, written: str) -> ConfigError:
 
 
 def _tokenizer(args: Namespace, probe: Entry, task: str, folders: list[Path]) -> tuple[str, bool]:
-    """The key's value, and whether one is needed and was not found."""
+    """The entry's `tokenizer`, which may be empty, and whether one is needed but was not found."""
 
     def holds_one(folder: Path) -> bool:
         return any(any(folder.glob(p)) for p in (*VOCABULARY_FILES, "tokenizer/*.json"))

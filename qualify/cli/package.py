@@ -30,8 +30,9 @@ def package(
     engines = engines_of(result.report)
     name = Path(signoff["model"]).name
     names = {part: f"{name}-{part}" if len(engines) > 1 else name for part in engines}
-    for folder in filter(Path.exists, (repository / own for own in names.values())):
-        raise ConfigError(f"{folder} exists, so nothing was written. Move it, or pass --out.")
+    for folder in (repository / model for model in names.values()):
+        if folder.exists():
+            raise ConfigError(f"{folder} exists, so nothing was written. Move it, or pass --out.")
     try:
         repository.mkdir(parents=True, exist_ok=True)
         # A live server passes over a folder whose name starts with a dot.
@@ -81,6 +82,7 @@ def _signer(
 
 
 def _write_model(folder: Path, bundle: Path, source: Path, part: str, signed: Engine) -> None:
+    """Write one Triton model to `folder`. `source` is the engine's file, or its folder."""
     sheet = (bundle / INTERFACE).read_bytes()
     interface = json.loads(sheet)
     labels = [" ".join(label.splitlines()) for label in interface["labels"]]
@@ -97,7 +99,7 @@ def _write_model(folder: Path, bundle: Path, source: Path, part: str, signed: En
 
 
 def _move_in(folders: list[Path], repository: Path) -> None:
-    """All of them, or none."""
+    """Move all these folders into the repository or, if that fails, none of them."""
     moved = []
     try:
         for folder in folders:

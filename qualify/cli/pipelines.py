@@ -18,6 +18,7 @@ _SECRET_KEY = re.compile(r"(?i)[^=]*(token|pass|pwd|secret|key|sig|credential|au
 
 
 def install_source(given: str | None) -> str:
+    """Where the pipeline installs qualify from: `given`, or where this copy came from."""
     source = _without_secrets(given or _origin())
     # Both services expand these before any shell sees its quotes.
     if not source.isprintable() or "${{" in source or "$[[" in source:
@@ -27,7 +28,7 @@ def install_source(given: str | None) -> str:
 
 
 def _without_secrets(source: str) -> str:
-    """The pipeline gets committed. A token can be a password, a user's name or part of a query."""
+    """The URL without a password, a user's name or a token, since the pipeline is committed."""
     if re.search(r"://[^/@:\[]*:(?![0-9]*/)[^@]*[/?#][^@]*@", source):
         # Where such a password ends cannot be told, so the URL is not even shown.
         raise ConfigError("--install-from: the URL seems to hold a password. Give it without.")
@@ -35,13 +36,16 @@ def _without_secrets(source: str) -> str:
     clean = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", clean)  # ssh needs the user's name.
     if found := re.search(r"://[^?#]*\?([^#]*)", clean):
         query = "&".join(part for part in found[1].split("&") if not _SECRET_KEY.match(part))
-        clean = clean[: found.start(1) - 1] + f"?{query}" * bool(query) + clean[found.end(1) :]
+        before, after = clean[: found.start(1) - 1], clean[found.end(1) :]
+        clean = f"{before}?{query}{after}" if query else before + after
     if clean != source:
         print("note    the URL's credentials were left out; give them to CI as a secret")
     return clean
 
 
 def write_pipeline(ci: str, name: str, extras: list[str], source: str) -> None:
+    """Write the pipeline of the service `ci` for the model `name`, unless one gates it already."""
+
     def gates_it(path: Path) -> bool:
         return not path.exists() or f"--model {name}\n" in path.read_text(errors="replace")
 

@@ -14,7 +14,7 @@ from qualify.report.reservation import reserve
 
 
 def replay(bundle: Path, devices: list[str], settings: ReplaySettings) -> int:
-    """Returns the exit code, which is 0 only if every device passed."""
+    """Replay the bundle on each ssh destination. Returns 0 only if every device passed."""
     destinations = read_destinations(devices)
     read_signoff(bundle)  # A wrong path should leave no lock beside it.
     waiting = partial(print, f"waiting for another replay of {bundle}", flush=True)
@@ -30,8 +30,9 @@ def replay(bundle: Path, devices: list[str], settings: ReplaySettings) -> int:
     by_model = {signoff["model"]: runs}
     has_passed = all(run.verdict == "qualified" for run in runs)
     notes = list(fleet.reasons(by_model))
-    for problem in problems if has_passed else ():
-        notes += terminal.wrapped(f"For `qualify verify --require-device`, {problem}")
+    if has_passed:
+        for problem in problems:
+            notes += terminal.wrapped(f"For `qualify verify --require-device`, {problem}")
     print("", *notes, *(line for _, line in fleet.table(by_model)), sep="\n")
     return 0 if has_passed else 1
 

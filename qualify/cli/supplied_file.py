@@ -13,6 +13,7 @@ _GUESSED_SIZE = 256  # A multiple of every usual stride.
 
 
 def read_outline(path: Path) -> Outline:
+    """What an ONNX file declares. Raises `ConfigError` if it is not one."""
     from qualify.graph.model_file import ModelFile, NotOnnx
 
     if not path.is_file():
@@ -27,15 +28,18 @@ def fit(found: Guess, outline: Outline) -> None:
     """Narrow the guess to the sizes that the file has fixed, and to its form of pixels."""
     task = TASKS.get(found.task)
     for name, value in outline.inputs.items():
-        dims, axes = value.dims or [], ["batch"]
+        dims = value.dims or []
+        axes = ["batch"]  # The task's name for each dimension, or "" if it has none.
         if task and "height" in task.axes and len(dims) == 4:
-            last = dims[3] in (1, 3) and dims[1] not in (1, 3)
-            axes += [*[""] * (not last), "height", "width"]
-            found.options |= {"pixels": "uint8"} if value.dtype == "uint8" else {}
-            found.options |= {"channels_last": True} if last else {}
+            channels_last = dims[3] in (1, 3) and dims[1] not in (1, 3)
+            axes += ["height", "width"] if channels_last else ["", "height", "width"]
+            if value.dtype == "uint8":
+                found.options["pixels"] = "uint8"
+            if channels_last:
+                found.options["channels_last"] = True
         elif task and len(dims) == 2:
-            along = [axis for axis in task.axes if axis != "batch"]
-            axes += ["markers"] if "marker" in name else along[:1]
+            row_axes = [axis for axis in task.axes if axis != "batch"]
+            axes += ["markers"] if "marker" in name else row_axes[:1]
         for axis, dim in zip(axes, dims):
             if axis and isinstance(dim, int):
                 found.axes[axis] = (dim, dim)

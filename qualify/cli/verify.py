@@ -39,6 +39,7 @@ def _facts(signoff: Signoff) -> Iterator[str]:
 
 
 def _device_lines(gate: DeviceGate, engine: Path | None) -> Iterator[str]:
+    """A line for each replay that passed and each of its engines, and why the others failed."""
     for result in gate.passes:
         report = result.report
         yield f"device: passed on {machine_name(report)} with {report['provider']}"
@@ -66,12 +67,13 @@ def _verify(
     model: str | None,
 ) -> int:
     qualified = signoff["verdict"] == "qualified"
-    changed = tampering(bundle, signoff["files"]) if qualified else []
-    if qualified and not changed:
-        changed = disagreements(bundle, signoff)
-    unvouched = gate.problems
-    reasons = [f"the verdict is {signoff['verdict']}", *signoff.get("reasons", [])[:3]]
-    problems = [] if qualified else reasons
+    changed: list[str] = []  # How the bundle differs from what was signed.
+    problems: list[str] = []
+    if qualified:
+        changed = tampering(bundle, signoff["files"]) or disagreements(bundle, signoff)
+    else:
+        problems += [f"the verdict is {signoff['verdict']}", *signoff.get("reasons", [])[:3]]
+    unvouched = gate.problems  # Why the devices' results would not satisfy --require-device.
     if seeded := signoff.get("untrained"):
         advice = "Qualify a trained checkpoint."
         problems.append(f"{len(seeded)} weights are untrained, such as {seeded[0]}. {advice}")
@@ -90,9 +92,10 @@ def _verify(
     if not changed:
         lines += scores.engine_lines(bundle, signoff)
     caveats = terminal.caveats(signoff, standing=False)
-    # They say that nothing has run on hardware, which a passing replay has overtaken.
-    caveats += terminal.caveats(signoff, standing=True) if unvouched else []
-    lines += filter(None, [signoff.get("advice")])
+    if unvouched:  # These say that nothing has run on hardware, which a passing replay overtakes.
+        caveats += terminal.caveats(signoff, standing=True)
+    if advice_on_precision := signoff.get("advice"):
+        lines.append(advice_on_precision)
     lines += [f"caveat: {text}" for text in (*gate.caveats(), *caveats)]
     print(printable("\n  ".join(lines)))
     try:

@@ -15,6 +15,7 @@ from qualify.errors import ConfigError
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in one of the files in templates/."""
     # Square brackets, because GitHub's own expressions use braces.
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qualify.cli"),
@@ -68,13 +69,16 @@ def ignore_reports(project: Path) -> None:
 
 
 def append(path: Path, text: str) -> None:
-    verb, data = "added" if path.exists() else "wrote", addition(path, text)
+    """Add the text to a file, which need not exist, and say so."""
+    verb = "added" if path.exists() else "wrote"
+    data = addition(path, text)
     with path.open("ab") as stream:
         stream.write(data)
     print(f"{verb:<8}{path}")
 
 
 def create(path: Path, text: str) -> None:
+    """Write a new file, and say so. One that exists is kept as it is."""
     if path.exists():
         print(f"kept    {path}: it exists")
     else:

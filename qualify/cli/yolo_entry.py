@@ -1,7 +1,6 @@
 """The entry that `qualify init` writes for an Ultralytics checkpoint. It loads no model."""
 
 import ast
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ _MOST_ROWS = 4
 
 
 def guess_yolo(checkpoint: Path, onnx: Path | None, has_samples: bool) -> Guess:
+    """The entry for this checkpoint, fitted to `onnx` if the user has exported it already."""
     trained = read_checkpoint(checkpoint)
     what = f" for `{trained.task}`, with {len(trained.names)} classes" if trained.task else ""
     found = Guess("yolo", f"the file is an Ultralytics model{what}")
@@ -62,18 +62,25 @@ def _read_export(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     model = editing.load(path)
     metadata = {}
     for key, text in model.metadata_props.items():
-        with contextlib.suppress(ValueError, SyntaxError):
+        try:
             metadata[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):  # Plain text, such as the date, which is not needed.
+            continue
     nodes = list(model.graph.all_nodes())
 
-    def constants(operator: str, at: int) -> list[float]:
-        inputs = (
-            node.inputs[at] for node in nodes if node.op_type == operator and node.inputs[at:]
-        )
-        values = (own.numpy() for own in map(editing.constant, inputs) if own is not None)
-        return [round(float(own.item()), 4) for own in values if own.size == 1 and 0 < own < 1]
+    def constants(operator: str, index: int) -> list[float]:
+        """The constants between 0 and 1 that such nodes take as their input at `index`."""
+        fractions = []
+        for node in nodes:
+            if node.op_type != operator or index >= len(node.inputs):
+                continue
+            tensor = editing.constant(node.inputs[index])
+            if tensor is not None and tensor.size == 1 and 0 < tensor.numpy() < 1:
+                fractions.append(round(float(tensor.numpy().item()), 4))
+        return fractions
 
-    settings, overlaps = metadata.get("args", {}), constants("NonMaxSuppression", 3)
+    settings = metadata.get("args", {})
+    overlaps = constants("NonMaxSuppression", 3)
     options: dict[str, Any] = {}
     if overlaps or settings.get("nms"):
         options["head"] = "nms"

@@ -99,7 +99,7 @@ class Search:
             else:
                 count = (most_failing + least_passing) // 2
             count = min(max(count, most_failing + 1), least_passing - 1)
-            self._report_progress(f"searching: sparing {count} of {len(ranking)} blocks")
+            self._report_progress(f"searching: holding back {count} of {len(ranking)} blocks")
             share = budget_share(self._calibration, self._trials(batches, set(ranking[count:])))
             if share <= 1:
                 least_passing = count

@@ -52,7 +52,7 @@ class Causes:
         if self.comparator.result(self.smallest.case).unrounded and not variant.unrounded:
             return (
                 "the file is right with its Q/DQ pairs taken out. Calibrate on inputs like this "
-                "one, spare the sensitive layers, or use FP16."
+                "one, name the sensitive layers in `keep_fp32`, or use FP16."
             )
         if not variant.policy.half:
             return ""

@@ -363,9 +363,9 @@ class TargetChecks:
 
     @property
     def _is_dynamic(self) -> bool:
-        """Whether some input has a dynamic axis, or declares no axes at all."""
+        """Whether some input has a dynamic axis, or declares no shape."""
         return any(
-            not declared.dims or any(isinstance(dim, str) for dim in declared.dims)
+            declared.dims is None or any(isinstance(dim, str) for dim in declared.dims)
             for declared in self.file.outline.inputs.values()
         )
 

@@ -74,7 +74,8 @@ class Ctc(ScoresTask):
     def encode(self, sample: Any) -> Row:
         time = Axis.of(self.axes["time"])
         wave = read_audio(sample, self._extractor.sampling_rate, time.high)
-        self.truncated_samples += len(wave) > time.high
+        if len(wave) > time.high:
+            self.truncated_samples += 1
         wave = np.pad(wave[: time.high], (0, max(0, time.least - len(wave))))
         return self._row(wave, self._extractor)
 

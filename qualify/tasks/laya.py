@@ -10,6 +10,8 @@ from qualify.task import Axis, Output, Row
 from qualify.tasks._shared.text import TOKENS, TextTask, sentences
 
 _MARKERS = ("batch", "markers")
+# In laya's own form: "t" is the type, "ins" the instructions, and "crit" the options. The type
+# "noul" is a yes or no, which has two options of its own.
 _QUESTIONS: list[dict[str, Any]] = [
     {"t": "choice", "ins": "What is this?", "crit": {"praise": "", "complaint": "", "other": ""}},
     {"t": "score", "ins": "How urgent is it?", "crit": ["never", "soon", "today", "now"]},
@@ -18,6 +20,8 @@ _QUESTIONS: list[dict[str, Any]] = [
 
 
 class Laya(TextTask):
+    """Each option is scored at one position of the row, which is called its marker."""
+
     outputs = {"logits": Output(_MARKERS), "act_logits": Output()}
     axes = TextTask.axes | {"markers": (1, 32)}
     row_contents = ("natural", "random", "constant")
@@ -86,6 +90,7 @@ class Laya(TextTask):
         return self._build(sample["state"], question, self._longest, None)
 
     def _build(self, state: Any, question: Any, length: int, state_ids: list[int] | None) -> Row:
+        """One row, made by laya's own builder. `state_ids` stand in for the text of `state`."""
         from laya.common import QTYPES, build_sequence
 
         head = min(self._settings.get("head_max_len", 192), length - 4)
@@ -98,7 +103,8 @@ class Laya(TextTask):
             state_ids=state_ids,
             return_truncation_stats=True,
         )
-        self.truncated_samples += state_ids is None and cut["truncated"]
+        if state_ids is None and cut["truncated"]:
+            self.truncated_samples += 1
         return {
             "input_ids": np.array(ids, np.int64),
             "attention_mask": np.ones(len(ids), np.int64),

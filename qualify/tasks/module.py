@@ -169,8 +169,9 @@ class Module(Task):
                 calls = _as_calls(caller, files)
             calls = calls or self._guessed_calls(caller)
             learnt = learn(caller, calls)
-            self._layout, self.axes, calls = learnt.layout, learnt.axes, list(learnt.calls)
-            self.axes = self.axes | {n: a for n, a in self.written_axes.items() if n in self.axes}
+            self._layout = learnt.layout
+            calls = list(learnt.calls)
+            self.axes = {n: self.written_axes.get(n, axis) for n, axis in learnt.axes.items()}
             self.signoff_caveats = [*self.signoff_caveats, *learnt.notes]
 
         rows = [row for arrays in files for row in self._rows_in(arrays)]
@@ -181,9 +182,9 @@ class Module(Task):
         return rows
 
     def _input_names(self, model: Any) -> list[str]:
-        """Those of the first sample's arrays if `forward` has them, or else the ones it needs."""
+        """The names of the first sample's arrays if `forward` has them, or else those it needs."""
         parameters = signature_of(model).parameters
-        needed = [name for name, own in parameters.items() if own.default is own.empty]
+        needed = [name for name, arg in parameters.items() if arg.default is arg.empty]
         if self.entry_samples and is_array_file(self.entry_samples[0]):
             held = read_arrays(self.entry_samples[0]).keys()
             if held >= set(needed) and held - {LABEL} <= parameters.keys():
@@ -192,6 +193,7 @@ class Module(Task):
         return needed
 
     def _take_written(self, written: dict[str, list[int | str]], names: list[str]) -> None:
+        """Take the layout from the entry's `options.inputs`, and the ranges from its `axes`."""
         if len(written) != len(names) or (self._recording and written.keys() != set(names)):
             raise ValueError(f"`options.inputs` must give each of {', '.join(names)}")
         if written.keys() != set(names):  # They are a supplied file's names, in the same order.
@@ -199,13 +201,16 @@ class Module(Task):
             self._form = replace(self._form, slots=slots)
         self._layout = Layout({name: written[name] for name in self._form.slots})
         ranges = {"batch": Axis(1, 1), **self.written_axes}
-        for name in (name for name in self._layout.free_axes if name not in ranges):
-            raise ValueError(f"`options.inputs` names {name!r}. Give its range in `axes`")
+        for name in self._layout.free_axes:
+            if name not in ranges:
+                raise ValueError(f"`options.inputs` names {name!r}. Give its range in `axes`")
         self.axes = {name: ranges[name] for name in self._layout.free_axes}
 
     def _guessed_calls(self, caller: Caller) -> list[Arrays]:
+        """One call of a usual shape that the model runs, for a file that gives no shape."""
         names = list(self._form.slots)
-        for shape in examples.guessed_shapes(caller.model) if len(names) == 1 else ():
+        shapes = examples.guessed_shapes(caller.model) if len(names) == 1 else ()
+        for shape in shapes:
             call = {names[0]: np.zeros(shape, np.float32)}
             if caller.outputs_if_it_runs(call) is not None:
                 text = (
@@ -228,7 +233,8 @@ class Module(Task):
         """The rows in one sample, each of which must have the layout's fixed sizes."""
         layout = self._layout
         rows = rows_of(arrays, {name: len(layout.row_dims(name)) for name in layout.dims})
-        for name, array in (item for row in rows[:1] for item in row.items()):
+        first_row = rows[0] if rows else {}
+        for name, array in first_row.items():
             pairs = zip(layout.row_dims(name), array.shape)
             if not array.size or any(isinstance(dim, int) and dim != size for dim, size in pairs):
                 shape, wanted = list(arrays[name].shape), layout.dims[name]
@@ -244,6 +250,7 @@ class Module(Task):
         return replace(axis, pads=name == "batch")
 
     def _settle_outputs(self, caller: Caller) -> None:
+        """Run the model to find its outputs and their axes, and give each its decision."""
         try:
             found = output_axes(caller, self._layout, self.axes, self._mixer.row)
         except (RuntimeError, TypeError, IndexError) as error:
@@ -253,8 +260,9 @@ class Module(Task):
         chosen = self.options.get("outputs") or list(found)
         decisions = self.options.get("decisions", {})
         for key, names, known in (("outputs", chosen, found), ("decisions", decisions, chosen)):
-            for name in (name for name in names if name not in known):
-                raise ValueError(f"`options.{key}`: no output {name!r}. {suggest(name, known)}")
+            for name in names:
+                if name not in known:
+                    raise ValueError(f"`options.{key}`: no output {name!r}. {suggest(name, known)}")
         found = self._with_padding_compared(found, caller.model)
         self.outputs = {name: _output(found[name], decisions.get(name)) for name in chosen}
 

@@ -26,26 +26,17 @@ class SentenceEmbedding(TextTask):
         encoder = self._load_encoder()
         self._read_tokenizer(encoder)
         self._read_settings()
-        self._skipped, encoder.sentence_steps = 0, torch.nn.Sequential()  # Exported with it.
-        causal = str((self._config.architectures or [""])[0]).endswith("ForCausalLM")
-        self._modes = [
-            "lasttoken" if causal and getattr(self._config, "is_causal", True) else "mean"
-        ]
+        self._skipped = 0  # How many tokens at the start of a row the pooling leaves out.
+        encoder.sentence_steps = torch.nn.Sequential()  # So they are exported with it.
+        is_causal = str((self._config.architectures or [""])[0]).endswith("ForCausalLM")
+        is_causal = is_causal and getattr(self._config, "is_causal", True)
+        self._modes = ["lasttoken" if is_causal else "mean"]
         listing = self.checkpoint / "modules.json"
-        if not listing.is_file():
-            self._add_caveat(
-                f"The checkpoint has no modules.json: {self._modes[0]} pooling is used."
-            )
-        for at, module in enumerate(json.loads(listing.read_bytes()) if listing.is_file() else []):
-            library, kind = module["type"].partition(".")[0], module["type"].rpartition(".")[2]
-            allowed = (["Transformer"], ["Pooling"], ["Dense", "Normalize"])[min(at, 2)]
-            if library != "sentence_transformers" or kind not in allowed or module.get("kwargs"):
-                raise refusal(f"step {at} of modules.json is {module['type']}")
-            if kind == "Pooling":
-                self._modes, pools_prompt = read_pooling(self.checkpoint / module["path"])
-                self._skipped = 0 if pools_prompt else self._prompt_length()
-            elif kind != "Transformer":
-                encoder.sentence_steps.append(vector_step(kind, self.checkpoint / module["path"]))
+        if listing.is_file():
+            self._read_modules(json.loads(listing.read_bytes()), encoder)
+        else:
+            mode = self._modes[0]
+            self._add_caveat(f"The checkpoint has no modules.json: {mode} pooling is used.")
         if self._skipped:  # A row must hold more than its prompt.
             shortest = self._skipped + 1
             self.axes["sequence"] = replace(
@@ -53,24 +44,41 @@ class SentenceEmbedding(TextTask):
             )
         return encoder
 
+    def _read_modules(self, modules: list[Any], encoder: Any) -> None:
+        """Follow modules.json: the encoder, its pooling, and any Dense and Normalize after them."""
+        for index, module in enumerate(modules):
+            library = module["type"].partition(".")[0]
+            kind = module["type"].rpartition(".")[2]
+            allowed = (["Transformer"], ["Pooling"], ["Dense", "Normalize"])[min(index, 2)]
+            if library != "sentence_transformers" or kind not in allowed or module.get("kwargs"):
+                raise refusal(f"step {index} of modules.json is {module['type']}")
+            if kind == "Pooling":
+                self._modes, pools_prompt = read_pooling(self.checkpoint / module["path"])
+                self._skipped = 0 if pools_prompt else self._prompt_length()
+            elif kind != "Transformer":
+                encoder.sentence_steps.append(vector_step(kind, self.checkpoint / module["path"]))
+
     def _read_settings(self) -> None:
+        """Read the longest text, the default prompt, the letter case and the vector's width."""
         saved = next(self.checkpoint.glob("sentence_*_config.json"), self.checkpoint / "none")
-        own = read_settings(
+        of_encoder = read_settings(
             saved,
             "max_seq_length do_lower_case unpad_inputs",
             transformer_task="feature-extraction",
             modality_config=_PLAIN_TEXT,
             module_output_name="token_embeddings",
         )
-        whole = read_settings(
+        of_model = read_settings(
             self.checkpoint / "config_sentence_transformers.json",
             "__version__ requirements prompts default_prompt_name similarity_fn_name truncate_dim",
             model_type="SentenceTransformer",
         )
-        longest = min(self._longest, own.get("max_seq_length") or self._tokenizer.model_max_length)
+        longest = min(
+            self._longest, of_encoder.get("max_seq_length") or self._tokenizer.model_max_length
+        )
         self.axes["sequence"] = replace(self.axes["sequence"], high=longest)
-        self._lowers, self._width = own.get("do_lower_case"), whole.get("truncate_dim")
-        self._prompt = (whole.get("prompts") or {}).get(whole.get("default_prompt_name"), "")
+        self._lowers, self._width = of_encoder.get("do_lower_case"), of_model.get("truncate_dim")
+        self._prompt = (of_model.get("prompts") or {}).get(of_model.get("default_prompt_name"), "")
         if self._lowers:
             self._add_caveat("The caller must put each text in lower case before the tokenizer.")
         if self._prompt:
@@ -80,8 +88,10 @@ class SentenceEmbedding(TextTask):
         self.signoff_caveats = [*self.signoff_caveats, text]
 
     def _prompt_length(self) -> int:
+        """How many tokens of a row come before the text itself."""
         ids = self._tokenizer(self._cased(self._prompt))["input_ids"] if self._prompt else []
-        return len(ids) - bool(ids and ids[-1] in self._tokenizer.all_special_ids)
+        ends_in_special = ids and ids[-1] in self._tokenizer.all_special_ids
+        return len(ids) - 1 if ends_in_special else len(ids)
 
     def _cased(self, text: Any) -> Any:
         return text.lower() if self._lowers and isinstance(text, str) else text

@@ -53,7 +53,7 @@ class SpeechToText(GenerationTask):
         return model
 
     def _task_tokens(self, model: Any) -> list[int]:
-        """Those that ask for one language and task, without times."""
+        """The decoder's prompt, whose tokens ask for one language and task, without timestamps."""
         settings = model.generation_config
         tokens, self._writes_english = [settings.decoder_start_token_id], True
         if getattr(settings, "is_multilingual", False):
@@ -65,7 +65,7 @@ class SpeechToText(GenerationTask):
         return [*tokens, *filter(None, [getattr(settings, "no_timestamps_token_id", None)])]
 
     def _language(self, settings: Any) -> str:
-        """Its token, from the entry or else from the checkpoint."""
+        """The language's token, from the entry or else from the checkpoint."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
         given = self.options.get("language", "") or getattr(settings, "language", None)
@@ -87,7 +87,7 @@ class SpeechToText(GenerationTask):
         return str(given or "transcribe")
 
     def _forced(self, settings: Any, ids: dict[str, int]) -> str | None:
-        """Older checkpoints keep the language and the task as tokens to force."""
+        """Which of `ids` is forced. Older checkpoints keep their language and task that way."""
         forced = getattr(settings, "forced_decoder_ids", None)
         forced = forced or getattr(self._config, "forced_decoder_ids", None) or ()
         return next((name for name in ids for _, token in forced if ids[name] == token), None)
@@ -127,7 +127,8 @@ class SpeechToText(GenerationTask):
             raise ValueError(f"its prompt has {len(self._prompt)} tokens: widen `axes.sequence`")
         most = self._extractor.n_samples
         wave = read_audio(sample, self._extractor.sampling_rate, most)
-        self.truncated_samples += len(wave) > most
+        if len(wave) > most:
+            self.truncated_samples += 1
         prompt = np.array(self._prompt, np.int64)
         return self._with_continuation({_FEATURES: self._features(wave), DECODER_PROMPT: prompt})
 

@@ -65,7 +65,10 @@ class TextGeneration(GenerationTask, TextTask):
         return [" ".join(line.split()[: 3 + at]) for at, line in enumerate(sentences()[:9])]
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
-        """Each row alone and whole, so the truth owes nothing to a cache or to padding."""
+        """The logits at each step, less their largest.
+
+        Each row runs alone and whole, so the result owes nothing to a cache or to padding.
+        """
         import torch
 
         calls, rows = inputs[NEXT].shape[1] + 1, []

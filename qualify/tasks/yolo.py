@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -67,7 +68,7 @@ class Yolo(Task):
         return model
 
     def _settle_sides(self, model: Any) -> None:
-        """Real pictures go in at one size: the entry's `opt`, or else its largest."""
+        """Set the sides' axes, and the size at which real pictures go in: `opt`, or the largest."""
         stride = 1 if self._is_classifier else int(model.stride.max())
         canvas, axes = [], {}
         for name, side in zip(_SIDES, sides(model.args.get("imgsz"), model.task)):
@@ -78,6 +79,7 @@ class Yolo(Task):
         self.axes, self._canvas = self.axes | axes, (canvas[0], canvas[1])
 
     def _settle_head(self, head: Any) -> None:
+        """Put the model's head in the form that `options.head` asks for."""
         can_be_end2end = getattr(head, "one2one_cv2", None) is not None
         if self._head == "end2end" and not can_be_end2end:
             raise ValueError('it has no end-to-end head. Write options.head = "raw" or "nms"')
@@ -89,6 +91,11 @@ class Yolo(Task):
         head.max_det, head.agnostic_nms = self._suppression.max_det, self._suppression.agnostic_nms
 
     def _detector_outputs(self, model: Any, head: Any) -> dict[str, Output]:
+        """The outputs under Ultralytics' names, with a decision that knows their columns.
+
+        A raw head gives a box, a score for each class, and then any extras: an angle, joints or
+        mask coefficients. The other heads give a box, one score, the class and the extras.
+        """
         is_raw, settings = self._head == "raw", self._suppression
         extras = f"output0[{4 + len(self.labels) if is_raw else 6}:]"
         decision: dict[str, Any] = {"boxes": "output0[0:4]", "threshold": settings.conf}
@@ -149,6 +156,7 @@ class Yolo(Task):
         return np.atleast_3d(read_picture(sample, "L" if self._channels == 1 else "RGB"))
 
     def _fitted(self, sample: Any) -> np.ndarray:
+        """A sample's pixels at the model's size, cropped or letterboxed as Ultralytics does."""
         fit = pictures.centre_cropped if self._is_classifier else pictures.letterboxed
         return fit(self._read(sample), self._canvas)
 
@@ -161,7 +169,9 @@ class Yolo(Task):
 
     @cached_property
     def _sources(self) -> list[np.ndarray]:
-        spread = self.entry_samples[:: -(-len(self.entry_samples) // _MOST_SOURCES) or 1]
+        """Samples from all over the data set, of which new pictures are made."""
+        stride = math.ceil(len(self.entry_samples) / _MOST_SOURCES) or 1
+        spread = self.entry_samples[::stride]
         return list(map(self._fitted, spread or self.samples()))
 
     def generate(self, sizes: dict[str, int], content: str, rng: np.random.Generator) -> Row:
@@ -209,13 +219,14 @@ class Yolo(Task):
         from PIL import Image
 
         candidates = [*self.samples(), *self.entry_samples[:_BUILT_IN_PICTURES]]
-        picture = np.asarray(
-            read_picture(next(filter(self._fires_on, candidates), candidates[0]), "RGB")
-        )
-        Image.fromarray(picture).save(stream := io.BytesIO(), "png")
+        chosen = next(filter(self._fires_on, candidates), candidates[0])
+        picture = np.asarray(read_picture(chosen, "RGB"))
+        stream = io.BytesIO()
+        Image.fromarray(picture).save(stream, "png")
         return "input.png", stream.getvalue(), picture
 
     def _fires_on(self, sample: Any) -> bool:
+        """Whether the model finds an object in the picture, with a score well above `conf`."""
         import torch
 
         if self._is_classifier:

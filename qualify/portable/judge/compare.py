@@ -108,7 +108,7 @@ def _compare_output(
     if not_finite.any():
         count = f"{int(not_finite.sum())} of {int(valid.sum())} values are not finite"
         summary = f"{_describe_worst(name, wanted, got, not_finite)}; {count}"
-        step = first_step(not_finite) if rule.stepped else False
+        step = first_step(not_finite) if rule.stepped else 0
         return Deviation(name, "non-finite", summary, first_step=step)
     if wanted.size:
         scale = rule.sizes.scales(wanted, valid)

@@ -35,23 +35,25 @@ class CallForm:
         from torch.utils import _pytree as pytree
 
         leaves, structure = pytree.tree_flatten(self.template)
-        for name, at in self.slots.items():
-            leaves[at] = tensors[name]
+        for name, index in self.slots.items():
+            leaves[index] = tensors[name]
         return Arguments(*pytree.tree_unflatten(leaves, structure))
 
     @staticmethod
     def of_names(names: Sequence[str], signature: inspect.Signature) -> "CallForm":
         """The form that passes tensors by name if `forward` has those names, or else in order."""
-        slots = {name: at for at, name in enumerate(names)}
+        slots = {name: index for index, name in enumerate(names)}
         kinds = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-        known = [name for name, own in signature.parameters.items() if own.kind in kinds]
+        known = [
+            name for name, parameter in signature.parameters.items() if parameter.kind in kinds
+        ]
         if set(names) <= set(known):
             return CallForm(((), dict.fromkeys(names)), slots, {})
         return CallForm(((None,) * len(names), {}), slots, {})
 
 
 def signature_of(model: Any) -> inspect.Signature:
-    """That of the model's `forward`, without `self`."""
+    """The signature of the model's `forward`, without `self`."""
     if schema := getattr(model.forward, "schema", None):  # TorchScript has no Python signature.
         return inspect.Signature([_parameter(argument) for argument in schema.arguments[1:]])
     try:
@@ -83,8 +85,8 @@ def split(call: Arguments, signature: inspect.Signature) -> tuple[CallForm, Arra
 
     bound = signature.bind(*call.args, **call.kwargs)
     for name, value in list(bound.arguments.items()):
-        own = signature.parameters[name]
-        if value is own.default and own.kind is not Parameter.POSITIONAL_ONLY:
+        parameter = signature.parameters[name]
+        if value is parameter.default and parameter.kind is not Parameter.POSITIONAL_ONLY:
             del bound.arguments[name]  # So a call that spells out a default is the same call.
     leaves, structure = pytree.tree_flatten_with_path((bound.args, bound.kwargs))
     positional = _positional_names(signature, len(bound.args))
@@ -92,9 +94,11 @@ def split(call: Arguments, signature: inspect.Signature) -> tuple[CallForm, Arra
     names = unique(_name_at(path, positional, is_one_dict) for path, _ in leaves)
 
     arrays, slots, constants, blanked = {}, {}, {}, []
-    for at, (name, (_, leaf)) in enumerate(zip(names, leaves)):
+    for index, (name, (_, leaf)) in enumerate(zip(names, leaves)):
         if isinstance(leaf, torch.Tensor | np.ndarray):
-            arrays[name], slots[name], leaf = as_array(leaf), at, None
+            arrays[name] = as_array(leaf)
+            slots[name] = index
+            leaf = None
         elif isinstance(leaf, torch.device):
             leaf = torch.device("cpu")
         elif isinstance(leaf, int | float | str | None | enum.Enum | torch.dtype | np.generic):
@@ -122,12 +126,13 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
+    """A name for each of the first `count` positional arguments."""
     names: list[str] = []
-    for name, own in signature.parameters.items():
-        if own.kind is Parameter.VAR_POSITIONAL:
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is Parameter.VAR_POSITIONAL:
             rest = count - len(names)
             stem = "input" if name == "args" else name
-            names += [stem] if rest == 1 else [f"{stem}_{at}" for at in range(rest)]
+            names += [stem] if rest == 1 else [f"{stem}_{index}" for index in range(rest)]
         elif len(names) < count:
             names.append(name)
     return names
@@ -135,7 +140,7 @@ def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
 
 def _name_at(path: Sequence[Any], positional: list[str], is_one_dict: bool) -> str:
     """The parameter's name, and then the keys that lead to the leaf within it."""
-    side, first, *rest = map(_key_text, path)
+    side, first, *rest = map(_key_text, path)  # The side is 0 in args, and 1 in kwargs.
     parameter = positional[int(first)] if side == "0" else first
     return "_".join(rest if is_one_dict else [parameter, *rest])
 
@@ -150,6 +155,7 @@ def unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """The names as distinct identifiers, which any tool can take for a tensor's."""
     found, used = [], set(taken)
     for name in names:
+        # Also put an underscore before a digit at the start, and in place of an empty name.
         stem = plain = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
         number = 1
         while plain in used:

@@ -11,7 +11,7 @@ from qualify.tasks._module.arguments import Arguments
 from qualify.tasks._module.mixing import is_one_run
 
 _ROWS = 32
-_TELLING_COUNT = 16  # Fewer values show no range.
+_LEAST_FOR_A_RANGE = 16  # Fewer values show no range.
 _PICTURE_SIDES = (224, 32, 28, 64, 96, 128, 256, 320, 512, 640)
 _SIGNAL_LENGTHS = (128, 1024, 16000)
 
@@ -35,13 +35,15 @@ def program_calls(program: Any) -> list[Arguments]:
         for dim, size in enumerate(value.shape)
         if isinstance(size, torch.SymInt)
     ]
-    example = {}
+    example = {}  # The value of each symbol in the saved example.
     for at, dim, size in dynamic:
-        for symbol in size.free_symbols:
+        for symbol in size.free_symbols:  # The formula is times x symbol + plus.
             plus = size.subs(symbol, 0)
-            example[symbol] = (tensors[at].shape[dim] - plus) // (size.subs(symbol, 1) - plus)
+            times = size.subs(symbol, 1) - plus
+            example[symbol] = (tensors[at].shape[dim] - plus) // times
 
     def resized(values: dict[Any, int]) -> Arguments:
+        """The example, cut or repeated to the sizes that these values of the symbols give."""
         changed = list(leaves)
         for at, dim, size in dynamic:
             places = torch.arange(int(size.subs(values))) % changed[at].shape[dim]
@@ -65,12 +67,12 @@ def traced_calls(path: Path) -> list[Arguments]:
     if not all(isinstance(kind, torch.TensorType) and kind.dtype() for kind in kinds):
         return []
     # The file keeps no values. A one is a valid id, and a mask that hides nothing.
-    return [Arguments(tuple(torch.ones(own.sizes(), dtype=own.dtype()) for own in kinds), {})]
+    return [Arguments(tuple(torch.ones(kind.sizes(), dtype=kind.dtype()) for kind in kinds), {})]
 
 
 def guessed_shapes(model: Any) -> Iterator[tuple[int, ...]]:
     """The usual shapes for a model with one input, going by its first layer's weights."""
-    weight = next((own for own in model.parameters() if own.ndim > 1), None)
+    weight = next((tensor for tensor in model.parameters() if tensor.ndim > 1), None)
     if weight is None:
         return
     width = weight.shape[1]
@@ -80,7 +82,7 @@ def guessed_shapes(model: Any) -> Iterator[tuple[int, ...]]:
         yield from ((1, width, length) for length in _SIGNAL_LENGTHS)
     if weight.ndim in (2, 4):
         channels = [width] if weight.ndim == 4 else [1, 3]
-        yield from ((1, own, side, side) for own in channels for side in _PICTURE_SIDES)
+        yield from ((1, count, side, side) for count in channels for side in _PICTURE_SIDES)
 
 
 def random_rows(examples: Sequence[Arrays]) -> list[Arrays]:
@@ -91,6 +93,7 @@ def random_rows(examples: Sequence[Arrays]) -> list[Arrays]:
 
 
 def _drawn_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Random values that are as valid as the array's own. A mask is left as it is."""
     if array.dtype.kind == "b" or (array.dtype.kind != "f" and is_one_run(array)):
         return array
     low, high = array.min(), array.max()
@@ -98,6 +101,6 @@ def _drawn_like(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         is_blank_picture = array.dtype == np.uint8 and low == high
         low, high = (0, 255) if is_blank_picture else (low, high)
         return np.asarray(rng.integers(low, high, array.shape, endpoint=True), array.dtype)
-    if low == high or array.size < _TELLING_COUNT:
+    if low == high or array.size < _LEAST_FOR_A_RANGE:
         return np.asarray(rng.standard_normal(array.shape), array.dtype)
     return np.asarray(rng.choice(array.ravel(), array.shape), array.dtype)

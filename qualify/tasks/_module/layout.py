@@ -21,6 +21,7 @@ def formula(axis: str, times: int, plus: int) -> str:
 
 
 def _parsed(dim: str) -> tuple[str, int, int]:
+    """The axis, the factor and the offset in a dimension such as "2 * time + 1"."""
     match = _FORMULA.fullmatch(dim)
     if not match:
         raise ValueError(
@@ -31,6 +32,7 @@ def _parsed(dim: str) -> tuple[str, int, int]:
 
 
 def _axis_name(dim: str) -> str:
+    """An identifier for a dimension, such as time_x2_plus1."""
     axis, times, plus = _parsed(dim)
     name = axis if times == 1 else f"{axis}_x{times}"
     return f"{name}_{'plus' if plus > 0 else 'minus'}{abs(plus)}" if plus else name
@@ -38,11 +40,13 @@ def _axis_name(dim: str) -> str:
 
 @dataclass(frozen=True)
 class Layout:
+    """Each input's dimensions, as in {"left": ["batch", 3, "height", "width"]}."""
+
     dims: Mapping[str, list[Dim]]  # By input.
 
     @property
     def axes(self) -> dict[str, Axes]:
-        """For `Task.inputs`."""
+        """Each input's axes by name, as `Task.inputs` has them."""
         return {
             name: tuple(_axis_name(dim) if isinstance(dim, str) else None for dim in dims)
             for name, dims in self.dims.items()
@@ -50,12 +54,13 @@ class Layout:
 
     @property
     def derived_axes(self) -> dict[str, tuple[str, int, int]]:
+        """The axes that follow another by a formula, as `Task.derived_axes` has them."""
         found = {_axis_name(dim): _parsed(dim) for dim in self._named_dims()}
         return {name: rule for name, rule in found.items() if name != rule[0]}
 
     @property
     def free_axes(self) -> list[str]:
-        """Those that have a range of their own."""
+        """The axes that have a range of their own."""
         return list(dict.fromkeys(_parsed(dim)[0] for dim in self._named_dims()))
 
     def _named_dims(self) -> Iterator[str]:
@@ -83,9 +88,12 @@ class Layout:
 
     def sizes_of(self, row: Arrays) -> Shape:
         """The row's size along each free axis."""
-        pairs = (zip(self.row_dims(name), row[name].shape) for name in self.dims)
-        free = self.free_axes
-        return {str(dim): size for own in pairs for dim, size in own if dim in free}
+        free, sizes = self.free_axes, {}
+        for name in self.dims:
+            for dim, size in zip(self.row_dims(name), row[name].shape):
+                if dim in free:
+                    sizes[str(dim)] = size
+        return sizes
 
     def rows_of(self, call: Arrays) -> list[Arrays]:
         """A call's rows. Each gets the whole of an input that has no batch axis."""

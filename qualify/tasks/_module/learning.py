@@ -1,4 +1,9 @@
-"""Learns a model's axes from example calls, and tries the model where the calls leave a doubt."""
+"""Learns a model's axes from example calls, and tries the model where the calls leave a doubt.
+
+A dimension is known by its sizes over the calls. If two calls pass pictures of [1, 3, 32, 48] and
+[1, 3, 64, 48], only the third dimension varies, so it becomes an axis from 32 to 64. Dimensions
+whose sizes are equal in every call are one axis.
+"""
 
 import math
 from collections import Counter
@@ -24,6 +29,8 @@ Sizes = tuple[int, ...]  # Of one dimension, in each of the calls.
 
 @dataclass(frozen=True)
 class Learnt:
+    """What the calls showed: the inputs' layout, each axis's range, and notes for the user."""
+
     layout: Layout
     axes: dict[str, Axis]
     calls: Sequence[Arrays]  # Those that fit the layout.
@@ -33,30 +40,34 @@ class Learnt:
 def learn(caller: Caller, calls: Sequence[Arrays]) -> Learnt:
     """The layout and the ranges that these calls show. The model must run each of them."""
     layout, sizes = _name_the_axes(calls, _batch_sizes(caller, calls))
-    trials = _Trials(caller, calls, layout, sizes)
+    probe = _SizeProbe(caller, calls, layout, sizes)
     varying = [axis for axis in sizes if axis != "batch" and len(set(sizes[axis])) > 1]
-    dependent = [axis for axis in varying if not trials.changes_alone(axis)]
+    dependent = [axis for axis in varying if not probe.changes_alone(axis)]
     layout = _with_formulas(layout, sizes, dependent)
 
-    trials = _Trials(caller, calls, layout, sizes)
+    probe = _SizeProbe(caller, calls, layout, sizes)
     free = [axis for axis in varying if axis in layout.free_axes]
-    if stuck := [axis for axis in free if axis in dependent and not trials.changes_alone(axis)]:
+    # These cannot change alone, and follow no other axis by a formula.
+    stuck = [axis for axis in free if axis in dependent and not probe.changes_alone(axis)]
+    if stuck:
         return _learn_at_one_size(caller, calls, {axis: sizes[axis] for axis in stuck})
     axes = {axis: Axis(min(sizes[axis]), max(sizes[axis])) for axis in layout.free_axes}
     for axis in free:
-        axes[axis] = replace(axes[axis], step=trials.least_step(axis))
+        axes[axis] = replace(axes[axis], step=probe.least_step(axis))
     return Learnt(layout, axes, calls)
 
 
 def _learn_at_one_size(caller: Caller, calls: Sequence[Arrays], stuck: dict[str, Sizes]) -> Learnt:
     """Keep the calls that have the commonest sizes along axes whose rule is not known."""
-    each = list(zip(*stuck.values()))
-    ((commonest, count),) = Counter(each).most_common(1)
+    all_sizes = list(zip(*stuck.values()))
+    ((commonest, count),) = Counter(all_sizes).most_common(1)
     note = (
         f"{' and '.join(stuck)} vary by a rule that was not found, so they stay at "
         f"{' and '.join(map(str, commonest))}, and {len(calls) - count} calls are left out."
     )
-    found = learn(caller, [call for call, own in zip(calls, each) if own == commonest])
+    found = learn(
+        caller, [call for call, dim_sizes in zip(calls, all_sizes) if dim_sizes == commonest]
+    )
     return replace(found, notes=[note, *found.notes])
 
 
@@ -103,36 +114,39 @@ def _name_the_axes(calls: Sequence[Arrays], batch: Sizes | None) -> tuple[Layout
     sizes: dict[str, Sizes] = {"batch": batch} if batch else {}
     dims: dict[str, list[Dim]] = {}
     for name, array in calls[0].items():
-        each = [_sizes_at(calls, name, at) for at in range(array.ndim)]
+        all_sizes = [_sizes_at(calls, name, at) for at in range(array.ndim)]
         dims[name] = []
-        for at, own in enumerate(each):
-            same = [axis for axis in sizes if sizes[axis] == own and axis != "batch"]
-            if at == 0 and own == batch:
+        for at, dim_sizes in enumerate(all_sizes):
+            same = [axis for axis in sizes if sizes[axis] == dim_sizes and axis != "batch"]
+            if at == 0 and dim_sizes == batch:
                 dims[name].append("batch")
-            elif len(set(own)) == 1:
-                dims[name].append(own[0])
+            elif len(set(dim_sizes)) == 1:
+                dims[name].append(dim_sizes[0])
             elif same:
                 dims[name].append(same[0])
             else:
-                axis = _axis_name(name, array, at, each, batch)
+                axis = _axis_name(name, array, at, all_sizes, batch)
                 (axis,) = unique([f"{name}_{axis}" if axis in sizes else axis], sizes)
-                sizes[axis] = own
+                sizes[axis] = dim_sizes
                 dims[name].append(axis)
     _name_padded_axes(calls, dims, sizes)
     return Layout(dims), sizes
 
 
 def _axis_name(
-    name: str, array: np.ndarray, at: int, each: list[Sizes], batch: Sizes | None
+    name: str, array: np.ndarray, at: int, all_sizes: list[Sizes], batch: Sizes | None
 ) -> str:
-    varying = [own for own in each if len(set(own)) > 1 and own != batch]
+    """A name for the dimension `at` of an input, whose dimensions have `all_sizes`."""
+    varying = [
+        dim_sizes for dim_sizes in all_sizes if len(set(dim_sizes)) > 1 and dim_sizes != batch
+    ]
     if array.ndim == 4 and at:
-        channels_last = at == 1 or (len(set(each[3])) == 1 and each[3][0] <= 4)
+        channels_last = at == 1 or (len(set(all_sizes[3])) == 1 and all_sizes[3][0] <= 4)
         sides = (
             ("height", "width", "channels") if channels_last else ("channels", "height", "width")
         )
         return "side" if len(varying) > len(set(varying)) else sides[at - 1]
-    if array.ndim == 2 and at == 1 and array.dtype.kind != "f" and each[0] == batch:
+    if array.ndim == 2 and at == 1 and array.dtype.kind != "f" and all_sizes[0] == batch:
         return "sequence"
     return f"{name}_length" if len(set(varying)) == 1 else f"{name}_{at}"
 
@@ -149,7 +163,9 @@ def _name_padded_axes(
             continue
         (axis,) = unique(["sequence"], sizes)
         sizes[axis] = (size,) * len(calls)
-        for name in (name for name in dims if layout.has_batch(name) and size in dims[name][1:]):
+        for name in dims:
+            if not (layout.has_batch(name) and size in dims[name][1:]):
+                continue
             at = dims[name].index(size, 1)
             if padding_value(rows, mask, name, at - 1) is not None:
                 dims[name][at] = axis
@@ -160,15 +176,17 @@ def _with_formulas(layout: Layout, sizes: dict[str, Sizes], dependent: list[str]
     formulas: dict[Dim, str] = {}
     by_span = sorted(dependent, key=lambda axis: int(np.ptp(sizes[axis])))
     for at, axis in enumerate(by_span):
-        for other in (other for other in by_span[:at] if other not in formulas):
+        for other in by_span[:at]:
+            if other in formulas:
+                continue
             times = int(np.ptp(sizes[axis]) // np.ptp(sizes[other]))
-            rests = {own - times * theirs for own, theirs in zip(sizes[axis], sizes[other])}
+            rests = {size - times * base for size, base in zip(sizes[axis], sizes[other])}
             if len(rests) == 1:
                 formulas.setdefault(axis, formula(other, times, rests.pop()))
     return Layout({name: [formulas.get(d, d) for d in dims] for name, dims in layout.dims.items()})
 
 
-class _Trials:
+class _SizeProbe:
     """Runs the model at sizes that no call had, starting from the smallest call."""
 
     def __init__(
@@ -194,7 +212,8 @@ class _Trials:
         """The finest step that holds every recorded size, and that the model runs."""
         low, high = min(self._sizes[axis]), max(self._sizes[axis])
         coarsest = math.gcd(*(size - low for size in self._sizes[axis]))
-        for step in (step for step in range(1, coarsest) if coarsest % step == 0):
+        divisors = [step for step in range(1, coarsest) if coarsest % step == 0]
+        for step in divisors:
             tried = range(low + step, high, step)[:_STEPS_TRIED]
             if all(self._runs(axis, size) for size in [*tried, high - step]):
                 return step

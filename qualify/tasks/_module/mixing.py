@@ -36,13 +36,23 @@ class _Bound(NamedTuple):
 
 
 class Mixer:
+    """Makes new rows from the recorded `rows`.
+
+    A new row starts as one of them, cut or repeated to the wanted size. Pieces of others are then
+    pasted in. An input that never changes is kept, and a padding mask is stretched.
+    """
+
     def __init__(self, rows: Sequence[Arrays], layout: Layout) -> None:
-        self._rows, self._layout = rows, layout
+        self._rows = rows
+        self._layout = layout
+        # For each input, its array in every row.
         self._columns = {name: [row[name] for row in rows] for name in layout.dims}
         constant = [name for name, column in self._columns.items() if _never_changes(column)]
         is_one_row = len(constant) == len(self._columns) and self._has_one_shape()
         self._constant = [] if is_one_row else constant
-        self._masks = [name for name, own in self._columns.items() if all(map(is_one_run, own))]
+        self._masks = [
+            name for name, column in self._columns.items() if all(map(is_one_run, column))
+        ]
         self._cuts = {name: self._cuts_of(name, is_one_row) for name in layout.dims}
         self._bounds = self._find_bounds()
 
@@ -74,12 +84,14 @@ class Mixer:
         return self._rows[int(rng.integers(len(self._rows)))]
 
     def _is_cut(self, name: str) -> bool:
+        """Whether pieces of other rows are pasted into this input."""
         return any(self._cuts[name]) and name not in (*self._constant, *self._masks)
 
     def _has_one_shape(self) -> bool:
         return all(len({a.shape for a in column}) == 1 for column in self._columns.values())
 
     def _cuts_of(self, name: str, is_one_row: bool) -> list[_Cut | None]:
+        """How each dimension of an input is mixed. None keeps that dimension whole."""
         axes, first = self._layout.row_axes(name), self._columns[name][0]
         if any(axes):
             return [_Cut(axis, moves=True) if axis else None for axis in axes]
@@ -95,15 +107,16 @@ class Mixer:
         """Copy one piece of a recorded row into these inputs of `row`."""
         donor = self._any_row(rng)
         keys = sorted({cut.key for name in names for cut in self._cuts[name] if cut})
+        # For each dimension: where the piece starts and ends, and how far away it comes from.
         shares = {key: (*np.sort(rng.random(2)), rng.random()) for key in keys}
         for name in names:
             into, source = [], []
-            for cut, size, own in zip(self._cuts[name], row[name].shape, donor[name].shape):
+            for cut, size, source_size in zip(self._cuts[name], row[name].shape, donor[name].shape):
                 start, end, shift = shares[cut.key] if cut else (0, 1, 0)
                 places = np.arange(math.floor(start * size), math.ceil(end * size))
-                offset = int(shift * own) if cut and cut.moves else 0
+                offset = int(shift * source_size) if cut and cut.moves else 0
                 into.append(places)
-                source.append((places + offset) % own)
+                source.append((places + offset) % source_size)
             row[name][np.ix_(*into)] = donor[name][np.ix_(*source)]
 
     def _crossed(self, name: str, rng: np.random.Generator) -> np.ndarray:
@@ -120,6 +133,7 @@ class Mixer:
         return np.where(are_whole, crossed, between).astype(first.dtype)
 
     def _find_bounds(self) -> list[_Bound]:
+        """The integer inputs that never exceed a row's size along some axis, and so must not."""
         sizes = [self._layout.sizes_of(row) for row in self._rows]
         bounds = []
         for name, column in self._columns.items():
@@ -127,7 +141,7 @@ class Mixer:
             if not are_counts or name in self._masks:
                 continue
             for axis in sizes[0]:
-                room = min(own[axis] - int(a.max(initial=0)) for own, a in zip(sizes, column))
+                room = min(shape[axis] - int(a.max(initial=0)) for shape, a in zip(sizes, column))
                 if room >= 0:
                     bounds.append(_Bound(name, axis, is_index=room > 0))
         return bounds
@@ -162,12 +176,14 @@ def _has_one_unit(array: np.ndarray, axis: int) -> bool:
 
 def _tiled(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A copy that is cut, or repeated, to this shape."""
-    places = (np.arange(size) % own for size, own in zip(shape, array.shape))
+    places = (np.arange(size) % source_size for size, source_size in zip(shape, array.shape))
     return np.array(array[np.ix_(*places)])
 
 
 def _stretched(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """A copy of this shape in which each run keeps its share of the length."""
     ends = zip(shape, array.shape)
-    places = (np.linspace(0, own - 1, size).round().astype(int) for size, own in ends)
+    places = (
+        np.linspace(0, source_size - 1, size).round().astype(int) for size, source_size in ends
+    )
     return array[np.ix_(*places)]

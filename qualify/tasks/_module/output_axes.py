@@ -17,7 +17,10 @@ _TYPICAL_SIZE = 37  # Small enough to be quick, and unlike the widths of layers.
 def output_axes(
     caller: Caller, layout: Layout, axes: Mapping[str, Axis], make_row: MakeRow
 ) -> dict[str, Axes]:
-    """Raises what the model raises, if it runs none of the shapes that are tried."""
+    """The axes of each output, found by changing one input axis at a time.
+
+    Raises what the model raises, if it runs none of the shapes that are tried.
+    """
     rng = np.random.default_rng(0)
     least = {name: axis.low for name, axis in axes.items()}
     shapes = [least, least]  # The second shows sizes that depend on values.
@@ -42,18 +45,19 @@ def output_axes(
 
 
 def _axes_of(name: str, runs: list[tuple[Shape, Arrays]], ranges: Mapping[str, Axis]) -> Axes:
-    each = list(zip(*(outputs[name].shape for _, outputs in runs)))
-    known = {axis: tuple(shape[axis] for shape, _ in runs) for axis in runs[0][0]}
+    """One output's axes. A dimension whose sizes are those of an input axis takes its name."""
+    sizes_by_dim = list(zip(*(outputs[name].shape for _, outputs in runs)))
+    sizes_by_axis = {axis: tuple(shape[axis] for shape, _ in runs) for axis in runs[0][0]}
     axes: list[str | None] = []
-    for at, sizes in enumerate(each):
-        same = [axis for axis, own in known.items() if own == sizes]
+    for at, sizes in enumerate(sizes_by_dim):
+        same = [axis for axis, axis_sizes in sizes_by_axis.items() if axis_sizes == sizes]
         if len(set(sizes)) > 1:
             axes.append(same[0] if same else f"{name}_{at}")
         elif at == 0 and "batch" in same:
             axes.append("batch")
         else:
             # Padding is not compared, so a width that happens to equal a length must not count.
-            is_plain = at == 1 and len(each) > 2 and each.count(sizes) == 1
+            is_plain = at == 1 and len(sizes_by_dim) > 2 and sizes_by_dim.count(sizes) == 1
             padded = [axis for axis in same if axis in ranges and ranges[axis].shortest_row]
             axes.append(padded[0] if padded and is_plain else None)
     return tuple(axes)

@@ -36,7 +36,9 @@ def find_masks(rows: Sequence[Arrays]) -> list[Mask]:
         lines = [row[name] for row in rows]
         if not all(map(is_one_run, lines)) or all(line.min() == line.max() for line in lines):
             continue
-        firsts, lasts = ({int(line.flat[end]) for line in lines} for end in (0, -1))
+        # The end at which all rows agree is the live one.
+        firsts = {int(line.flat[0]) for line in lines}
+        lasts = {int(line.flat[-1]) for line in lines}
         if len(firsts) == len(lasts) == 1:  # Every row is padded, so only the name can tell.
             live_value = 0 if "pad" in name.lower() else 1
             masks.append(Mask(name, live_value, pads_left=live_value in lasts))
@@ -67,9 +69,9 @@ class Padding:
                 continue
             dims = {name: layout.row_axes(name) for name in layout.dims}
             values = {
-                name: padding_value(rows, mask, name, own.index(axes[0]))
-                for name, own in dims.items()
-                if axes[0] in own
+                name: padding_value(rows, mask, name, input_axes.index(axes[0]))
+                for name, input_axes in dims.items()
+                if axes[0] in input_axes
             }
             # Where an input holds data behind the mask, that is no padding.
             if all(value is not None and value.is_integer() for value in values.values()):
@@ -85,11 +87,8 @@ class Padding:
     def removed(self, row: Arrays) -> Arrays:
         """The row without its padding."""
         live = {axis: mask.live_part(row) for axis, mask in self.masks.items()}
-        return {
-            name: np.asarray(
-                array[
-                    tuple(live.get(axis or "", slice(None)) for axis in self._layout.row_axes(name))
-                ]
-            )
-            for name, array in row.items()
-        }
+        unpadded = {}
+        for name, array in row.items():
+            index = [live.get(axis or "", slice(None)) for axis in self._layout.row_axes(name)]
+            unpadded[name] = np.asarray(array[tuple(index)])
+        return unpadded

@@ -21,6 +21,8 @@ def _python() -> str:
 
 @dataclass(frozen=True)
 class Recording:
+    """The files in one folder such as recorded/grasp/."""
+
     folder: Path
 
     @property
@@ -29,7 +31,7 @@ class Recording:
 
     @property
     def rows_folder(self) -> Path:
-        """It has an .npz file for each row of the calls."""
+        """The folder with an .npz file for each row of the calls."""
         return self.folder / "calls"
 
     @property
@@ -54,7 +56,7 @@ class Recording:
         self._notes_file.write_text(json.dumps(notes, indent=1) + "\n")
 
     def write_model(self, model: Any) -> None:
-        """A class that cannot be imported, such as a notebook's, is saved with its code."""
+        """Save the model. A class that cannot be imported is saved with its code."""
         import cloudpickle
         import torch
 
@@ -77,7 +79,7 @@ class Recording:
         return CallForm(**pickle.loads(self._form_file.read_bytes()))
 
     def require_readable(self) -> None:
-        """Code that was saved by one version of Python can crash another."""
+        """Raise unless this qualify and Python can load it. Another Python's code can crash."""
         notes = read_json(self._notes_file)
         if not notes:
             raise ValueError(f"{self.folder} holds no recording. Call qualify.check again")

@@ -9,11 +9,14 @@ from typing import Any
 from qualify.errors import raise_if_the_machines_fault
 from qualify.model_state import restored
 from qualify.portable.arrays import Arrays
+from qualify.portable.logs import log_giving_up
 from qualify.tasks._module.arguments import CallForm, unique
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Runs a model on named arrays, which `form` puts in their places among its arguments."""
+
     model: Any
     form: CallForm
 
@@ -27,11 +30,12 @@ class Caller:
             return {name: tensor.detach().numpy().copy() for name, tensor in results.items()}
 
     def outputs_if_it_runs(self, inputs: Arrays) -> Arrays | None:
-        """None if the model refuses these inputs."""
+        """The outputs, or None if the model refuses these inputs."""
         try:
             return self.outputs(inputs)
         except Exception as error:
             raise_if_the_machines_fault(error)
+            log_giving_up("a trial call of the model", type(error).__name__)
             return None
 
 

@@ -23,7 +23,7 @@ class Kind(Enum):
 
 
 def kind_of(path: Path) -> Kind:
-    """Judged from the file's bytes, with none of its code run."""
+    """What the file holds, judged from its bytes with none of its code run."""
     if path.is_dir() or not path.stat().st_size:
         return Kind.WEIGHTS
     if not zipfile.is_zipfile(path):
@@ -92,12 +92,14 @@ def load_weights(model: Any, path: Path) -> list[str]:
     for key in _STATE_KEYS:
         if isinstance(state.get(key), dict):
             state = state[key]
-    own = model.state_dict()
+    weights = model.state_dict()
     # Lightning, DataParallel and torch.compile each put a prefix before every name.
-    while not own.keys() & state.keys() and any("." in name for name in state):
+    while not weights.keys() & state.keys() and any("." in name for name in state):
         state = {name.partition(".")[2]: value for name, value in state.items()}
-    if not own.keys() & state.keys():
+    if not weights.keys() & state.keys():
         raise ValueError("none of its weights has a name that the network knows")
     missing = model.load_state_dict(state, strict=False).missing_keys
-    loaded = {own[name].data_ptr() for name in own if name not in missing}
-    return [name for name in missing if own[name].data_ptr() not in loaded]  # Or else it is tied.
+    loaded = {weights[name].data_ptr() for name in weights if name not in missing}
+    return [
+        name for name in missing if weights[name].data_ptr() not in loaded
+    ]  # Or else it is tied.

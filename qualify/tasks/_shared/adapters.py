@@ -7,6 +7,7 @@ _HEADS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
 
 
 def adapter_weights(folder: Path) -> dict[str, Any]:
+    """The tensors that the adapter in this folder holds, by name."""
     try:
         import peft
     except ImportError:
@@ -15,24 +16,26 @@ def adapter_weights(folder: Path) -> dict[str, Any]:
 
 
 def head_size(weights: dict[str, Any]) -> dict[str, int]:
-    """The base model's configuration knows nothing of the head that was trained."""
+    """The `num_labels` of the adapter's own head, if it has one. The base's config lacks that."""
     ends = tuple(f".{head}" for head in _HEADS)
     sizes = [len(tensor) for name, tensor in weights.items() if name.endswith(ends)]
     return {"num_labels": sizes[-1]} if sizes else {}
 
 
 def merged(base: Any, folder: Path, weights: dict[str, Any]) -> Any:
+    """The base model with the adapter merged in. Raises if any of its `weights` does not fit."""
     import peft
 
     model = peft.PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
     if model.active_peft_config.is_prompt_learning:
         raise NotImplementedError("this kind of adapter cannot be merged; write a custom task")
-    # peft only warns of these, and then runs the untrained model.
+    # peft only warns of weights that do not fit, and then runs the untrained model.
     taken = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     lost = [
         name for name in weights.keys() - taken if "embed" not in name and "lm_head" not in name
     ]
-    if odd := sorted(lost) or sorted(name for name in taken - weights.keys() if "lora_" in name):
+    untrained = [name for name in taken - weights.keys() if "lora_" in name]
+    if odd := sorted(lost or untrained):
         raise NotImplementedError(
             f"the adapter does not fit this task's model at {len(odd)} weights, such as {odd[0]}. "
             "Check `task` and the base model"

@@ -12,7 +12,10 @@ SPEECH = DATA / "synthetic-speech.flac"  # Made with espeak-ng.
 
 
 def read_audio(sample: Any, rate: int, most: int) -> np.ndarray:
-    """A file, an array at `rate`, or (array, its rate). A file is read a little past `most`."""
+    """A mono waveform at `rate`, from a file, an array at that rate, or (array, its rate).
+
+    Of a file, only a little more than `most` samples is read.
+    """
     import soundfile
     import soxr
 
@@ -44,6 +47,7 @@ def check_audio(path: Path) -> None:
 
 
 def known_recording(wave: np.ndarray, rate: int) -> tuple[str, bytes, Any]:
+    """The waveform as `Task.known_input` returns it: a name, a WAV file's bytes, and a sample."""
     import soundfile
 
     samples, stream = (wave.clip(-1, 1) * 32767).astype(np.int16), io.BytesIO()
@@ -64,6 +68,7 @@ def extractor_differences(saved: Any, own: Any, keys: tuple[str, ...]) -> list[s
 def make_audio(
     content: str, length: int, speech: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
+    """A waveform of "noise", "silence", a "click", or `speech`, which may be "clipped"."""
     wave = np.resize(np.roll(speech, -rng.integers(len(speech))), length)
     if content == "noise":
         wave = rng.normal(0, 0.1, length)

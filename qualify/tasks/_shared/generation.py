@@ -20,21 +20,30 @@ DECODER_PROMPT = "decoder_input_ids"
 
 
 class GenerationTask(PretrainedTask):
+    """A case is a prompt and the tokens that follow it, which the input `NEXT` holds.
+
+    The file is fed those tokens one by one with its cache, and PyTorch sees them all at once.
+    """
+
     gates: Sequence[str] = ("max_wer", "max_cer")
     option_types: Mapping[str, Any] = {"greedy": bool}
     _tokenizer: Any
     _positions: int | None = None  # How many the decoder has.
 
     def _prepare_loop(self, model: Any, encoded: Output | None = None) -> None:
-        """Call it once `inputs` holds what comes before the first step."""
-        self._model, self._continued = model, dict[int, np.ndarray]()
+        """Add the loop's inputs and outputs. Call it once `inputs` has what the first step takes.
+
+        `encoded` describes the encoder's output, if there is an encoder.
+        """
+        self._model = model
+        self._continued: dict[int, np.ndarray] = {}  # The tokens written, by their prompt's hash.
         self.inputs = self.inputs | {NEXT: ("batch", STEPS)}
-        self.outputs = {LOGITS: Output(("batch", "calls"))} | (
-            {ENCODED: encoded} if encoded else {}
-        )
+        self.outputs = {LOGITS: Output(("batch", "calls"))}
+        if encoded:
+            self.outputs[ENCODED] = encoded
         self.axes = self.axes | {STEPS: replace(Axis.of(self.axes[STEPS]), counts_calls=True)}
         self.rows_ignore_padding = False
-        self._cache = kv_cache.Layout(model)
+        self._cache = kv_cache.CacheLayout(model)
         self.implied_inputs = {
             name: f"{'zeros' if '.encoder.' in name else 'empty'} at the first step"
             for name in self._cache.empty(1)
@@ -77,7 +86,7 @@ class GenerationTask(PretrainedTask):
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def _with_continuation(self, row: Row) -> Row:
-        """A real input, and what `generate()` makes of it."""
+        """The row of a real input, with the tokens that `generate()` writes after it."""
         import torch
         from transformers import GenerationMixin
 
@@ -92,13 +101,15 @@ class GenerationTask(PretrainedTask):
         return row | {NEXT: self._continued[hash(key)]}
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
-        """The truth is one pass over all the tokens with no cache, so it shares no fault with
-        the wrappers that are exported.
+        """The logits at each step, less their largest, and the encoder's output.
+
+        It makes one pass with no cache, so it shares no fault with the calls that are exported.
         """
         import torch
 
         given = dict(inputs)
-        tokens = torch.cat([given.pop(DECODER_PROMPT), following := given.pop(NEXT)], dim=1)
+        following = given.pop(NEXT)
+        tokens = torch.cat([given.pop(DECODER_PROMPT), following], dim=1)
         result = model(**given, decoder_input_ids=tokens, use_cache=False, return_dict=True)
         logits = result.logits[:, -following.shape[1] - 1 :]
         return logits - logits.amax(-1, keepdim=True), result.encoder_last_hidden_state

@@ -29,6 +29,7 @@ _NOT_FOLLOWED = {
 
 
 def not_followed(settings: Mapping[str, Any]) -> list[str]:
+    """The keys in these settings that change a text, and that the file's loop does not follow."""
     return [key for key, idle in _NOT_FOLLOWED.items() if settings.get(key) not in (None, idle)]
 
 
@@ -40,8 +41,10 @@ def choosing(settings: Any, vocabulary: int) -> dict[str, Any]:
 
     stop = [] if settings.eos_token_id is None else np.ravel(settings.eos_token_id).tolist()
     # transformers never bans a token that ends the text.
-    banned = [list(own) for own in settings.bad_words_ids or () if own[1:] or own[0] not in stop]
-    forced, biases = settings.forced_eos_token_id, settings.sequence_bias or ()
+    bad_words = settings.bad_words_ids or ()
+    banned = [list(word) for word in bad_words if len(word) > 1 or word[0] not in stop]
+    forced = settings.forced_eos_token_id
+    biases = settings.sequence_bias or ()
     biases = biases.items() if isinstance(biases, dict) else biases
     return {
         "stop": stop,

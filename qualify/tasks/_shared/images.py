@@ -7,10 +7,11 @@ import numpy as np
 
 
 def make_picture(content: str, height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """An RGB picture of bytes: "black", "white", "noise", or else patches of random colours."""
     from PIL import Image
 
     if content in ("black", "white"):
-        return np.full((height, width, 3), 255 * (content == "white"), np.uint8)
+        return np.full((height, width, 3), 255 if content == "white" else 0, np.uint8)
     cells = height if content == "noise" else int(rng.integers(2, 24))
     patches = Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8))
     smoothing = (Image.Resampling.NEAREST, Image.Resampling.BICUBIC)[rng.integers(2)]
@@ -18,7 +19,7 @@ def make_picture(content: str, height: int, width: int, rng: np.random.Generator
 
 
 def read_picture(sample: Any, mode: str) -> Any:
-    """A file or an array, upright, opaque and in 8 bits."""
+    """A file or an array as a PIL image of this `mode`: upright, opaque and in 8 bits."""
     from PIL import Image, ImageOps
 
     if isinstance(sample, str | Path):
@@ -44,14 +45,14 @@ def check_picture(path: Path) -> None:
 
 
 def _has_deep_colour(file: Any) -> bool:
-    """Pillow keeps the upper 8 of its 16 bits, and says so only in how it will decode it."""
+    """Whether it has 16 bits for each colour. Pillow shows that only in how it will decode it."""
     return file.mode.startswith("RGB") and any(
         f"{file.mode};16" in str(tile.args) or "LA;16" in str(tile.args) for tile in file.tile
     )
 
 
 def _opaque(image: Any) -> Any:
-    """On white, as a viewer shows it, or on black if it is drawn in white."""
+    """The image laid on white, as a viewer shows it, or on black if it is drawn in white."""
     from PIL import Image
 
     image = image.convert("RGBA")
@@ -71,6 +72,7 @@ def _require_all_16_bits(high: int) -> None:
 
 
 def _in_8_bits(values: np.ndarray) -> np.ndarray:
+    """Pixels of 16 bits, or floats from 0 to 1 or to 255, as bytes. Raises for other ranges."""
     low, high = values.min(), values.max()
     whole = values.dtype.kind != "f" and low >= 0
     if whole and (values.dtype.itemsize == 2 or 255 < high < 1 << 16):

@@ -1,4 +1,12 @@
-"""A decoder's calls with its cache as plain tensors, under optimum-onnx's names."""
+"""Describes a decoder's calls, with its cache of keys and values as plain tensors.
+
+An ONNX file cannot take transformers' cache object. So each layer's keys and values become the
+inputs `past_key_values.N.key` and `.value`, and the outputs `present.N.key` and `.value`, as in
+optimum-onnx. With an encoder, each layer has a pair for `decoder` and a pair for `encoder`.
+
+A call's axes are `new` for the tokens that it is given, `past` for those in its cache, `total`
+for both together, and `source` for the length of the encoder's output.
+"""
 
 from __future__ import annotations
 
@@ -26,16 +34,19 @@ def _present(name: str) -> str:
     return name.replace("past_key_values", "present")
 
 
-class Layout:
+class CacheLayout:
+    """The tensors in one model's cache, and the calls that pass them in and out."""
+
     def __init__(self, model: Any) -> None:
-        """It learns the cache's tensors from one small call."""
+        """Learn the tensors from one small call. Raises `NotImplementedError` for other caches."""
         import torch
 
-        self._two = bool(model.config.is_encoder_decoder)
-        self._takes = set(inspect.signature(model.forward).parameters)
-        self._kinds = ("decoder.", "encoder.") if self._two else ("",)
+        self._has_encoder = bool(model.config.is_encoder_decoder)
+        self._parameters = set(inspect.signature(model.forward).parameters)
+        self._kinds = ("decoder.", "encoder.") if self._has_encoder else ("",)
         given: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.int64)}
-        given |= {_ENCODED: torch.zeros(1, 2, _encoder_width(model))} if self._two else {}
+        if self._has_encoder:
+            given[_ENCODED] = torch.zeros(1, 2, _encoder_width(model))
         try:
             with torch.no_grad():
                 results = self._step(model, given)
@@ -52,9 +63,11 @@ class Layout:
             raise NotImplementedError(f"this model has no plain cache of keys and values. {advice}")
 
     def empty(self, batch: int) -> Arrays:
+        """The cache before the first step."""
         return self._filled(batch, 0, 0)
 
     def _filled(self, batch: int, past: int, source: int) -> Arrays:
+        """A cache of zeros for `past` tokens of the decoder, and `source` of the encoder."""
         return {
             name: np.zeros(
                 (batch, heads, source if ".encoder." in name else past, width), np.float32
@@ -62,37 +75,42 @@ class Layout:
             for name, (heads, width) in self._dims.items()
         }
 
-    def _axes(self, own: str, cross: str) -> dict[str, Axes]:
-        return {n: ("batch", None, cross if ".encoder." in n else own, None) for n in self._dims}
+    def _axes(self, self_attention: str, cross: str) -> dict[str, Axes]:
+        """Each tensor's axes, with these names for the decoder's and the encoder's lengths."""
+        return {
+            n: ("batch", None, cross if ".encoder." in n else self_attention, None)
+            for n in self._dims
+        }
 
     def _step(self, model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run one call on plain tensors. Returns the last position's logits and the new cache."""
         from transformers import DynamicCache, EncoderDecoderCache
 
         # Without a config it keeps every position, and the mask applies any window.
         caches = {kind: DynamicCache() for kind in self._kinds}
-        for name in (name for name in inputs if name.endswith(".key")):
-            layer, _, kind = (
-                name.removeprefix("past_key_values.").removesuffix("key").partition(".")
-            )
-            caches[kind].update(
-                inputs[name], inputs[f"{name.removesuffix('key')}value"], int(layer)
-            )
-        keys = {name: inputs[name] for name in inputs if name in self._takes}
-        if self._two:
+        for name in inputs:
+            if name.endswith(".key"):
+                stem = name.removesuffix("key")
+                layer, _, kind = stem.removeprefix("past_key_values.").partition(".")
+                caches[kind].update(inputs[name], inputs[f"{stem}value"], int(layer))
+        keys = {name: inputs[name] for name in inputs if name in self._parameters}
+        if self._has_encoder:
             hidden = inputs.get(_ENCODED)
             if hidden is None:  # With its cache filled, only the shape is read.
                 stored = inputs["past_key_values.0.encoder.key"]
                 hidden = stored[:, 0, :, :1].expand(-1, -1, _encoder_width(model))
             keys = {"decoder_input_ids": inputs["input_ids"]}
             keys |= {"encoder_outputs": _encoder_output(model, hidden)}
-            keys |= {"attention_mask": inputs[_ENCODER_MASK]} if _ENCODER_MASK in inputs else {}
-        keys |= {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
-        cache = EncoderDecoderCache(*caches.values()) if self._two else caches[""]
+            if _ENCODER_MASK in inputs:
+                keys["attention_mask"] = inputs[_ENCODER_MASK]
+        if "logits_to_keep" in self._parameters:
+            keys["logits_to_keep"] = 1
+        cache = EncoderDecoderCache(*caches.values()) if self._has_encoder else caches[""]
         logits = model(**keys, past_key_values=cache, use_cache=True, return_dict=True).logits
         results = {LOGITS: logits[:, -1:]}
         for at in range(len(caches[self._kinds[0]].layers)):
-            for kind, own in caches.items():
-                layer = own.layers[at]
+            for kind, of_kind in caches.items():
+                layer = of_kind.layers[at]
                 results |= {f"present.{at}.{kind}key": layer.keys}
                 results |= {f"present.{at}.{kind}value": layer.values}
         return results
@@ -100,7 +118,7 @@ class Layout:
     def _call(
         self, inputs: dict[str, Axes], example: Arrays, kept: list[str], wiring: Wiring
     ) -> Call:
-        """One that returns the `kept` tensors of the cache."""
+        """A call that returns the logits and the `kept` tensors of the cache."""
         grown, count = self._axes("total", "source"), example["input_ids"].shape[1]
         outputs = {LOGITS: ("batch",), **{_present(name): grown[name] for name in kept}}
         flags = {"use_cache_branch": np.array([True]), "cache_position": np.arange(count)}
@@ -114,7 +132,7 @@ class Layout:
         return Call(inputs | _FLAGS, outputs, example | flags, self._step, wiring, [*_FLAGS])
 
     def decoder_calls(self, model: Any, example: Arrays) -> list[Call]:
-        """One file serves the prompt, with an empty cache, and each token after it."""
+        """The calls for the prompt and for each token after it. One file serves both."""
         ids = example["input_ids"]
         mask = np.pad(example["attention_mask"], [(0, 0), (0, _PAST)], constant_values=1)
         positions = np.maximum(mask.cumsum(axis=1) - 1, 0)[:, _PAST:]
@@ -136,7 +154,11 @@ class Layout:
     def encoder_decoder_calls(
         self, model: Any, example: Arrays, source: dict[str, Axes], prompt: str | int
     ) -> list[Call]:
-        """`source` has the encoder's inputs, and `prompt` is the length of the decoder's own."""
+        """The calls for the encoder, the prompt and each later token. Each has a file of its own.
+
+        `source` has the axes of the encoder's inputs. `prompt` is the length of the decoder's
+        prompt, or the axis that gives it.
+        """
         import torch
 
         given, masked = {name: example[name] for name in source}, "attention_mask" in source
@@ -155,7 +177,8 @@ class Layout:
             ),
         )
         inputs: dict[str, Axes] = {"input_ids": _NEW, _ENCODED: ("batch", "source")}
-        inputs |= {_ENCODER_MASK: ("batch", "source")} if masked else {}
+        if masked:
+            inputs[_ENCODER_MASK] = ("batch", "source")
         inputs |= self._axes("past", "source")
         ids, length = example["decoder_input_ids"], "sequence" if masked else frames
         given = {
@@ -175,10 +198,10 @@ class Layout:
             optional=[_ENCODED],
             sums=first.sums | {"new": [1], "past": [prompt, STEPS, -1]},
         )
-        own = [name for name in self._dims if ".decoder." in name]
+        self_attention = [name for name in self._dims if ".decoder." in name]
         calls = [
             self._call(inputs, given, [*self._dims], first),
-            self._call(inputs, given | {"input_ids": ids[:, :1]}, own, later),
+            self._call(inputs, given | {"input_ids": ids[:, :1]}, self_attention, later),
         ]
         return [encoder, *(replace(call, unexported=call.wiring.optional) for call in calls)]
 

@@ -27,6 +27,8 @@ _CAMERAS = ((480, 640), (500, 500), (457, 611), (1080, 1920), (333, 999), (97, 1
 
 
 class PictureTask(PretrainedTask):
+    """Feeds pictures as the processor makes them, or in the form that the entry's options give."""
+
     inputs = {"pixel_values": ("batch",)}
     axes = {"batch": (1, 8)} | dict.fromkeys(_SIDES, Axis(1, 1))  # The processor sets the sides.
     option_types = PICTURE_OPTIONS
@@ -37,6 +39,7 @@ class PictureTask(PretrainedTask):
         """Set the inputs and axes. Sides have a range if the processor or the entry gives one."""
         self._processor = self._preprocessor("AutoImageProcessor")
         self._mode = "L" if getattr(self._config, "num_channels", 3) == 1 else "RGB"
+        # The value of white in the file's input, or 0 if that input is normalised.
         self._white = _WHITE.get(self.options.get("pixels", ""), 0)
         self._channels_last = self.options.get("channels_last", False)
         cameras = [size for camera in _CAMERAS for size in (camera, camera[::-1])]
@@ -56,6 +59,7 @@ class PictureTask(PretrainedTask):
             self.inputs = self.inputs | {"pixel_mask": ("batch", *sides)}
 
     def _pixels(self, sample: Any, processor: Any = None) -> np.ndarray:
+        """What the processor makes of a picture, as [channels, height, width]."""
         return self._processed(sample, processor)[0]
 
     def _processed(self, sample: Any, processor: Any = None) -> tuple[np.ndarray, np.ndarray]:
@@ -89,6 +93,7 @@ class PictureTask(PretrainedTask):
         return row | {"pixel_mask": mask.astype(np.int64)}
 
     def _model_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The inputs as the model takes them. It undoes `_as_taken`, and is exported with it."""
         pixels = inputs["pixel_values"]
         pixels = pixels.float() if self._white else pixels  # TensorRT cannot transpose UINT8.
         pixels = pixels.permute(0, 3, 1, 2) if self._channels_last else pixels
@@ -123,7 +128,8 @@ class PictureTask(PretrainedTask):
         if self._ranged:
             sides = [Axis.of(self.axes[name]) for name in _SIDES]
             share = min(1, *(axis.high / size for axis, size in zip(sides, pixels.shape[1:])))
-            self.truncated_samples += share < 1
+            if share < 1:
+                self.truncated_samples += 1
             fitted = [
                 axis.nearest(int(size * share)) for axis, size in zip(sides, pixels.shape[1:])
             ]
@@ -132,8 +138,9 @@ class PictureTask(PretrainedTask):
         return self._row(pixels, mask)
 
     def samples(self) -> list[Any]:
-        rng, sizes = np.random.default_rng(0), [(240, 320), (320, 240), (240, 240), (180, 320)]
-        return [make_picture("natural", *sizes[at % 4 * self._ranged], rng) for at in range(16)]
+        rng = np.random.default_rng(0)
+        sizes = [(240, 320), (320, 240), (240, 240), (180, 320)] if self._ranged else [(240, 320)]
+        return [make_picture("natural", *sizes[at % len(sizes)], rng) for at in range(16)]
 
     def preprocessing(self) -> dict[str, Any]:
         from PIL import Image
@@ -141,7 +148,8 @@ class PictureTask(PretrainedTask):
         settings = json.loads(self._processor.to_json_string())
         settings |= settings.get("data_config", {})  # timm's.
         found: dict[str, Any] = {"channel_order": "grey" if self._mode == "L" else "RGB"}
-        found |= {"channel_order": "BGR"} if settings.get("do_flip_channel_order") else {}
+        if settings.get("do_flip_channel_order"):
+            found["channel_order"] = "BGR"
         method = settings.get("resample", settings.get("interpolation", 2))
         method = Image.Resampling(method).name.lower() if isinstance(method, int) else method
         found |= _geometry(settings) | {"resample": f"{method}, antialiased"} | self._levels()
@@ -154,7 +162,7 @@ class PictureTask(PretrainedTask):
         return found | {"channels_last": self._channels_last}
 
     def _levels(self) -> dict[str, Any]:
-        """From what the processor does, since each names its settings differently."""
+        """The scale, mean and deviation. They are measured, since each processor names its own."""
         black, span = (side.ravel().astype(float) for side in self._normalisation)
         mean, deviation = ((-black / span).round(6) + 0.0).tolist(), (1 / span).round(6).tolist()
         if self._white:
@@ -195,8 +203,8 @@ class PictureTask(PretrainedTask):
         return list(self._caveats())
 
     def _caveats(self) -> Iterator[str]:
-        for name, yielded in self._yielded.items() if self._ranged else ():
-            if not set(yielded.sizes) <= set(Axis.of(self.axes[name]).sizes):
+        for name, yielded in self._yielded.items():
+            if self._ranged and not set(yielded.sizes) <= set(Axis.of(self.axes[name]).sizes):
                 sizes = " to ".join(map(str, dict.fromkeys((yielded.low, yielded.high))))
                 yield f"The processor yields a {name} of {sizes}, which `axes` does not cover."
         if self._white:
@@ -207,6 +215,8 @@ class PictureTask(PretrainedTask):
 
 
 def _geometry(settings: Any) -> dict[str, Any]:
+    """How the processor with these settings resizes and crops, for interface.json."""
+
     def given(key: str) -> Any:
         return {name: size for name, size in (settings.get(key) or {}).items() if size}
 
@@ -221,11 +231,8 @@ def _geometry(settings: Any) -> dict[str, Any]:
     if side and settings.get("crop_pct"):
         square = {"height": side, "width": side}
         warps = side >= 384 and "input_size" not in settings
-        resize, crop = (
-            (square, None)
-            if warps
-            else ({"shortest_edge": int(side / settings["crop_pct"])}, square)
-        )
+        resize = square if warps else {"shortest_edge": int(side / settings["crop_pct"])}
+        crop = None if warps else square
     return {"resize": resize, "centre_crop": crop}
 
 

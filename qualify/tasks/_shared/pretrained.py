@@ -16,6 +16,7 @@ DATA = Path(__file__).with_name("data")
 
 
 def missing(what: str) -> str:
+    """The message for a checkpoint that has no tokenizer or no processor."""
     return f'the checkpoint has no {what}. Name one with tokenizer = "a hub id or a folder"'
 
 
@@ -24,6 +25,7 @@ class PretrainedTask(Task):
     _config: Any
 
     def _pretrained(self, auto_class: str, folder: Path | None = None, **keys: Any) -> Any:
+        """Call `from_pretrained` of one of transformers' classes, by default on the checkpoint."""
         import transformers
 
         transformers.logging.disable_progress_bar()
@@ -35,6 +37,7 @@ class PretrainedTask(Task):
         )
 
     def _preprocessor(self, auto_class: str, folder: Path | None = None) -> Any:
+        """Load the tokenizer or processor: the entry's, the checkpoint's, or its base model's."""
         what = "tokenizer" if "Tokenizer" in auto_class else "processor"
         saved = any(self.checkpoint.glob(f"*{what}*.json")) or not self.base_folder
         try:
@@ -44,6 +47,7 @@ class PretrainedTask(Task):
             raise FileNotFoundError(f"{missing(what)} ({error})") from None
 
     def _load_model(self, auto_class: str) -> Any:
+        """Load the model in FP32 with eager attention, and merge any adapter into it."""
         import torch
 
         keys = {"attn_implementation": "eager", "dtype": torch.float32, "output_loading_info": True}
@@ -52,8 +56,8 @@ class PretrainedTask(Task):
             keys["config"] = self._pretrained("AutoConfig", self.checkpoint)
         elif adapter:
             size = adapters.head_size(adapter)
-            known = size.get("num_labels") == self._pretrained("AutoConfig").num_labels
-            keys |= {} if known else size
+            if size.get("num_labels") != self._pretrained("AutoConfig").num_labels:
+                keys |= size
         try:
             model, report = self._pretrained(
                 auto_class, ignore_mismatched_sizes=bool(adapter), **keys

@@ -17,6 +17,8 @@ _LEAST_PROBABILITY = 0.05  # Below it, an error counts by its size and not by it
 
 
 class ScoresTask(PretrainedTask):
+    """Applies the entry's `activation` and `temperature` to the model's logits."""
+
     option_types = SCORE_OPTIONS
     _class_axis: int | None = None
 
@@ -26,12 +28,14 @@ class ScoresTask(PretrainedTask):
 
     @property
     def _above_half(self) -> str | Decision:
+        """The decision that a class has a probability above one half."""
         return (
             Decision.named("threshold", level=0.5) if self._activation == "sigmoid" else "threshold"
         )
 
     @property
     def _whole_input_decision(self) -> str | Decision:
+        """The decision for one vector of scores, by what the checkpoint was trained for."""
         if len(self.labels) == 1:
             return "ranking"  # A reranker or a regression: one score has no argmax.
         kinds = {"multi_label_classification": self._above_half, "regression": "none"}
@@ -40,7 +44,8 @@ class ScoresTask(PretrainedTask):
     def _scores(
         self, axes: tuple[str | None, ...] = ("batch",), decision: str | Decision = "argmax"
     ) -> Output:
-        least = _LEAST_PROBABILITY * (self._activation in ("softmax", "sigmoid"))
+        """The description of an output of logits or probabilities."""
+        least = _LEAST_PROBABILITY if self._activation in ("softmax", "sigmoid") else 0.0
         return Output(axes, decision, least, self._class_axis)
 
     def _activated(self, logits: Any) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _VECTOR = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
+_DENSE_KEYS = "in_features out_features bias activation_function use_residual"
 # Flags in the order that their results are joined, and the newer name for each.
 _MODES = {
     "pooling_mode_cls_token": "cls",
@@ -17,7 +18,10 @@ _MODES = {
 
 
 def read_settings(path: Path, known: str = "", **fixed: Any) -> Any:
-    """The keys in `known` may have any value. Any other that is set must be as in `fixed`."""
+    """Read a JSON file of settings, and refuse any that the task would not follow.
+
+    The keys in `known`, parted by spaces, may have any value. Any other must be as in `fixed`.
+    """
     settings = json.loads(path.read_bytes()) if path.is_file() else {}
     for key, value in settings.items():
         if value not in (None, {}, []) and key not in known.split() and value != fixed.get(key):
@@ -42,9 +46,13 @@ def read_pooling(folder: Path) -> tuple[list[str], bool]:
 
 
 def pool(mode: str, states: Any, mask: Any, skipped: int) -> Any:
-    """Over the live tokens after the first `skipped`."""
-    place = mask.cumsum(1) * mask
-    mask = mask * (place > skipped).to(mask.dtype) if skipped else mask
+    """One vector for each row of `states`, from its live tokens after the first `skipped`.
+
+    `states` is [batch, sequence, width], and `mask` is [batch, sequence, 1].
+    """
+    place = mask.cumsum(1) * mask  # From 1 among the live tokens, and 0 for padding.
+    if skipped:
+        mask = mask * (place > skipped).to(mask.dtype)
     if mode == "max":
         return states.masked_fill(mask == 0, -1e9).max(dim=1).values
     if mode in ("cls", "lasttoken"):
@@ -60,7 +68,7 @@ def vector_step(kind: str, folder: Path) -> Any:
     import torch
     from safetensors.torch import load_file
 
-    known = "in_features out_features bias activation_function use_residual" * (kind == "Dense")
+    known = _DENSE_KEYS if kind == "Dense" else ""
     config = read_settings(folder / "config.json", known, **_VECTOR)
 
     class Normalize(torch.nn.Module):
@@ -86,8 +94,9 @@ def vector_step(kind: str, folder: Path) -> Any:
 
     if kind == "Normalize":
         return Normalize()
-    dense, safe, pickled = Dense(), folder / "model.safetensors", folder / "pytorch_model.bin"
-    dense.load_state_dict(
-        load_file(safe) if safe.exists() else torch.load(pickled, "cpu", weights_only=True)
-    )
+    dense = Dense()
+    if (folder / "model.safetensors").exists():
+        dense.load_state_dict(load_file(folder / "model.safetensors"))
+    else:
+        dense.load_state_dict(torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True))
     return dense

@@ -28,6 +28,11 @@ def sentences() -> list[str]:
 
 
 class TextTask(PretrainedTask):
+    """Reads the tokenizer, and makes rows of token ids.
+
+    A row's content is "natural" prose, "random" tokens, a "pair" of texts, or one "constant" token.
+    """
+
     axes = {"batch": (1, 8), "sequence": Axis(2, _DEFAULT_LENGTH)}
     row_contents: Sequence[str] = ("natural", "random", "pair", "constant")
     sample_form = "text"
@@ -42,6 +47,7 @@ class TextTask(PretrainedTask):
         return "left" if Axis.of(self.axes["sequence"]).pads_left else "right"
 
     def _load_encoder(self) -> Any:
+        """Load the model without a head, and without a decoder."""
         import transformers
 
         # For T5 and its kin, AutoModel adds a decoder, which embedding checkpoints do not have.
@@ -116,6 +122,7 @@ class TextTask(PretrainedTask):
 
     @cached_property
     def _prose(self) -> np.ndarray:
+        """The ids of the built-in sentences, from which natural rows are cut."""
         ids = self._tokenizer(" ".join(sentences()), add_special_tokens=False)["input_ids"]
         known = np.array([i for i in ids if i != self._tokenizer.unk_token_id], np.int64)
         # A vocabulary for another script would make every row the same.
@@ -133,6 +140,7 @@ class TextTask(PretrainedTask):
         return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
 
     def _body(self, length: int, content: str, rng: np.random.Generator) -> list[int]:
+        """The ids between a row's special tokens."""
         if content.startswith("tokens:"):
             ids = np.array(content.removeprefix("tokens:").split(","), np.int64)
         elif content in ("random", "constant"):
@@ -159,6 +167,7 @@ class TextTask(PretrainedTask):
         return self._row(encoded["input_ids"], encoded["token_type_ids"])
 
     def _tokenized(self, sample: Any) -> Any:
+        """What the tokenizer makes of a text or a pair, cut to the end of `sequence`."""
         texts = [sample] if isinstance(sample, str) else sample
         is_text = isinstance(texts, list | tuple) and all(isinstance(t, str) for t in texts)
         if not is_text or len(texts) not in (1, 2):
@@ -240,7 +249,7 @@ class TextTask(PretrainedTask):
 
 
 def _positions_start(model: Any) -> int:
-    """RoBERTa's start after the id of its padding."""
+    """The first token's position: 0, or for RoBERTa's kin, one past the id of their padding."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1

@@ -3,9 +3,13 @@
 import filecmp
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+Encoded = tuple[list[int], list[int]]  # Token ids and token types.
+
+_WORDS_PROBED = 50
 _AWKWARD = [
     "MiXed CASE",
     "naïve Ångström",
@@ -26,41 +30,32 @@ VOCABULARY_FILES = (
 def tokenizer_differences(
     original: Any, folder: Path, load: Callable[[], Any], texts: list[str], longest: int, side: str
 ) -> list[str]:
+    """A line for each way in which the tokenizer saved in `folder` is not the `original`.
+
+    Args:
+        original: The checkpoint's tokenizer.
+        folder: Where the other one is saved.
+        load: Loads the saved one with transformers.
+        texts: Ordinary sentences to encode with both.
+        longest: The most tokens that the entry's `axes` allow.
+        side: The side on which the task pads.
+    """
     if not any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES):
         return []
-    vocabulary = original.get_vocab()
-    words = sorted(vocabulary)[:: max(1, len(vocabulary) // 50)]
-    singles = [*texts, *_AWKWARD, *words, *(word.upper() for word in words)]
-    probes = [(text,) for text in [*singles, *original.get_added_vocab()]] + [tuple(texts[:2])]
+    vocabulary, probes = original.get_vocab(), _probes(original, texts)
     problems: list[str] = []
 
-    def compare(label: str, encode: Callable[..., tuple[list[int], list[int]]]) -> None:
-        for probe in probes:
-            wanted, got = _encoded(original, *probe), encode(*probe)
-            if got != wanted:
-                part = 0 if got[0] != wanted[0] else 1
-                difference = (
-                    f"gives {probe[0][:40]!r} the {('ids', 'token types')[part]} "
-                    f"{_start(got[part])}; the checkpoint's gives {_start(wanted[part])}"
-                )
-                if not any(problem.endswith(difference) for problem in problems):
-                    problems.append(f"{label} {difference}")
-                return
+    def compare(label: str, encode: Callable[..., Encoded]) -> None:
+        difference = _first_difference(original, encode, probes)
+        if difference and not any(problem.endswith(difference) for problem in problems):
+            problems.append(f"{label} {difference}")
 
     file, source = folder / "tokenizer.json", Path(original.name_or_path, "tokenizer.json")
     if (folder / "tokenizer_config.json").is_file() or not file.is_file():
         saved = load()
-        compare("the saved tokenizer", lambda *probe: _encoded(saved, *probe))
+        compare("the saved tokenizer", partial(_encoded, saved))
         problems += _vocabulary_differences(vocabulary, saved.get_vocab())
-        for setting in ("padding_side", "truncation_side", "pad_token_id"):
-            theirs, ours = getattr(saved, setting), getattr(original, setting)
-            if theirs != ours and (setting, theirs) != ("padding_side", side):
-                problems.append(f"its {setting} is {theirs!r}; the checkpoint's is {ours!r}")
-        if saved.model_max_length < min(original.model_max_length, longest):
-            problems.append(
-                f"its model_max_length cuts texts at {saved.model_max_length} tokens, "
-                f"and `axes` reaches {longest}"
-            )
+        problems += _setting_differences(original, saved, longest, side)
     # Programs on the device read tokenizer.json directly, while transformers overrides parts of it.
     if file.is_file() and not (source.is_file() and filecmp.cmp(file, source, shallow=False)):
         from tokenizers import Tokenizer
@@ -68,10 +63,51 @@ def tokenizer_differences(
         raw = Tokenizer.from_file(str(file))
         raw.no_padding()
         raw.no_truncation()
-        compare("tokenizer.json", lambda *probe: ((e := raw.encode(*probe)).ids, e.type_ids))
+        compare("tokenizer.json", partial(_encoded_directly, raw))
         problems += _vocabulary_differences(vocabulary, raw.get_vocab())
     problems += _padding_problems(_read(file), original, longest, side)
     return list(dict.fromkeys(problems))
+
+
+def _probes(tokenizer: Any, texts: list[str]) -> list[tuple[str, ...]]:
+    """Texts on which tokenizers tend to differ, and one pair of texts."""
+    vocabulary = sorted(tokenizer.get_vocab())
+    words = vocabulary[:: max(1, len(vocabulary) // _WORDS_PROBED)]
+    capitals = [word.upper() for word in words]
+    singles = [*texts, *_AWKWARD, *words, *capitals, *tokenizer.get_added_vocab()]
+    return [*((text,) for text in singles), tuple(texts[:2])]
+
+
+def _first_difference(
+    original: Any, encode: Callable[..., Encoded], probes: list[tuple[str, ...]]
+) -> str:
+    """How `encode` differs on the first probe that shows a difference, or an empty string."""
+    for probe in probes:
+        sides = zip(("ids", "token types"), _encoded(original, *probe), encode(*probe))
+        for what, wanted, got in sides:
+            if got != wanted:
+                return (
+                    f"gives {probe[0][:40]!r} the {what} {_start(got)}; "
+                    f"the checkpoint's gives {_start(wanted)}"
+                )
+    return ""
+
+
+def _setting_differences(original: Any, saved: Any, longest: int, side: str) -> Iterator[str]:
+    for setting in ("padding_side", "truncation_side", "pad_token_id"):
+        got, wanted = getattr(saved, setting), getattr(original, setting)
+        if got != wanted and (setting, got) != ("padding_side", side):
+            yield f"its {setting} is {got!r}; the checkpoint's is {wanted!r}"
+    if saved.model_max_length < min(original.model_max_length, longest):
+        yield (
+            f"its model_max_length cuts texts at {saved.model_max_length} tokens, "
+            f"and `axes` reaches {longest}"
+        )
+
+
+def _encoded_directly(raw: Any, *texts: str) -> Encoded:
+    encoding = raw.encode(*texts)
+    return encoding.ids, encoding.type_ids
 
 
 def _fixed_padding(raw: Any) -> int:
@@ -136,7 +172,7 @@ def _start(ids: list[int]) -> str:
     return str(ids) if len(ids) <= 12 else f"{str(ids[:12])[:-1]}, ...]"
 
 
-def _encoded(tokenizer: Any, *texts: str) -> tuple[list[int], list[int]]:
+def _encoded(tokenizer: Any, *texts: str) -> Encoded:
     encoded = tokenizer(*texts, return_token_type_ids=True)
     return encoded["input_ids"], encoded["token_type_ids"]
 

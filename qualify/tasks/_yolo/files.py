@@ -1,10 +1,11 @@
 """What Ultralytics' checkpoint says of itself, read without running any of its code."""
 
-import contextlib
 import pickle
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from qualify.portable.logs import giving_up
 
 _USUAL_SIDE = {"classify": 224}
 _TASKS = {
@@ -17,6 +18,8 @@ _TASKS = {
 
 
 class Trained(NamedTuple):
+    """What a checkpoint records of its training."""
+
     task: str  # Empty if it is none that qualify knows.
     names: list[str]
     size: tuple[int, int]  # The height and width that it was trained at.
@@ -60,12 +63,19 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def read_checkpoint(path: Path) -> Trained:
-    """What is not found is left empty. Loading the model tells what is wrong with such a file."""
-    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+    """What the checkpoint records. It is empty for an unreadable file, which loading explains."""
+    with (
+        giving_up(f"reading {path.name} without loading it", Exception),
+        zipfile.ZipFile(path) as archive,
+    ):
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         with archive.open(name) as stream:
             saved = _InertUnpickler(stream).load()
-        model = next(own for own in map(saved.get, ("ema", "model")) if own is not None)
+        model = next(
+            saved_model
+            for saved_model in map(saved.get, ("ema", "model"))
+            if saved_model is not None
+        )
         task, settings = _TASKS.get(type(model).__name__, ""), saved.get("train_args") or {}
         names = model.state.get("names", {})
         names = [names[at] for at in range(len(names))]

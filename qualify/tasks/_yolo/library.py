@@ -15,7 +15,7 @@ _OFFLINE = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE":
 
 
 class Suppression(NamedTuple):
-    """Its settings, by Ultralytics' names."""
+    """The settings of non-maximum suppression, by Ultralytics' names."""
 
     conf: float = 0.25
     iou: float = 0.7
@@ -51,12 +51,12 @@ def load_model(path: Path) -> Any:
 
 
 def photographs() -> list[Path]:
-    """Those that come with the package. Models that were trained on COCO find people in them."""
+    """The photographs that come with Ultralytics. Models trained on COCO find people in them."""
     return sorted(_ultralytics().utils.ASSETS.glob("*.jpg"))
 
 
 def resized(picture: np.ndarray, height: int, width: int) -> np.ndarray:
-    """With OpenCV's bilinear filter, as in Ultralytics. It does not antialias."""
+    """The picture resized as Ultralytics does it, bilinearly and without antialiasing."""
     _ultralytics()
     import cv2
 

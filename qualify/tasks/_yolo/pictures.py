@@ -30,6 +30,7 @@ class Letterbox(NamedTuple):
 
 
 def letterboxed(picture: np.ndarray, canvas: tuple[int, int]) -> np.ndarray:
+    """The picture scaled to fit the canvas, and centred on grey."""
     box = Letterbox.of(picture.shape, canvas)
     pixels = np.full((*canvas, picture.shape[2]), FILL, np.uint8)
     inside = slice(box.top, box.top + box.height), slice(box.left, box.left + box.width)
@@ -38,7 +39,7 @@ def letterboxed(picture: np.ndarray, canvas: tuple[int, int]) -> np.ndarray:
 
 
 def centre_cropped(picture: np.ndarray, canvas: tuple[int, int]) -> np.ndarray:
-    """As Ultralytics' classifiers get it: resized with antialiasing, and then cropped."""
+    """The picture as Ultralytics' classifiers get it: resized with antialiasing, and cropped."""
     from PIL import Image
 
     (height, width), (side, other_side) = picture.shape[:2], canvas
@@ -84,8 +85,8 @@ def collage(
         zoomed = [max(round(side * rng.uniform(0.8, 1.25)), 1) for side in picture.shape[:2]]
         pixels = resized(np.ascontiguousarray(picture), *zoomed)
         places = (
-            (np.arange(size) + rng.integers(-own // 8, own // 8 + 1)) % own
-            for size, own in zip(canvas, zoomed)
+            (np.arange(size) + rng.integers(-zoomed_size // 8, zoomed_size // 8 + 1)) % zoomed_size
+            for size, zoomed_size in zip(canvas, zoomed)
         )
         return pixels[np.ix_(*places)]
 
