@@ -1,6 +1,5 @@
-"""Hashes of content."""
+"""Hashes of content, and stamps that tell cheaply whether a file has changed."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -17,37 +16,45 @@ _SETTLED_NS = 3e9  # A second change within one tick of the clock would leave no
 
 
 def digest(*parts: Any) -> str:
-    """Arrays and files count by their bytes."""
-    text = json.dumps(parts, sort_keys=True, default=_plain)
+    """Return 32 hex digits that stand for JSON data. Arrays and files count by their bytes."""
+    text = json.dumps(parts, sort_keys=True, default=_as_json)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def stamp_of(file: Path | str) -> tuple[int, ...]:
-    """It changes whenever the file may have. One that is not there has an empty stamp."""
-    with contextlib.suppress(OSError):
-        found = os.stat(file)
-        return found.st_size, found.st_ctime_ns, found.st_mtime_ns, found.st_ino, found.st_dev
-    return ()
+    """Return a file's size, ctime, mtime, inode and device, which change whenever it may have.
+
+    A file that is not there has an empty stamp.
+    """
+    try:
+        status = os.stat(file)
+    except OSError:  # Being absent is a state like any other.
+        return ()
+    return status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_dev
 
 
 def is_settled(stamp: tuple[int, ...]) -> bool:
-    return time.time_ns() - stamp[1] > _SETTLED_NS
+    """Return whether a file last changed so long ago that another change would alter its stamp."""
+    ctime = stamp[1]
+    return time.time_ns() - ctime > _SETTLED_NS
 
 
-def _hash_of(file: Path) -> str:
-    """A case's id is asked for many times, and its recordings and pictures are read once."""
+def _hash_of_file(file: Path) -> str:
+    """Return a file's SHA-256. It is asked for often, so an unchanged file is read only once."""
     stamp = stamp_of(file)
-    return _remembered(file, stamp) if is_settled(stamp) else sha256(file)
+    return _remembered_hash(file, stamp) if is_settled(stamp) else sha256(file)
 
 
 @lru_cache(maxsize=4096)
-def _remembered(file: Path, _: tuple[int, ...]) -> str:
+def _remembered_hash(file: Path, stamp: tuple[int, ...]) -> str:
+    """Return a file's SHA-256. `stamp` serves only as part of `lru_cache`'s key."""
     return sha256(file)
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    """Return the JSON data that stands for a path or an array in a digest."""
     if isinstance(value, Path):
-        return _hash_of(value) if value.is_file() else str(value)
+        return _hash_of_file(value) if value.is_file() else str(value)
     array = np.ascontiguousarray(value)
     if array.dtype.hasobject:
         raise TypeError(f"an input must be text, a path, an array or JSON data, not {value!r}")

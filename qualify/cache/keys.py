@@ -1,4 +1,8 @@
-"""Cache keys: everything that a result depends on."""
+"""Cache keys, each of which covers everything that one kind of result depends on.
+
+That includes qualify's own source. Code that computes a cached result must be in the files that
+its key lists here, or a change to it would leave old results in use.
+"""
 
 import sys
 from functools import cache
@@ -10,7 +14,7 @@ from qualify.cache.usage import is_installed
 from qualify.config.entry import Entry
 
 _PACKAGE = Path(__file__).parents[1]
-_REPORTED = (
+_REPORTED_LIBRARIES = (
     *("pytest-qualify", "onnxruntime", "onnxruntime-gpu", "pytest", "hypothesis", "torch"),
     *("transformers", "tokenizers", "numpy", "pillow", "soxr", "laya", "timm", "peft"),
     *("onnx", "onnxscript", "onnx-ir", "tensorrt-rtx"),
@@ -32,35 +36,42 @@ _REFERENCE_CODE = (
 
 @cache
 def version_of(name: str) -> str | None:
+    """Return the version of an installed distribution, or None if it is not installed."""
     try:
         return metadata.version(name)
-    except metadata.PackageNotFoundError:
+    except metadata.PackageNotFoundError:  # Most of the libraries are optional.
         return None
 
 
 def versions() -> dict[str, str]:
-    return {name: version for name in _REPORTED if (version := version_of(name))}
+    """Return the version of each installed library that a sign-off reports."""
+    return {name: version for name in _REPORTED_LIBRARIES if (version := version_of(name))}
 
 
 @cache
 def own_code(*parts: str) -> str:
-    paths = [_PACKAGE / part for part in parts]
-    files = [file for path in paths for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
-    return digest([file for file in files if file.suffix != ".pyc"])
+    """Return a hash of these files and folders of qualify's source, such as "graph"."""
+    paths: list[Path] = []
+    for part in parts:
+        top = _PACKAGE / part
+        paths += [top, *sorted(top.rglob("*"))]
+    return digest([path for path in paths if path.is_file() and path.suffix != ".pyc"])
 
 
 def _installed() -> list[str]:
-    """Every distribution, with its version. A model may import any of them."""
+    """Return the name and version of every distribution. A model may import any of them."""
     folders = (Path(folder) for folder in sys.path if is_installed(folder))
-    return sorted({found.name for folder in folders for found in folder.glob("*.*-info")})
+    return sorted({info.name for folder in folders for info in folder.glob("*.*-info")})
 
 
 def reference_key(entry: Entry, *contents: str) -> str:
+    """Return the key of what PyTorch computes. `contents` are hashes, such as the checkpoint's."""
     keys = (entry.task, repr(entry.options), entry.axes, entry.trust_remote_code)
     return digest(contents, keys, own_code(*_REFERENCE_CODE), _installed(), versions())
 
 
 def export_key(reference: str, settings: object) -> str:
+    """Return the key of an exported file, given its model's key and the exporter's settings."""
     code = own_code(
         "candidate/exporters.py",
         "candidate/complex_pairs.py",
@@ -74,6 +85,6 @@ def export_key(reference: str, settings: object) -> str:
     return digest(reference, settings, code)
 
 
-def about_file(*question: object) -> list[object]:
-    """The key of something that is read from a graph. The question holds the file's hash."""
-    return [*question, own_code("graph", "candidate", "config")]
+def about_file(*subject: object) -> list[object]:
+    """Return the key of a fact about an ONNX file. `subject` names it, and has the file's hash."""
+    return [*subject, own_code("graph", "candidate", "config")]
