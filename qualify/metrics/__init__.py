@@ -1,4 +1,8 @@
-"""The figures that a team releases a model by, one file each. Each file's name is its metric's."""
+"""The figures that a team releases a model by, such as accuracy or the word error rate.
+
+Each file without a leading underscore defines one `METRIC`, and the file's name is the metric's.
+Start from _metric.py, which says what a metric is. mae.py is a short example.
+"""
 
 import pkgutil
 from importlib import import_module
@@ -7,5 +11,9 @@ from qualify.metrics._metric import Metric
 
 
 def built_in() -> dict[str, Metric]:
-    names = (module.name for module in pkgutil.iter_modules(__path__))
-    return {n: import_module(f"{__name__}.{n}").METRIC for n in names if not n.startswith("_")}
+    """Return every built-in metric, by name."""
+    metrics = {}
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("_"):
+            metrics[module.name] = import_module(f"{__name__}.{module.name}").METRIC
+    return metrics

@@ -11,12 +11,21 @@ from qualify.users_files import import_named
 
 
 def own_metric(name: str, key: str, home: Path) -> Metric:
-    """`name` is "module:function", and the module is looked for in `home` first."""
-    function, attribute = import_named(name, home, "`metric`"), name.partition(":")[2]
+    """Return the metric that calls the user's function, which `name` gives as "module:function".
+
+    The module is looked for in the folder `home` first. `key` is "min_metric" or "max_metric". The
+    function takes all samples at once, so a sample's score is simply its label and its answer.
+    """
+    function = import_named(name, home, "`metric`")
+    title = name.partition(":")[2]
+
+    def score_sample(label: Any, answer: Any) -> list[Any]:
+        return [label, answer]
 
     def figure(sample_scores: list[Any]) -> float:
         try:
-            value = float(function(*([*map(_usable, side)] for side in zip(*sample_scores))))
+            labels_and_answers = [list(map(_usable, column)) for column in zip(*sample_scores)]
+            value = float(function(*labels_and_answers))
         except Exception as error:
             advice = "It takes a list of labels and a list of answers, and returns a number."
             raise Unjudged(f"`metric`: {name} raised {type(error).__name__}", [advice]) from None
@@ -24,8 +33,9 @@ def own_metric(name: str, key: str, home: Path) -> Metric:
             raise Unjudged(f"`metric`: {name} returned {value}")
         return value
 
-    return Metric(attribute, key, (), lambda *pair: [*pair], figure, is_share=False)
+    return Metric(title, key, (), score_sample, figure, is_share=False)
 
 
 def _usable(value: Any) -> Any:
+    """Return a label or an answer as the user's function takes it. A packed mask is unpacked."""
     return unpacked(value) if isinstance(value, dict) and "runs" in value else value

@@ -8,16 +8,16 @@ from qualify.metrics._metric import Metric
 
 
 def composed(text: str) -> str:
-    """Without case, and with each accent joined to its letter."""
+    """Return the text without letter case, and with each accent joined to its letter."""
     return unicodedata.normalize("NFC", text.casefold())
 
 
 def plain(text: str) -> str:
-    """Also without punctuation. A dash or a slash parts two words."""
+    """Return the text without letter case or punctuation. A dash or a slash parts two words."""
     letters = []
     for letter in composed(text):
         category = unicodedata.category(letter)
-        if category == "Pd" or letter == "/":
+        if category == "Pd" or letter == "/":  # Pd is Unicode's category of dashes.
             letters.append(" ")
         elif not category.startswith("P"):
             letters.append(letter)
@@ -25,7 +25,11 @@ def plain(text: str) -> str:
 
 
 def normalised(metric: Metric, settings: dict[str, Any] | None) -> Metric:
-    """An error rate as Whisper's are published, if a task gave its `transcript_normaliser`."""
+    """Return the metric with Whisper's normaliser before it, as Whisper's results are published.
+
+    `settings` come from the task's `transcript_normaliser`. Without them, or for a metric that is
+    not an error rate of texts, the metric is returned as it is.
+    """
     if not settings or metric.kinds != ("text",):
         return metric
     from transformers.models.whisper import english_normalizer as whisper

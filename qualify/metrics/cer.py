@@ -1,4 +1,4 @@
-"""Character error rate, of the same plain text as WER."""
+"""Character error rate, without regard to letter case or punctuation."""
 
 from functools import partial
 

@@ -6,6 +6,7 @@ from qualify.metrics._metric import Metric, mean_over
 
 
 def _score_sample(label: str | list[str], answer: str | list[str]) -> list[list[str]]:
+    """Return the label's classes and the answer's classes, as two lists."""
     return [[side] if isinstance(side, str) else sorted(side) for side in (label, answer)]
 
 
@@ -13,13 +14,15 @@ def _by_class(sample_scores: list[Any]) -> dict[str, float]:
     from sklearn.metrics import f1_score
     from sklearn.preprocessing import MultiLabelBinarizer
 
-    names = sorted(
-        {name for score_sample in sample_scores for side in score_sample for name in side}
-    )
-    # With one column it would read a list of classes, so there are always more.
-    columns = MultiLabelBinarizer(classes=[*names, None, ()]).fit([])
-    sides = (columns.transform(side) for side in zip(*sample_scores))
-    return dict(zip(names, f1_score(*sides, average=None, zero_division=0).tolist()))
+    classes: set[str] = set()
+    for labelled, predicted in sample_scores:
+        classes.update(labelled, predicted)
+    names = sorted(classes)
+    # sklearn would read a single column as a list of classes, so two unused ones are added.
+    binarizer = MultiLabelBinarizer(classes=[*names, None, ()]).fit([])
+    labels_and_answers = [binarizer.transform(column) for column in zip(*sample_scores)]
+    f1_by_column = f1_score(*labels_and_answers, average=None, zero_division=0)
+    return dict(zip(names, f1_by_column.tolist()))
 
 
 METRIC = Metric(

@@ -1,7 +1,10 @@
-"""COCO's mean average precision, over overlaps from 0.5 to 0.95.
+"""COCO's mean average precision, over IoU thresholds from 0.5 to 0.95.
 
 pycocotools matches each picture's objects. The curves are drawn here, so that a baseline's
 pictures can be mixed with today's for the paired test.
+
+A picture's score has, for each class, [labelled objects, confidences, outcomes]. A detection's
+outcome has a letter for each threshold: "1110000000" is a hit up to an IoU of 0.6.
 """
 
 import contextlib
@@ -13,10 +16,15 @@ import numpy as np
 from qualify.metrics._metric import Metric, mean_over
 
 _RECALLS = np.linspace(0, 1, 101)
-_MISS, _HIT, _NEITHER = "0", "1", "-"  # The last is for an object within a crowd.
+_THRESHOLDS = 10  # From 0.5 to 0.95, as pycocotools sets them.
+_MISS = "0"
+_HIT = "1"
+_NEITHER = "-"  # A detection within a crowd counts neither way.
+_CONFIDENCE_DIGITS = 6  # More would only lengthen the stored scores.
 
 
 def _dataset(objects: list[Any], names: list[str]) -> Any:
+    """Return one picture's objects as a COCO data set. `names` numbers their classes."""
     from pycocotools.coco import COCO
 
     def annotation(number: int, item: Any) -> dict[str, Any]:
@@ -31,58 +39,68 @@ def _dataset(objects: list[Any], names: list[str]) -> Any:
             "score": item.get("score"),
         }
 
-    found = COCO()
-    found.dataset = {
+    dataset = COCO()
+    dataset.dataset = {
         "images": [{"id": 0}],
-        "categories": [{"id": at} for at in range(len(names))],
-        "annotations": [annotation(*pair) for pair in enumerate(objects, 1)],
+        "categories": [{"id": index} for index in range(len(names))],
+        "annotations": [annotation(number, item) for number, item in enumerate(objects, 1)],
     }
-    found.createIndex()
-    return found
+    dataset.createIndex()
+    return dataset
 
 
 def _score_sample(label: list[Any], answer: list[Any]) -> dict[str, Any]:
-    """For each class: how many it has, and each detection's score and outcome at each overlap."""
+    """Match one picture's detections with its labelled objects, and return its score."""
     from pycocotools.cocoeval import COCOeval
 
     names = sorted({item["label"] for item in (*label, *answer)})
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress.
         evaluator = COCOeval(_dataset(label, names), _dataset(answer, names), "bbox")
-        evaluator.params.areaRng = evaluator.params.areaRng[:1]
+        evaluator.params.areaRng = evaluator.params.areaRng[:1]  # Objects of all sizes together.
         evaluator.evaluate()
-    sample_scores = {}
-    for found in filter(None, evaluator.evalImgs):
-        outcomes = np.where(found["dtIgnore"], _NEITHER, np.where(found["dtMatches"], _HIT, _MISS))
-        count = int((found["gtIgnore"] == 0).sum())
-        scores = [round(score, 6) for score in found["dtScores"]]
-        sample_scores[names[found["category_id"]]] = [
-            count,
-            scores,
-            ["".join(own) for own in outcomes.T],
-        ]
-    return sample_scores
+    by_class = {}
+    for matches in evaluator.evalImgs:
+        if not matches:
+            continue
+        letters = np.where(matches["dtMatches"], _HIT, _MISS)  # Thresholds by detections.
+        letters = np.where(matches["dtIgnore"], _NEITHER, letters)
+        labelled = int((matches["gtIgnore"] == 0).sum())
+        confidences = [round(score, _CONFIDENCE_DIGITS) for score in matches["dtScores"]]
+        outcomes = ["".join(detection) for detection in letters.T]
+        by_class[names[matches["category_id"]]] = [labelled, confidences, outcomes]
+    return by_class
 
 
-def _average_precision(sample_scores: list[Any]) -> float:
-    scores = np.array([score for score_sample in sample_scores for score in score_sample[1]])
-    letters = "".join(own for score_sample in sample_scores for own in score_sample[2]).encode()
-    outcomes = np.frombuffer(letters, "S1").reshape(-1, 10)[np.argsort(-scores, kind="stable")]
-    hits, misses = ((outcomes == which.encode()).cumsum(axis=0) for which in (_HIT, _MISS))
-    precision = np.vstack([hits / np.maximum(hits + misses, 1), np.zeros(10)])
-    best = np.maximum.accumulate(precision[::-1])[::-1]
-    recall = hits / sum(score_sample[0] for score_sample in sample_scores)
-    return float(np.mean([best[recall[:, at].searchsorted(_RECALLS), at] for at in range(10)]))
+def _average_precision(pictures: list[Any]) -> float:
+    """Return one class's average precision, from its part of each picture's score."""
+    labelled = sum(count for count, _, _ in pictures)
+    confidences = np.array([value for _, values, _ in pictures for value in values])
+    text = "".join(outcome for _, _, outcomes in pictures for outcome in outcomes)
+    letters = np.frombuffer(text.encode(), "S1").reshape(-1, _THRESHOLDS)
+    letters = letters[np.argsort(-confidences, kind="stable")]
+    hits = (letters == _HIT.encode()).cumsum(axis=0)
+    misses = (letters == _MISS.encode()).cumsum(axis=0)
+    # The last row is the precision at any recall that is never reached.
+    precision = np.vstack([hits / np.maximum(hits + misses, 1), np.zeros(_THRESHOLDS)])
+    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+    recall = hits / labelled
+    curves = [
+        best_from_here[recall[:, threshold].searchsorted(_RECALLS), threshold]
+        for threshold in range(_THRESHOLDS)
+    ]
+    return float(np.mean(curves))
 
 
 def _by_class(sample_scores: list[Any]) -> dict[str, float]:
-    names = sorted(
-        {name for score_sample in sample_scores for name, own in score_sample.items() if own[0]}
-    )
+    """Return the average precision of each class that has a labelled object."""
+    labelled_classes = set()
+    for picture in sample_scores:
+        for name, (labelled, _, _) in picture.items():
+            if labelled:
+                labelled_classes.add(name)
     return {
-        n: _average_precision(
-            [score_sample[n] for score_sample in sample_scores if n in score_sample]
-        )
-        for n in names
+        name: _average_precision([picture[name] for picture in sample_scores if name in picture])
+        for name in sorted(labelled_classes)
     }
 
 

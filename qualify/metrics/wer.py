@@ -7,12 +7,15 @@ from qualify.metrics._texts import plain
 
 
 def edits(process: str, label: str, answer: str) -> list[int]:
-    """How many turn the label into the answer, and the label's length."""
+    """Return [the edits that turn the label into the answer, the label's length].
+
+    `process` names jiwer's function, and so says whether words or characters are counted.
+    """
     import jiwer
 
-    found: Any = getattr(jiwer, process)(plain(label), plain(answer))
-    kept = found.substitutions + found.deletions
-    return [kept + found.insertions, kept + found.hits]
+    counts: Any = getattr(jiwer, process)(plain(label), plain(answer))
+    missed = counts.substitutions + counts.deletions
+    return [missed + counts.insertions, missed + counts.hits]
 
 
 def _score_sample(label: str, answer: str) -> list[int]:

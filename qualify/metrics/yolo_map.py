@@ -2,6 +2,9 @@
 
 It differs from COCO's in that it takes 300 objects of a picture, and the area under a curve that
 is drawn with straight lines. Oriented boxes overlap by ProbIoU.
+
+A picture's score has, for each class, [labelled objects, confidences, outcomes]. A detection's
+outcome has a letter for each IoU threshold: "1110000000" is a hit up to an IoU of 0.6.
 """
 
 from typing import Any
@@ -11,83 +14,111 @@ import numpy as np
 from qualify.metrics._metric import Metric, mean_over
 from qualify.portable.judge.boxes import are_oriented, overlaps
 
-_OVERLAPS = np.linspace(0.5, 0.95, 10)
+_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
+_MISS = "0"
+_HIT = "1"
+_CONFIDENCE_DIGITS = 6  # More would only lengthen the stored scores.
+_LEAST_UNION = 1e-9  # Two empty boxes would otherwise divide by zero.
 
 
-def _oriented(item: dict[str, Any]) -> list[float]:
-    """An object's box before its turn, and its angle. A label gives the box's four corners."""
+def _oriented_box(item: dict[str, Any]) -> list[float]:
+    """Return an object's left, top, right and bottom before it is turned, and its angle.
+
+    A detection has those already. A label has the four corners of the turned box as its outline.
+    """
     if len(item.get("outline", ())) != 4:
         return [*item["box"], item.get("angle", 0.0)]
     corners = np.array(item["outline"])
-    along, across = corners[1] - corners[0], corners[2] - corners[1]
-    centre, half = corners.mean(axis=0), np.array([np.hypot(*along), np.hypot(*across)]) / 2
-    return [*(centre - half), *(centre + half), float(np.arctan2(along[1], along[0]))]
+    along = corners[1] - corners[0]
+    across = corners[2] - corners[1]
+    centre = corners.mean(axis=0)
+    half_size = np.array([np.hypot(*along), np.hypot(*across)]) / 2
+    angle = float(np.arctan2(along[1], along[0]))
+    return [*(centre - half_size), *(centre + half_size), angle]
 
 
-def _overlaps(found: np.ndarray, labelled: np.ndarray) -> np.ndarray:
-    if are_oriented(found):
-        return overlaps(found, labelled)
-    ours, theirs = found[:, None], labelled[None]
-    sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])
-    shared = sides.clip(min=0).prod(-1)
-    areas = sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (ours, theirs))
-    return shared / np.maximum(areas - shared, 1e-9)
+def _boxes(objects: list[Any], oriented: bool) -> np.ndarray:
+    return np.array([_oriented_box(item) if oriented else item["box"] for item in objects])
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+
+
+def _iou_table(detected: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+    """Return the IoU of every pair of boxes, with a row for each detection."""
+    if are_oriented(detected):
+        return overlaps(detected, labelled)
+    rows = detected[:, None]
+    columns = labelled[None]
+    top_left = np.maximum(rows[..., :2], columns[..., :2])
+    bottom_right = np.minimum(rows[..., 2:], columns[..., 2:])
+    intersection = (bottom_right - top_left).clip(min=0).prod(-1)
+    union = _area(rows) + _area(columns) - intersection
+    return intersection / np.maximum(union, _LEAST_UNION)
 
 
 def _outcomes(label: list[Any], answer: list[Any]) -> list[str]:
-    """For each detection of one class, the best first: a 1 at each overlap at which it is a hit."""
+    """Return the outcome of each detection of one class. `answer` has the most confident first.
+
+    At each threshold, a detection takes the object that it overlaps most among those still free.
+    """
     if not (label and answer):
-        return ["0" * len(_OVERLAPS)] * len(answer)
-    box_of = _oriented if "angle" in answer[0] else lambda item: item["box"]
-    table = _overlaps(*(np.array(list(map(box_of, side))) for side in (answer, label)))
-    is_free, outcomes = np.ones((len(_OVERLAPS), len(label)), bool), []
-    for own in table:
-        best = (own * is_free).argmax(axis=1)
-        hits = (own * is_free).max(axis=1) >= _OVERLAPS
+        return [_MISS * len(_THRESHOLDS)] * len(answer)
+    oriented = "angle" in answer[0]
+    table = _iou_table(_boxes(answer, oriented), _boxes(label, oriented))
+    is_free = np.ones((len(_THRESHOLDS), len(label)), bool)
+    outcomes = []
+    for ious in table:
+        free_ious = ious * is_free
+        best = free_ious.argmax(axis=1)
+        hits = free_ious.max(axis=1) >= _THRESHOLDS
         is_free[np.flatnonzero(hits), best[hits]] = False
-        outcomes.append("".join("01"[hit] for hit in hits.tolist()))
+        outcomes.append("".join(_HIT if hit else _MISS for hit in hits.tolist()))
     return outcomes
 
 
 def _score_sample(label: list[Any], answer: list[Any]) -> dict[str, Any]:
-    """For each class: how many it has, and each detection's score and outcomes."""
-    sample_scores = {}
+    """Match one picture's detections with its labelled objects, and return its score."""
+    by_class = {}
     for name in sorted({item["label"] for item in (*label, *answer)}):
-        wanted = [item for item in label if item["label"] == name and not item.get("crowd")]
-        found = [item for item in answer if item["label"] == name]
-        scores = [round(item["score"], 6) for item in found]
-        sample_scores[name] = [len(wanted), scores, _outcomes(wanted, found)]
-    return sample_scores
+        labelled = [item for item in label if item["label"] == name and not item.get("crowd")]
+        detected = [item for item in answer if item["label"] == name]
+        confidences = [round(item["score"], _CONFIDENCE_DIGITS) for item in detected]
+        by_class[name] = [len(labelled), confidences, _outcomes(labelled, detected)]
+    return by_class
 
 
-def _average_precision(sample_scores: list[Any]) -> float:
-    scores = np.array([score for score_sample in sample_scores for score in score_sample[1]])
-    if not scores.size:
+def _average_precision(pictures: list[Any]) -> float:
+    """Return one class's average precision, from its part of each picture's score."""
+    confidences = np.array([value for _, values, _ in pictures for value in values])
+    if not confidences.size:
         return 0.0
-    outcomes = (
-        np.array([list(own) for score_sample in sample_scores for own in score_sample[2]]) == "1"
-    )
-    hits = outcomes[np.argsort(-scores, kind="stable")].cumsum(axis=0)
-    labelled, areas = sum(score_sample[0] for score_sample in sample_scores), []
-    for own in hits.T:
+    letters = np.array([list(outcome) for _, _, outcomes in pictures for outcome in outcomes])
+    is_hit = letters[np.argsort(-confidences, kind="stable")] == _HIT
+    labelled = sum(count for count, _, _ in pictures)
+    areas = []
+    for hits in is_hit.cumsum(axis=0).T:  # One curve for each threshold.
         # The curve starts at a precision of 1, and falls to 0 at the last recall that is reached.
-        recall = np.r_[0, own / labelled, own[-1] / labelled, 1]
-        precision = np.r_[1, own / np.arange(1, len(own) + 1), 0, 0]
-        heights = np.interp(_RECALLS, recall, np.maximum.accumulate(precision[::-1])[::-1])
+        recall = np.r_[0, hits / labelled, hits[-1] / labelled, 1]
+        precision = np.r_[1, hits / np.arange(1, len(hits) + 1), 0, 0]
+        best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+        heights = np.interp(_RECALLS, recall, best_from_here)
         areas.append((heights[:-1] + heights[1:]).mean() / 2)
     return float(np.mean(areas))
 
 
 def _by_class(sample_scores: list[Any]) -> dict[str, float]:
-    names = sorted(
-        {name for score_sample in sample_scores for name, own in score_sample.items() if own[0]}
-    )
+    """Return the average precision of each class that has a labelled object."""
+    labelled_classes = set()
+    for picture in sample_scores:
+        for name, (labelled, _, _) in picture.items():
+            if labelled:
+                labelled_classes.add(name)
     return {
-        n: _average_precision(
-            [score_sample[n] for score_sample in sample_scores if n in score_sample]
-        )
-        for n in names
+        name: _average_precision([picture[name] for picture in sample_scores if name in picture])
+        for name in sorted(labelled_classes)
     }
 
 
