@@ -1,3 +1,5 @@
+"""Checks that the file makes PyTorch's decisions: the same classes, tokens or texts."""
+
 from qualify import Candidate, Export, Plan, not_applicable
 
 

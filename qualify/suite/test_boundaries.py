@@ -1,3 +1,5 @@
+"""Checks parity with PyTorch at the shapes where exports most often go wrong."""
+
 import pytest
 
 from qualify import Export, Plan, not_applicable
@@ -10,7 +12,10 @@ SIZES = ("batch-sizes", "shortest", "config", "multiples-of-32", "other-multiple
 @pytest.mark.parametrize("group", [*CORNERS, *SIZES, "padding"])
 def test_boundary(export: Export, qualify_plan: Plan, group: str) -> None:
     """Parity at the corners of `axes` and at the special sizes, which a sweep seldom draws."""
-    for case in qualify_plan.cases(group) or not_applicable("`axes` gives no such shapes"):
+    cases = qualify_plan.cases(group)
+    if not cases:
+        not_applicable("`axes` gives no such shapes")
+    for case in cases:
         export.compare(case).assert_parity()
 
 

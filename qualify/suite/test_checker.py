@@ -1,3 +1,5 @@
+"""Checks that the file is valid ONNX, and that the files beside it are the checkpoint's."""
+
 from qualify import Candidate, assert_none, assert_that, not_applicable
 
 
@@ -15,9 +17,11 @@ def test_onnx_checker(qualify_file: Candidate) -> None:
 
 def test_opset(qualify_file: Candidate) -> None:
     """The file has the opset that was asked for. An exporter may quietly keep its own."""
-    if (wanted := qualify_file.wanted_opset) is None:
+    wanted = qualify_file.wanted_opset
+    if wanted is None:
         not_applicable("the entry asks for no opset")
-    for actual in (part.graph.opset for part in qualify_file.parts.values()):
+    for part in qualify_file.parts.values():
+        actual = part.graph.opset
         advice = f'Write opset = {actual}, or export with exporter = "torchscript".'
         assert_that(actual == wanted, f"The file has opset {actual}, not {wanted}", advice)
 

@@ -1,8 +1,10 @@
+"""Checks the PyTorch model itself, since a faithful export would copy its faults."""
+
 from qualify import Entry, Reference, assert_none, assert_that
 
 
 def test_no_weight_is_missing(qualify_reference: Reference, qualify_entry: Entry) -> None:
-    """Parity cannot see a fresh head, because both sides would share it."""
+    """The checkpoint has every weight. Parity cannot see a fresh head that both sides share."""
     assert_none(
         "The checkpoint lacks weights that inference uses. Give the trained checkpoint, or name "
         f"them in {qualify_entry.where('untrained')}",
@@ -11,7 +13,7 @@ def test_no_weight_is_missing(qualify_reference: Reference, qualify_entry: Entry
 
 
 def test_no_weight_is_left_out(qualify_reference: Reference, qualify_entry: Entry) -> None:
-    """Nor can it see a trained layer that the model never loads."""
+    """The model loads every trained layer. Parity cannot see one that both sides lack."""
     assert_none(
         "The model leaves out trained weights of its own layers. Mend its config, or name them "
         f"in {qualify_entry.where('unused')}",

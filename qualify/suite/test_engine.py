@@ -1,3 +1,5 @@
+"""Checks that TensorRT can build an engine of the file."""
+
 from qualify import HostBuild, not_applicable
 
 

@@ -1,3 +1,5 @@
+"""Checks that there is an ONNX file to judge."""
+
 from qualify import Export
 
 

@@ -1,3 +1,5 @@
+"""Checks a model that is called in a loop, and carries state from one call to the next."""
+
 from qualify import Export, Plan, not_applicable
 
 

@@ -1,3 +1,5 @@
+"""Checks that the graph is for inference, is right unoptimised, and has its precision."""
+
 from qualify import Candidate, Entry, Export, Plan, assert_none, assert_that, not_applicable
 
 
@@ -22,10 +24,12 @@ def test_without_graph_optimisation(export: Export, qualify_plan: Plan) -> None:
 
 
 def test_precision(export: Export, qualify_file: Candidate, qualify_entry: Entry) -> None:
-    """The graph has the precision that the entry names. Its gains and headroom are measured."""
-    wanted, actual = qualify_entry.precision, qualify_file.precision
+    """The graph has the precision that the entry names. Its savings and FP16 range are noted."""
+    wanted = qualify_entry.precision
+    actual = qualify_file.precision
     key = qualify_entry.where("precision")
     assert_that(wanted in (None, actual), f"The file is {actual}, but {key} is {wanted}")
     qualify_file.record_gains()
-    if not (export.measure_headroom() or wanted):
+    has_fp16 = export.measure_headroom()
+    if not (has_fp16 or wanted):
         not_applicable("the entry names no precision, and the file has no FP16")

@@ -1,3 +1,5 @@
+"""Checks parity: the file's outputs are PyTorch's, within a limit, wherever there is no padding."""
+
 import pytest
 
 from qualify import Candidate, Export, Plan, not_applicable
@@ -8,7 +10,10 @@ from qualify import Candidate, Export, Plan, not_applicable
 )
 def test_parity(export: Export, qualify_plan: Plan, group: str) -> None:
     """Every output matches PyTorch at every valid position."""
-    for case in qualify_plan.cases(group) or not_applicable("the task has no such inputs"):
+    cases = qualify_plan.cases(group)
+    if not cases:
+        not_applicable("the task has no such inputs")
+    for case in cases:
         export.compare(case).assert_parity()
 
 

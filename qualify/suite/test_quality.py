@@ -1,3 +1,5 @@
+"""Checks the file's answers against the samples' labels, and against an earlier release."""
+
 from qualify import Entry, Export, not_applicable
 
 
@@ -9,9 +11,11 @@ def test_min_accuracy(export: Export, qualify_entry: Entry) -> None:
 
 
 def test_metrics(export: Export, qualify_entry: Entry) -> None:
-    """The file meets each other gate on the labelled samples, such as `max_wer` or `min_map`."""
+    """The file meets the entry's bounds on metrics besides accuracy, such as `max_wer`."""
     gates = {key: bound for key, bound in qualify_entry.gates.items() if key != "min_accuracy"}
-    for key, bound in gates.items() or not_applicable("the entry sets no gate such as `max_wer`"):
+    if not gates:
+        not_applicable("the entry sets no gate such as `max_wer`")
+    for key, bound in gates.items():
         export.compare_samples().assert_metric(key, bound)
 
 
@@ -19,5 +23,5 @@ def test_baseline(export: Export, qualify_entry: Entry) -> None:
     """On the same samples, the file does no worse than an earlier release."""
     if not qualify_entry.baseline:
         not_applicable("the entry names no `baseline`")
-    bundle, margin = qualify_entry.path(qualify_entry.baseline), qualify_entry.max_accuracy_drop
-    export.compare_samples().assert_no_worse_than(bundle, margin)
+    bundle = qualify_entry.path(qualify_entry.baseline)
+    export.compare_samples().assert_no_worse_than(bundle, qualify_entry.max_accuracy_drop)

@@ -1,3 +1,5 @@
+"""Runs again a case that an earlier failure saved."""
+
 from qualify import Export, Plan
 
 

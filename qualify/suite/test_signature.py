@@ -1,3 +1,5 @@
+"""Checks the names, types and shapes that the file declares for its inputs and outputs."""
+
 from qualify import Candidate, Case, Export, Plan, assert_none
 
 
@@ -5,18 +7,19 @@ def test_names_and_dtypes(qualify_file: Candidate) -> None:
     """The file takes the task's inputs and gives its outputs, in usable types."""
     qualify_file.assert_names()
     problems = qualify_file.problems(lambda part: part.signature.dtype_problems())
-    title = "The file's dtypes are not the task's"
-    assert_none(title, problems and [*problems, *qualify_file.lines_that_fit()])
+    if problems:
+        problems = [*problems, *qualify_file.lines_that_fit()]
+    assert_none("The file's dtypes are not the task's", problems)
 
 
 def test_ranged_axes_are_dynamic(qualify_file: Candidate) -> None:
     """No axis with a range is fixed in the file, or tied to another."""
     problems = qualify_file.problems(lambda part: part.signature.frozen_axes())
     problems += qualify_file.problems(lambda part: part.signature.tied_axes())
-    assert_none(
-        "The file cannot serve `axes`. Export it with these axes dynamic, or narrow the range",
-        problems and [*problems, *qualify_file.lines_that_fit()],
-    )
+    if problems:
+        problems = [*problems, *qualify_file.lines_that_fit()]
+    title = "The file cannot serve `axes`. Export it with these axes dynamic, or narrow the range"
+    assert_none(title, problems)
 
 
 def test_inputs_reach_an_output(qualify_file: Candidate) -> None:

@@ -1,3 +1,5 @@
+"""Checks parity with PyTorch on cases that are drawn at random, from a fixed seed."""
+
 import pytest
 
 from qualify import Export, Plan

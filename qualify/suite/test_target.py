@@ -1,3 +1,5 @@
+"""Checks that the file fits the JetPack release and the Jetson modules that the entry names."""
+
 import pytest
 
 from qualify import Candidate, Entry, HostBuild, assert_none, not_applicable

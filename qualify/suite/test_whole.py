@@ -1,3 +1,5 @@
+"""Checks for faults that show only when many cases are taken together."""
+
 import pytest
 
 from qualify import Export, Plan
