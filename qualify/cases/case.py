@@ -15,16 +15,26 @@ from qualify.cases.storage import from_data, to_data
 from qualify.errors import ConfigError
 from qualify.portable.arrays import Arrays
 
-FORMAT = 1  # Of saved cases.
+FORMAT = 1  # The version of the format in which cases are saved.
 
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """Either real `inputs`, or a recipe from which the task generates a batch.
+    """One batch to run: either raw `inputs`, or a recipe from which the task generates the rows.
 
-    `shape` is the padded batch's. `rows` gives each row's live size along an axis, and a row is
-    full along an axis that it leaves out. A seed gives a sequence of rows of each size, and the
-    batch takes them from `first_row` on.
+    `Case({"batch": 2, "sequence": 9}, rows={"sequence": [9, 4]})` is two rows of 9 tokens, of which
+    the second has 4 tokens and then padding. The same case always gives the same arrays.
+
+    Attributes:
+        shape: The padded batch's size along each axis.
+        rows: Each row's size without padding, by axis. Rows are full along an axis left out.
+        content: What the rows hold, such as "natural" or "noise". The task says which it knows.
+        seed: Chooses the rows. A seed gives an endless sequence of rows of each size.
+        inputs: Raw inputs, such as texts, in place of all the other fields.
+        first_row: The place in the seed's sequence from which the batch takes its rows.
+
+    Raises:
+        ValueError: It has both `shape` and `inputs`, or neither, or sizes that do not fit.
     """
 
     shape: Mapping[str, int] = field(default_factory=dict)
@@ -46,45 +56,63 @@ class Case:
             if not fits or len(sizes) != self.shape.get("batch"):
                 raise ValueError(f"rows[{axis!r}] needs one size a row, each within `shape`")
         # One spelling for each case, so that equal cases run once.
-        padded = {a: list(sizes) for a, sizes in self.rows.items() if min(sizes) < self.shape[a]}
+        padded = {
+            axis: list(sizes) for axis, sizes in self.rows.items() if min(sizes) < self.shape[axis]
+        }
         object.__setattr__(self, "rows", padded)
 
     @staticmethod
     def load(path: str | Path) -> "Case":
-        """A case that a failed run saved."""
+        """Read a case that a failed run saved.
+
+        Args:
+            path: Its JSON file in reports/_failures. Any arrays are in an .npz file beside it.
+
+        Returns:
+            The case.
+
+        Raises:
+            ConfigError: The file is not a saved case.
+        """
         path = Path(path)
         try:
             data = json.loads(path.read_bytes())
             if data["format"] != FORMAT:
                 raise ValueError(f"it has format {data['format']}, which needs a newer qualify")
-            beside = path.with_suffix(".npz")
-            return Case(**from_data(data["case"], dict(np.load(beside)) if beside.exists() else {}))
+            stored = data["case"]
+            array_file = path.with_suffix(".npz")
+            arrays = dict(np.load(array_file)) if array_file.exists() else {}
+            return Case(**from_data(stored, arrays))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             advice = "Give a file that a failed run saved in reports/_failures."
             raise ConfigError(f"{path} is not a saved case ({error}). {advice}") from None
 
     def __repr__(self) -> str:
-        return f"Case({', '.join(f'{key}={value!r}' for key, value in given_fields(self).items())})"
+        arguments = [f"{name}={value!r}" for name, value in given_fields(self).items()]
+        return f"Case({', '.join(arguments)})"
 
 
 def given_fields(case: Case) -> dict[str, object]:
-    """The fields that are not at their defaults."""
+    """Return the case's fields that are not at their defaults, by name."""
     values = {}
     for item in fields(case):
         value = getattr(case, item.name)
-        if len(value) if item.default in (MISSING, ()) else value != item.default:
+        is_collection = item.default in (MISSING, ())  # Its default is to be empty.
+        is_given = len(value) > 0 if is_collection else value != item.default
+        if is_given:
             values[item.name] = value
     return values
 
 
 def case_id(case: Case) -> str:
+    """Return a short hash of a case, which covers the content of any files that it names."""
     # Audio and images may be named by a string, and the file behind it can change.
-    named = [Path(item) for item in case.inputs if isinstance(item, str) and os.path.isfile(item)]
-    return digest(given_fields(case), named)[:16]
+    files = [Path(item) for item in case.inputs if isinstance(item, str) and os.path.isfile(item)]
+    return digest(given_fields(case), files)[:16]
 
 
 def serialise(case: Case) -> tuple[Any, bytes]:
-    """The case as `Case.load` reads it: JSON, and an .npz if it has arrays."""
+    """Return a case as `Case.load` reads it: JSON data, and an .npz's bytes if it has arrays."""
     arrays: Arrays = {}
     data = {"format": FORMAT, "case": to_data(given_fields(case), arrays)}
     stream = io.BytesIO()
@@ -94,5 +122,5 @@ def serialise(case: Case) -> tuple[Any, bytes]:
 
 
 def sample_id(value: object) -> str:
-    """The id of the case that holds this sample alone."""
+    """Return the id of the case that holds this sample alone."""
     return case_id(Case(inputs=[value]))

@@ -1,4 +1,8 @@
-"""The sweep over content: hypothesis draws new rows until the file has been judged on enough."""
+"""The sweep over content: hypothesis draws new rows until the file has been judged on enough.
+
+The other cases vary the shape, and reuse a few rows so as to stay cheap. A fault that depends on
+the values needs many different rows. Here the shapes stay small, and the seeds vary.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +20,17 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
 _MOST_WORK = 1.3e12  # Multiply-adds, for all the inputs. That is 300 pictures for ResNet-50.
-_TIMES_DEEPER = 4
+_TIMES_DEEPER = 4  # How many times more inputs the depth "deep" judges.
 _MOST_ROWS = 8  # In one case.
 _MOST_ROUNDS = 8  # Draws can repeat a row, so one round may fall short.
 _LEAST_EXAMPLES = 8  # In a round.
 _SEEDS_IN_A_ROUND = 2**20
-_ROUNDING = 1 / 8  # Of the limit. Steering by less would follow the last digits of PyTorch's sums.
+# Steering by errors below this share of the limit would follow the last digits of PyTorch's sums.
+_LEAST_STEERING_SHARE = 1 / 8
 
 
 def wanted_inputs(space: Space, depth: str, least: int) -> int:
-    """How many distinct inputs to judge: 300 if the model is cheap, and never under `least`."""
+    """Return how many distinct inputs to judge: fewer if each is costly, but at least `least`."""
     if depth == "smoke":
         return 0
     row_work = space.work(space.usual) / space.usual["batch"]
@@ -40,49 +45,59 @@ def find_failure(
     judge: Callable[[Case], Result],
     missing: Callable[[], int],
 ) -> Case | None:
-    """Judge cases of these contents while inputs are `missing`, and return the first that fails.
+    """Judge cases of these contents until no inputs are missing, and return the first that fails.
 
-    The later half of each round is steered toward the contents and sizes that came nearest to
-    their limit.
+    `missing` returns how many more distinct inputs are wanted. The later half of each round is
+    steered toward the contents and sizes that came nearest to their limit.
     """
     import hypothesis
 
     failing: list[Case] = []
 
-    def attempt(case: Case) -> None:
+    def run_case(case: Case) -> None:
         if failing or missing() <= 0:
             return
         result = judge(case)
         if result.fault:
             failing.append(case)
-        hypothesis.target(float(math.floor(math.log2(max(_share_of_limit(result), _ROUNDING)))))
+        share = max(_share_of_limit(result), _LEAST_STEERING_SHARE)
+        # Only whole doublings count, so that the steering is the same on every machine.
+        hypothesis.target(float(math.floor(math.log2(share))))
 
     phases = hypothesis.Phase.generate, hypothesis.Phase.target
     rows = _largest_shape(space)["batch"]
-    for number in range(_MOST_ROUNDS if contents else 0):
-        before = missing()
-        if before <= 0:
+    if not contents:
+        return None
+    for round_number in range(_MOST_ROUNDS):
+        missing_before = missing()
+        if missing_before <= 0:
             break
-        first_seed = ((seed + 1) * _MOST_ROUNDS + number) * _SEEDS_IN_A_ROUND
-        examples = max(math.ceil(before / rows), _LEAST_EXAMPLES)
-        run_examples(attempt, _cases(space, contents, first_seed), examples, first_seed, phases)
+        first_seed = ((seed + 1) * _MOST_ROUNDS + round_number) * _SEEDS_IN_A_ROUND
+        examples = max(math.ceil(missing_before / rows), _LEAST_EXAMPLES)
+        strategy = _cases(space, contents, first_seed)
+        run_examples(run_case, strategy, examples, first_seed, phases)
         if failing:
             return failing[0]
-        if missing() == before:  # The task has no more rows to give.
+        if missing() == missing_before:  # The task has no more rows to give.
             break
     return None
 
 
 def _share_of_limit(result: Result) -> float:
-    """For a quantised file it is that of the graph, since the samples judge its rounding."""
+    """Return the result's largest error, as a share of its limit.
+
+    A quantised file's is taken without its Q/DQ pairs, since the samples judge its rounding.
+    """
     return max(deviation.ratio for deviation in result.unrounded or result.deviations)
 
 
 def _largest_shape(space: Space) -> dict[str, int]:
+    """Return the most rows of the usual size that one case may have."""
     return space.within(space.usual | {"batch": _MOST_ROWS}, space.allowance)
 
 
 def _cases(space: Space, contents: Sequence[str], first_seed: int) -> SearchStrategy[Case]:
+    """Return the strategy for one round, whose cases have seeds from `first_seed` on."""
     from hypothesis import strategies as st
 
     largest = _largest_shape(space)

@@ -5,7 +5,6 @@ hypothesis is imported late: under pytest that takes a second, which a narrowed 
 
 from __future__ import annotations
 
-import contextlib
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -28,30 +27,36 @@ class CaseFails(Exception):
 
 @cache
 def _fractions(bits: int) -> SearchStrategy[float]:
-    """Integer strategies mix in constants from whichever local modules are imported, which would
+    """Return a strategy for numbers from 0 to just below 1, made of so many binary digits.
+
+    Integer strategies mix in constants from whichever local modules are imported, which would
     change the cases under a fixed seed. Booleans do not.
     """
     from hypothesis import strategies as st
 
-    return st.tuples(*[st.booleans()] * bits).map(
-        lambda drawn: sum(bit / 2**place for place, bit in enumerate(drawn, start=1))
-    )
+    def as_fraction(digits: tuple[bool, ...]) -> float:
+        return sum(1 / 2**place for place, is_set in enumerate(digits, start=1) if is_set)
+
+    booleans = [st.booleans()] * bits
+    return st.tuples(*booleans).map(as_fraction)
 
 
 def draw_between(draw: DrawFn, low: int, high: int, skew: int = 1) -> int:
-    """A whole number from `low` to `high`. A `skew` above 1 favours the low ones."""
+    """Draw a whole number from `low` to `high`. A `skew` above 1 favours the low ones."""
     fraction = draw(_fractions((high - low).bit_length() + skew))
     return low + int((high - low + 1) * fraction**skew)
 
 
 def draw_among(draw: DrawFn, choices: Sequence[T], skew: int = 1) -> T:
+    """Draw one of the choices. A `skew` above 1 favours the first ones."""
     return choices[draw_between(draw, 0, len(choices) - 1, skew)]
 
 
 def affordable_sizes(space: Space, shape: Shape, name: str, tokens: int) -> range:
-    """The sizes along one axis that keep the shape within so many tokens, or else the least."""
+    """Return the sizes along one axis that keep the shape within `tokens`, or else the least."""
     sizes = space.sizes(name)
-    return sizes[: bisect(sizes, tokens, key=lambda size: space.tokens(shape | {name: size})) or 1]
+    count = bisect(sizes, tokens, key=lambda size: space.tokens(shape | {name: size}))
+    return sizes[: max(count, 1)]
 
 
 def run_examples(
@@ -61,12 +66,12 @@ def run_examples(
     seed: int,
     phases: Sequence[Phase],
 ) -> None:
-    """Have hypothesis call `test` on so many cases. Any error but `CaseFails` ends them."""
+    """Have hypothesis call `test` on so many cases. Any error but `CaseFails` is raised."""
     import hypothesis
 
     errors: list[Exception] = []
 
-    def attempt(case: Case) -> None:
+    def run_case(case: Case) -> None:
         if errors:
             return
         try:
@@ -90,8 +95,11 @@ def run_examples(
         backend="hypothesis",
     )
     try:
-        with contextlib.suppress(CaseFails):
-            hypothesis.seed(seed)(settings(hypothesis.given(cases)(attempt)))()
+        hypothesis_test = hypothesis.given(cases)(run_case)
+        hypothesis_test = hypothesis.seed(seed)(settings(hypothesis_test))
+        hypothesis_test()
+    except CaseFails:
+        pass  # hypothesis has done shrinking, and `test` has seen the smallest case.
     finally:
         if errors:
             raise errors[0] from None

@@ -1,4 +1,12 @@
-"""The shapes that an entry's axes allow, and cases built within them."""
+"""The shapes that an entry's axes allow, and cases built within them.
+
+A shape gives a size for each named axis, such as {"batch": 2, "sequence": 19}. Every axis but the
+batch is a row axis. Not every shape within the ranges can be built, since one axis may need room
+for another: a text with 5 markers needs some tokens for each.
+
+The cost of a shape is counted in tokens, whatever the model takes. An audio frame is a token, and
+so is a patch of a picture.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,35 +18,46 @@ from qualify.cases.case import Case
 from qualify.portable.arrays import Shape
 from qualify.task import Axis, Task
 
-TOKEN_BUDGET = 8192
+TOKEN_BUDGET = 8192  # A batch that costs more is run with fewer rows.
 TRACING_SEED = -1  # Cases that judge a file have seeds from 0 on.
-_FEW_STEPS = 4
+_FEW_STEPS = 4  # A loop whose length is not under test has one of so many least lengths.
 _PATCH = 16  # A picture costs one token for each square of this side.
-_GOLDEN = 0.6180339887  # Its multiples spread evenly.
-# Padded rows take their sizes from this short list, so their references are reused.
+_GOLDEN = 0.6180339887  # The fractional parts of its multiples spread evenly from 0 to 1.
+# Padded rows take their sizes from this short list, so PyTorch's outputs for them are reused.
 _SHORT_ROWS = (1, 21, 8, 55, 3, 144, 13)
-_WORK_OF_A_PASS, _LEAST_ROWS = 1e11, 4  # In multiply-adds, and in rows whatever they cost.
+_USUAL_TOKENS = 128
+_SHORT_ROW_TOKENS = 14
+_WORK_OF_A_PASS = 1e11  # The multiply-adds that one measurement on short rows may take.
+_LEAST_ROWS = 4  # Such a measurement has this many, whatever they cost.
+_MOST_SAMPLES_IN_A_BATCH = 8
+_SIZES_TO_TRY = 9  # An example looks this far for a size that no other axis has.
 
 
 @dataclass(frozen=True)
 class Space:
+    """The ranges of one model's axes, with what its task can generate and what that costs."""
+
     axes: dict[str, Axis]
     contents: Sequence[str] = ("natural",)
     stress_contents: Sequence[str] = ()
     rare_tokens: Sequence[int] = ()
     area: Sequence[str] = ()  # Axes of one input, such as height and width. Their sizes multiply.
     allowance: int = TOKEN_BUDGET  # How many tokens this model runs in about a second.
-    pads: bool = True  # Not a lone picture: with no mask, padding would only be another picture.
+    # False if the only input is a picture: with no mask, padding would only make another picture.
+    pads: bool = True
     token_work: float = 0.0  # PyTorch's multiply-adds for one token.
 
     @classmethod
     def of(cls, task: Task) -> "Space":
+        """Return the space of a task's axes. What the model costs is left at the defaults."""
         axes = {name: Axis.of(axis) for name, axis in task.axes.items()}
-        named = (
-            [name for name in without_batch(own) if name in axes and not axes[name].counts_calls]
-            for own in task.inputs.values()
-        )
-        area = next((list(dict.fromkeys(own)) for own in named if len(set(own)) > 1), [])
+        area: list[str] = []
+        for input_axes in task.inputs.values():
+            ranged = [name for name in without_batch(input_axes) if name in axes]
+            sides = list(dict.fromkeys(name for name in ranged if not axes[name].counts_calls))
+            if len(sides) > 1:
+                area = sides
+                break
         return cls(
             axes,
             task.row_contents,
@@ -54,6 +73,7 @@ class Space:
 
     @property
     def row_axes(self) -> dict[str, Axis]:
+        """Every axis but the batch, by name."""
         return {name: axis for name, axis in self.axes.items() if name != "batch"}
 
     @property
@@ -63,7 +83,7 @@ class Space:
 
     @property
     def loop_axes(self) -> list[str]:
-        """`steps`, for a model that is called in a loop."""
+        """The names of the axes that count calls: `steps` for a loop, and otherwise none."""
         return [name for name, axis in self.axes.items() if axis.counts_calls]
 
     @property
@@ -78,11 +98,15 @@ class Space:
 
     @property
     def sized_axes(self) -> list[str]:
-        """Those with special sizes. A long loop goes through every shorter one."""
+        """The names of the row axes that can have special sizes.
+
+        A loop's axis is not among them, since a long loop goes through every shorter one.
+        """
         return [name for name in self.row_axes if name not in self.loop_axes]
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:
+        """Each axis's least and greatest size."""
         return {name: (axis.low, axis.sizes[-1]) for name, axis in self.axes.items()}
 
     @property
@@ -91,43 +115,58 @@ class Space:
 
     @property
     def usual(self) -> Shape:
-        return self.example(1, 128)
+        """A shape of one row of an ordinary size."""
+        return self.example(1, _USUAL_TOKENS)
 
     @property
     def traced(self) -> Case:
-        """Sizes of 1 get frozen and equal sizes get tied, and a mask needs padding to stay."""
+        """The case on which the model is exported.
+
+        It has several rows of different lengths, because an exporter freezes a size of 1, ties
+        equal sizes together, and may drop a mask that hides nothing.
+        """
         return replace(self.ragged(self.example(3, 23)), seed=TRACING_SEED)
 
     def longest(self, batch: int) -> Shape:
+        """Return the shape with the longest rows, for a batch of about this size."""
         return self.nearest(self.largest | {"batch": batch})
 
     def needed(self, name: str, others: Shape) -> int:
-        """The least size along an axis that has room for the others, or else for their fewest."""
-        other, each, more = self.axes[name].needs or (name, 0, 0)
-        return others.get(other, self.axes[other].low) * each + more
+        """Return the least size along an axis that has room for the sizes in `others`.
+
+        An axis that `others` lacks counts at its least. An axis that needs no room gives 0.
+        """
+        needs = self.axes[name].needs
+        if not needs:
+            return 0
+        other, room_for_each, extra_room = needs
+        return others.get(other, self.axes[other].low) * room_for_each + extra_room
 
     def _fitted(self, sizes: Shape) -> Shape:
-        """With no more along any axis than the others have room for."""
+        """Shrink, in place, each size that another axis has no room for. Return the sizes."""
         for name, axis in self.row_axes.items():
             if axis.needs:
-                other, each, more = axis.needs
-                room, grid = (sizes[name] - more) // each, self.axes[other]
-                sizes[other] = min(sizes[other], room - (room - grid.low) % grid.step)
+                other, room_for_each, extra_room = axis.needs
+                other_axis = self.axes[other]
+                most = (sizes[name] - extra_room) // room_for_each
+                most -= (most - other_axis.low) % other_axis.step
+                sizes[other] = min(sizes[other], most)
         return sizes
 
     def sizes(self, name: str) -> range:
-        """Every size that can be built."""
+        """Return every size along one axis that can be built."""
         axis = self.axes[name]
         return range(axis.nearest(self.needed(name, {})), axis.high + 1, axis.step)
 
     def tokens(self, shape: Shape) -> int:
-        """What a shape costs."""
-        along = {name: shape[name] // axis.stride for name, axis in self.row_axes.items()}
-        patches = math.prod(along.pop(name) for name in self.area) // _PATCH ** len(self.area)
-        return shape["batch"] * max([1, patches, *along.values()])
+        """Return what a shape costs: its rows, times a row's patches or its longest other axis."""
+        lengths = {name: shape[name] // axis.stride for name, axis in self.row_axes.items()}
+        patches = math.prod(lengths[name] for name in self.area) // _PATCH ** len(self.area)
+        other_lengths = [length for name, length in lengths.items() if name not in self.area]
+        return shape["batch"] * max([1, patches, *other_lengths])
 
     def work(self, shape: Shape) -> float:
-        """About how many multiply-adds a shape takes."""
+        """Return about how many multiply-adds a shape takes."""
         return self.token_work * self.tokens(shape)
 
     @property
@@ -136,87 +175,124 @@ class Space:
 
         It is few only where even a short row is costly, as a recording is for Whisper's encoder.
         """
-        return max(_LEAST_ROWS, int(_WORK_OF_A_PASS / (self.work(self.example(1, 14)) + 1)))
+        row_work = self.work(self.example(1, _SHORT_ROW_TOKENS))
+        return max(_LEAST_ROWS, int(_WORK_OF_A_PASS / (row_work + 1)))
 
     def buildable(self, shape: Shape) -> bool:
+        """Return whether each axis of the shape has the room that the others need in it."""
         return all(shape[name] >= self.needed(name, shape) for name in self.axes)
 
     def holds(self, shape: Shape) -> bool:
+        """Return whether the shape is inside the declared ranges."""
         return all(size in self.axes[name].sizes for name, size in shape.items())
 
-    def shape(self, batch: int, given: Shape) -> Shape:
-        """The nearest shape that can be built. Axes that are not given vary with those that are."""
-        given = {name: self.axes[name].nearest(size) for name, size in given.items()}
+    def shape(self, batch: int, wanted: Shape) -> Shape:
+        """Return the nearest shape that can be built to this batch and these sizes of a row.
+
+        A row axis that `wanted` leaves out gets a size that varies with the sizes that it has.
+        """
+        wanted = {name: self.axes[name].nearest(size) for name, size in wanted.items()}
         shape = {"batch": self.batch.nearest(batch)}
         for name, axis in self.row_axes.items():
-            size = given.get(name) or self._beside(name, sum(given.values()))
-            shape[name] = axis.nearest(max(size, self.needed(name, given)))
+            size = wanted.get(name) or self._size_beside(name, sum(wanted.values()))
+            shape[name] = axis.nearest(max(size, self.needed(name, wanted)))
         return self._fitted(shape)
 
-    def _beside(self, name: str, other: int) -> int:
-        """A size from anywhere in the range, so that pictures are tall, wide and square."""
-        sizes, share = self.axes[name].sizes, other * _GOLDEN % 1
+    def _size_beside(self, name: str, other_size: int) -> int:
+        """Return a size along one axis that looks random, but depends only on `other_size`.
+
+        So the pictures of a plan are tall, wide and square, though each case names only one side.
+        """
+        sizes = self.axes[name].sizes
+        share = other_size * _GOLDEN % 1
         if name in self.loop_axes:  # Each step is a call, and the corners run the long loops.
-            return sizes[:_FEW_STEPS][int(len(sizes[:_FEW_STEPS]) * share)]
-        if name in self.area and int(share * 100) % 4 == 0:
-            return other
-        return sizes[int(len(sizes) * share ** (1 if name in self.area else 2))]
+            few = sizes[:_FEW_STEPS]
+            return few[int(len(few) * share)]
+        if name not in self.area:
+            return sizes[int(len(sizes) * share**2)]  # Squaring favours the cheap sizes.
+        is_square = int(share * 100) % 4 == 0  # One picture in four.
+        return other_size if is_square else sizes[int(len(sizes) * share)]
 
     def example(self, batch: int, tokens: int) -> Shape:
-        """A shape of about this many tokens a row, whose sizes differ so that none can be tied."""
-        given: Shape = {}
-        for at, (name, axis) in enumerate(self.row_axes.items()):
-            side = _PATCH * tokens ** (1 / (len(self.area) or 1)) * (1 + at / 4)
-            count = int(side) if name in self.area else tokens // (1 + 3 * at)
-            size = axis.nearest(axis.size_of(count))
-            free = (n for n in (*range(size, size + 9 * axis.step, axis.step), size - axis.step))
-            taken = (*given.values(), batch) if given else ()
-            given[name] = next((n for n in free if n in axis.sizes and n not in taken), size)
-        return self.shape(batch, given)
+        """Return a shape of about this many tokens a row.
+
+        Its sizes differ from each other where they can, so that no exporter ties two axes.
+        """
+        sizes: Shape = {}
+        for index, (name, axis) in enumerate(self.row_axes.items()):
+            if name in self.area:  # Each side is a little longer than the one before.
+                square_side = _PATCH * tokens ** (1 / len(self.area))
+                count = int(square_side * (1 + index / 4))
+            else:  # The first axis has the tokens, and later ones are much shorter.
+                count = tokens // (1 + 3 * index)
+            taken = (*sizes.values(), batch) if sizes else ()
+            sizes[name] = _size_not_taken(axis, axis.nearest(axis.size_of(count)), taken)
+        return self.shape(batch, sizes)
 
     def case(
         self, shape: Shape, rows: dict[str, list[int]], content: str = "natural", seed: int = 0
     ) -> Case:
-        """Rows of these sizes, as near as can be built."""
+        """Return a case of this shape, whose unpadded sizes are as near to `rows` as can be."""
         if not self.pads:
             return Case(shape, {}, content, seed)
+        shortest = {
+            name: min(axis.low, axis.shortest_row or axis.low) for name, axis in self.axes.items()
+        }
         built = []
-        shortest = {name: min(a.low, a.shortest_row or a.low) for name, a in self.axes.items()}
-        for at in range(shape["batch"]):
+        for index in range(shape["batch"]):
             sizes = {}
             for name, axis in self.row_axes.items():
-                size = max(rows[name][at], shortest[name], self.needed(name, shortest))
-                size = size + (axis.low - size) % axis.step if axis.pads else shape[name]
-                sizes[name] = min(size, shape[name])
+                size = max(rows[name][index], shortest[name], self.needed(name, shortest))
+                rounded_up = size + (axis.low - size) % axis.step
+                sizes[name] = min(rounded_up, shape[name]) if axis.pads else shape[name]
             built.append(self._fitted(sizes))
-        return Case(shape, {name: [row[name] for row in built] for name in rows}, content, seed)
+        sizes_by_axis = {name: [row[name] for row in built] for name in rows}
+        return Case(shape, sizes_by_axis, content, seed)
 
     def ragged(self, shape: Shape, content: str = "natural") -> Case:
-        """One full row, then a very short one, then a mix."""
+        """Return a case of this shape with one full row, then a very short one, then a mix."""
         rows = {}
-        for at, (name, axis) in enumerate(self.row_axes.items()):
+        for index, (name, axis) in enumerate(self.row_axes.items()):
             full = shape[name]
             shorter = [size for size in map(axis.size_of, _SHORT_ROWS) if size < full] or [full]
-            rows[name] = [full, *islice(cycle(shorter), at, at + shape["batch"] - 1)]
+            # Each axis starts at another place in the list, so that the axes do not vary together.
+            other_rows = islice(cycle(shorter), index, index + shape["batch"] - 1)
+            rows[name] = [full, *other_rows]
         return self.case(shape, rows, content)
 
     def corners(self) -> Iterator[Shape]:
-        for sizes in product(*(sorted(set(bounds)) for bounds in self.ranges.values())):
+        """Yield every shape in which each axis is at its least or its greatest."""
+        ends = [sorted({low, high}) for low, high in self.ranges.values()]
+        for sizes in product(*ends):
             yield dict(zip(self.axes, sizes))
 
     def nearest(self, shape: Shape) -> Shape:
+        """Return the shape that can be built and is nearest to this one."""
         return self.shape(shape["batch"], {name: shape[name] for name in self.row_axes})
 
     def over_budget(self, shape: Shape) -> bool:
-        """Whether the shape is too costly, although no axis's maximum is skipped for that."""
-        large = {name for name, size in shape.items() if size > self.sizes(name)[0]}
-        return "batch" in large and len(large) > 1 and self.tokens(shape) > TOKEN_BUDGET
+        """Return whether a shape is too costly to run.
+
+        It never is with the fewest rows, or with the shortest, so that each axis's maximum is run.
+        """
+        above_least = {name for name, size in shape.items() if size > self.sizes(name)[0]}
+        return "batch" in above_least and len(above_least) > 1 and self.tokens(shape) > TOKEN_BUDGET
 
     def rows_of_samples(self, tokens: int) -> int:
-        """How many real inputs go in one batch."""
-        return self.within(self.largest | {"batch": 8 if self.pads else 1}, tokens)["batch"]
+        """Return how many real inputs go in one batch, if the longest must fit in `tokens`."""
+        most = _MOST_SAMPLES_IN_A_BATCH if self.pads else 1
+        return self.within(self.largest | {"batch": most}, tokens)["batch"]
 
     def within(self, shape: Shape, tokens: int) -> Shape:
-        """The shape with only as many rows as fit in this many tokens."""
+        """Return the shape with only as many rows as fit in `tokens`, or else the fewest."""
         rows = tokens // self.tokens(shape | {"batch": 1})
         return shape | {"batch": self.batch.nearest(min(shape["batch"], rows))}
+
+
+def _size_not_taken(axis: Axis, size: int, taken: Sequence[int]) -> int:
+    """Return a size of the axis that is near `size` and not in `taken`, or else `size` itself."""
+    upward = range(size, size + _SIZES_TO_TRY * axis.step, axis.step)
+    for candidate in (*upward, size - axis.step):
+        if candidate in axis.sizes and candidate not in taken:
+            return candidate
+    return size

@@ -1,4 +1,7 @@
-"""Raw inputs as JSON data, with their arrays apart."""
+"""Turns a case's raw inputs into JSON data and back.
+
+JSON cannot hold an array, so each is kept apart, and {"$array": "array0"} stands in its place.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ from qualify.portable.arrays import Arrays
 
 
 def to_data(value: Any, arrays: Arrays) -> Any:
-    """JSON data, with each array moved into `arrays`."""
+    """Return the value as JSON data. Each array in it is added to `arrays`."""
     if isinstance(value, list | tuple):
         return [to_data(item, arrays) for item in value]
     if isinstance(value, dict):
@@ -24,6 +27,7 @@ def to_data(value: Any, arrays: Arrays) -> Any:
 
 
 def from_data(value: Any, arrays: Arrays) -> Any:
+    """Return the value that `to_data` was given, with lists for tuples and text for paths."""
     if isinstance(value, list):
         return [from_data(item, arrays) for item in value]
     if not isinstance(value, dict):
