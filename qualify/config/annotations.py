@@ -1,7 +1,10 @@
-"""Labels that are more than a word, and those of them that a record holds: tags and answers."""
+"""Labels that are more than a word: tags, answers to a question, boxes and masks.
+
+`Truth` holds any of them. This module also reads the two kinds that a record can hold, which are
+a tag for each word and the answers to a question.
+"""
 
 import ast
-import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -12,14 +15,21 @@ from qualify.config.columns import TAGS, WORDS, plain
 from qualify.config.sample_file import SampleError
 
 Size = tuple[int, int]  # Height and width.
+# A list or dict that was written as text, such as ['a', 'b'].
 _PRINTED = re.compile(r"\[\]|[\[{]+\s*['\"].*[\]}]", re.S)
 
 
 @dataclass(frozen=True)
 class Truth:
-    kind: str  # "tags", "span", "objects" or "mask".
+    """The structured label of one sample.
+
+    Its `value` depends on its `kind`. "tags" has a tag for each word, "span" has the right answers
+    as texts, "objects" has a dict with `label` and `box` for each, and "mask" has a picture's path.
+    """
+
+    kind: str
     value: Any
-    words: tuple[str, ...] = ()  # Those that the tags are for.
+    words: tuple[str, ...] = ()  # The words that the tags are for.
     may_abstain: bool = False  # Some of the file's questions have no answer.
     class_list: tuple[str, ...] = ()  # The names of objects whose labels are numbers.
     # The picture's size as the boxes were drawn on it, if the file states one.
@@ -28,21 +38,30 @@ class Truth:
 
 
 def of_record(record: dict[str, Any]) -> Truth | None:
+    """Return the tags or the answers that a record holds, or None if it has neither."""
     fields = {plain(name): value for name, value in record.items()}
-    words, tags = (next((fields[n] for n in names if n in fields), None) for names in (WORDS, TAGS))
+    words = _first_field(fields, WORDS)
+    tags = _first_field(fields, TAGS)
     if isinstance(words, list) and isinstance(tags, list):
         if len(words) != len(tags):
             raise SampleError(f"has {len(words)} tokens and {len(tags)} tags. Give one for each.")
         return Truth("tags", list(map(str, tags)), tuple(map(str, words)))
-    answers = fields.get("answers", fields.get("answer")) if "context" in fields else None
+    if "context" not in fields:
+        return None
+    answers = _first_field(fields, ("answers", "answer"))
     if answers is None or answers != answers:  # pandas writes a missing one as NaN.
         return None
     texts = [text for text in _answer_texts(answers) if text.strip()]
     return Truth("span", texts, may_abstain=not texts or "isimpossible" in fields)
 
 
+def _first_field(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """Return the value of the first of these fields that is there, or None."""
+    return next((fields[name] for name in names if name in fields), None)
+
+
 def _answer_texts(answers: Any) -> list[str]:
-    """From one answer, a list of them, or the dict in which the datasets library keeps them."""
+    """Return the texts of one answer, of a list, or of the datasets library's dict of lists."""
     if isinstance(answers, str) and _PRINTED.fullmatch(answers):
         answers = _from_printed(answers)
     if isinstance(answers, dict):
@@ -55,20 +74,29 @@ def _answer_texts(answers: Any) -> list[str]:
 
 
 def _from_printed(text: str) -> Any:
-    """A list or dict that was saved in a cell of a table."""
-    with contextlib.suppress(ValueError, RecursionError):
+    """Return the list or dict that was saved in a table's cell, as JSON or as Python prints it."""
+    try:
         return json.loads(text)
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+    except (ValueError, RecursionError):
+        pass  # It may be in Python's notation.
+    try:
+        value = ast.literal_eval(text)
         # numpy prints no commas, and Python would join its strings into one.
-        if repr(value := ast.literal_eval(text)) == text:
+        if repr(value) == text:
             return value
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        pass  # The error below tells the user, without quoting the sample.
     raise SampleError("has answers that are a printed array, not text. Save the file as JSONL.")
 
 
 def squad(data: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Return a numbered record for each question of a SQuAD file, with its paragraph's context."""
+    questions = []
     try:
-        paragraphs = (own for article in data["data"] for own in article["paragraphs"])
-        asked = [qa | {"context": own["context"]} for own in paragraphs for qa in own["qas"]]
+        for article in data["data"]:
+            for paragraph in article["paragraphs"]:
+                for question in paragraph["qas"]:
+                    questions.append(question | {"context": paragraph["context"]})
     except (KeyError, TypeError) as error:
         raise SampleError(f"is not in SQuAD's form: it lacks {error}.") from None
-    return enumerate(asked, start=1)
+    return enumerate(questions, start=1)

@@ -1,4 +1,8 @@
-"""CoNLL files: a line for each word, and a blank line after each sentence."""
+"""Reads CoNLL files: a line for each word, and a blank line after each sentence.
+
+A line has columns, such as `Paris NNP B-NP B-LOC`. Dialects differ in which columns they have, so
+the words and the entities' tags are found by their values, unless the entry names the `columns`.
+"""
 
 import re
 from collections import Counter
@@ -19,23 +23,28 @@ class _Line(NamedTuple):
 
 
 def conll(file: SampleFile) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each sentence's first line, and its tokens and tags."""
-    lines = _without_comments([_Line(n, _cells(text)) for n, text in enumerate(file.lines(), 1)])
+    """Yield the number of each sentence's first line, and a record of its tokens and tags."""
+    lines = [_Line(number, _cells(text)) for number, text in enumerate(file.lines(), 1)]
+    lines = _without_comments(lines)
     rows = [line for line in lines if line.cells]
     if not rows:
         return
     width = _require_one_width(rows, file.keys.columns)
-    columns = [{line.cells[at] for line in rows} for at in range(width)]
-    words, tags = _named(file.keys.columns) if file.keys.columns else _recognised(columns)
+    if file.keys.columns:
+        word_column, tag_column = _named(file.keys.columns)
+    else:
+        values = [{line.cells[index] for line in rows} for index in range(width)]
+        word_column, tag_column = _recognised(values)
     for has_words, group in groupby(lines, key=lambda line: bool(line.cells)):
         if has_words:
             sentence = list(group)
-            tokens = [line.cells[words] for line in sentence]
-            labels = [line.cells[tags] for line in sentence]
-            yield sentence[0].number, {"tokens": tokens, "tags": labels}
+            tokens = [line.cells[word_column] for line in sentence]
+            tags = [line.cells[tag_column] for line in sentence]
+            yield sentence[0].number, {"tokens": tokens, "tags": tags}
 
 
 def _cells(text: str) -> list[str]:
+    """Split a line at its tabs, or at its spaces if it has none. A document's start is blank."""
     if text.startswith("-DOCSTART-"):
         return []
     cells = text.split("\t") if "\t" in text.strip() else text.split()
@@ -43,9 +52,13 @@ def _cells(text: str) -> list[str]:
 
 
 def _without_comments(lines: list[_Line]) -> list[_Line]:
-    """A word may start with # too. Its line is then as wide as the others, and has a tag."""
+    """Return the lines that are not comments, which start with #.
+
+    A word may start with # too. Its line is then as wide as the others, and has a tag.
+    """
     others = [line.cells for line in lines if line.cells and not line.cells[0].startswith("#")]
-    widths, endings = {len(cells) for cells in others}, {cells[-1] for cells in others}
+    widths = {len(cells) for cells in others}
+    endings = {cells[-1] for cells in others}
 
     def is_comment(cells: list[str]) -> bool:
         if not cells or not cells[0].startswith("#"):
@@ -57,6 +70,7 @@ def _without_comments(lines: list[_Line]) -> list[_Line]:
 
 
 def _require_one_width(rows: list[_Line], names: list[str] | None) -> int:
+    """Return the number of columns, which every line must have."""
     usual = Counter(len(line.cells) for line in rows).most_common(1)[0][0]
     width = len(names) if names else usual
     for number, cells in rows:
@@ -72,31 +86,32 @@ def _require_one_width(rows: list[_Line], names: list[str] | None) -> int:
 
 
 def _named(names: list[str]) -> tuple[int, int]:
-    """The places of the words and of the tags."""
-    words = [at for at, name in enumerate(names) if plain(name) in (*WORDS, "text")]
-    tags = [at for at, name in enumerate(names) if plain(name) in (*TAGS, "label")]
+    """Return the indices of the words' and the tags' columns, going by the entry's names."""
+    words = [index for index, name in enumerate(names) if plain(name) in (*WORDS, "text")]
+    tags = [index for index, name in enumerate(names) if plain(name) in (*TAGS, "label")]
     if len(words) != 1 or len(tags) != 1:
         raise SampleError('needs one of its `columns` to be called "tokens", and one "tags".')
     return words[0], tags[0]
 
 
 def _recognised(columns: list[set[str]]) -> tuple[int, int]:
-    """The places of the words and of the tags, from the values that each column holds."""
+    """Return the indices of the words' and the tags' columns, going by each column's values."""
     is_numbered = len(columns) > 2 and all(re.fullmatch(r"[\d.-]+", cell) for cell in columns[0])
-    words = int(is_numbered)
+    word_column = 1 if is_numbered else 0
     tagged = [
-        at
-        for at, cells in enumerate(columns)
-        if at > words
-        and all(map(_TAG.fullmatch, cells))
-        and cells != {"O"}
-        and not cells & _PHRASE_TAGS
+        index for index in range(word_column + 1, len(columns)) if _holds_entities(columns[index])
     ]
     if len(tagged) > 1:
-        roles = {words: "tokens", tagged[0]: "tags"}
+        roles = {word_column: "tokens", tagged[0]: "tags"}
         raise SampleError(
             f"has tags in columns {tagged[0] + 1} and {tagged[1] + 1}. Say which are the model's:",
             format="conll",
-            columns=[roles.get(at, "other") for at in range(len(columns))],
+            columns=[roles.get(index, "other") for index in range(len(columns))],
         )
-    return words, tagged[0] if tagged else len(columns) - 1
+    tag_column = tagged[0] if tagged else len(columns) - 1
+    return word_column, tag_column
+
+
+def _holds_entities(values: set[str]) -> bool:
+    """Return whether a column's values are the tags of entities, and not those of phrases."""
+    return all(map(_TAG.fullmatch, values)) and values != {"O"} and not values & _PHRASE_TAGS

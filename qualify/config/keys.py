@@ -1,4 +1,8 @@
-"""The one definition of models.toml. It validates the file, and editors read it as JSON Schema."""
+"""The one definition of the keys of models.toml.
+
+These models validate the file. `make schema` also turns them into docs/models.schema.json, so an
+editor shows their docstrings and descriptions to users. `FileKeys` is the top level.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -8,12 +12,13 @@ from qualify import tasks
 from qualify.config.validation import Keys
 from qualify.portable.modules import MODULES
 
-TASKS = {name: getattr(tasks, kind) for name, kind in tasks._CLASS_NAMES.items()}
+TASKS = {name: getattr(tasks, class_name) for name, class_name in tasks._CLASS_NAMES.items()}
+# The greatest size that an entry may give an axis. That of `time` is an hour at 16 kHz.
 AXIS_LIMITS = {"batch": 1024, "sequence": 131_072, "markers": 4096, "time": 57_600_000}
 OTHER_AXIS_LIMIT = 1_000_000
 MOST_SAMPLES = 100_000
-DEFAULT_TARGET = "jetpack-6.2"  # Of the entries that qualify writes.
-IMPORTED = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"
+DEFAULT_TARGET = "jetpack-6.2"  # The target of the entries that qualify writes.
+IMPORTED = r"[A-Za-z_][\w.]*:[A-Za-z_]\w*"  # The pattern of "module:name".
 MODEL_NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]{0,98}[A-Za-z0-9_])?"
 
 Text = Annotated[str, Field(min_length=1)]
@@ -23,16 +28,21 @@ Range = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=2, max_len
 
 
 def _key(description: str, default: Any = None, **rules: Any) -> Any:
+    """Return an optional key's field. `rules` are pydantic's constraints, such as `ge`."""
     return Field(default, description=description, **rules)
 
 
 class Limits(Keys):
+    """How far an output may be from PyTorch's."""
+
     atol: float | None = _key("Absolute part of the allowed error.", ge=0)
     rtol: float | None = _key("Part of the allowed error that scales with the output.", ge=0)
     cosine: Share | None = _key("Least cosine between two vectors that agree.")
 
 
 class Tolerance(Limits):
+    """Limits for all outputs. A table under an output's name sets that output's own."""
+
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, Limits] = Field(init=False)
     agreement: Share | None = _key("Least share of decisions that agree.")
@@ -41,6 +51,8 @@ class Tolerance(Limits):
 
 
 class Steps(Keys):
+    """The sizes of one axis, written as a table."""
+
     min: int = Field(ge=1, description="The least size.")
     max: int = Field(ge=1, description="The greatest size.")
     step: int = _key("The distance between sizes.", 1, ge=1)
@@ -48,11 +60,14 @@ class Steps(Keys):
     pads: bool = _key("False if no row of a batch is ever padded along this axis.", True)
 
 
-def _pair_or_steps(given: Any) -> Any:
-    """Told apart by hand, so that a mistake is worded for the form that was meant."""
-    if isinstance(given, dict):
-        return Steps.model_validate(given).written()
-    return TypeAdapter(Range).validate_python(given, strict=True)
+def _pair_or_steps(value: Any) -> Any:
+    """Validate an axis's sizes, which are a pair or a table.
+
+    A union would report the mistakes of both forms, and not only of the one that was meant.
+    """
+    if isinstance(value, dict):
+        return Steps.model_validate(value).written()
+    return TypeAdapter(Range).validate_python(value, strict=True)
 
 
 Sizes = Annotated[Any, PlainValidator(_pair_or_steps, Range | Steps)]
@@ -62,10 +77,12 @@ Precision = Literal["fp32", "fp16", "int8"]
 _Several = Annotated[list[Precision], Field(min_length=1)]
 
 
-def _one_or_several(given: Any) -> Any:
-    kind: Any = _Several if isinstance(given, list) else Precision | None
-    found = TypeAdapter(kind).validate_python(given, strict=True)
-    return list(dict.fromkeys(found)) if isinstance(found, list) else found
+def _one_or_several(value: Any) -> Any:
+    """Validate `precision`, which is one name or a list. A list loses its repeats."""
+    if isinstance(value, list):
+        precisions = TypeAdapter(_Several).validate_python(value, strict=True)
+        return list(dict.fromkeys(precisions))
+    return TypeAdapter(Precision | None).validate_python(value, strict=True)
 
 
 Precisions = Annotated[Any, PlainValidator(_one_or_several, Precision | _Several)]
@@ -79,13 +96,15 @@ def _text_encoding(name: str) -> str:
     return name
 
 
-def _class_label(given: Any) -> Any:
-    if type(given) not in (str, int):
+def _class_label(value: Any) -> Any:
+    if type(value) not in (str, int):  # `isinstance` would let true and false through.
         raise ValueError("each label must be text in quotes or a whole number.")
-    return given
+    return value
 
 
 class SampleKeys(Keys):
+    """Where real inputs are, and how to read them."""
+
     path: Text = Field(description="The file or folder.")
     text: Text | None = _key("The column that holds the input.")
     pair: Text | None = _key("The column that holds the second text.")
@@ -117,24 +136,31 @@ class SampleKeys(Keys):
 
 
 class BudgetLimits(Keys):
+    """The most time and memory that the engine may take on a device."""
+
     latency_ms: float | None = _key("Most p95 latency.", gt=0)
     memory_mb: float | None = _key("Most peak memory.", gt=0)
 
 
 class Budget(BudgetLimits):
+    """Limits for all Jetson modules. A table under a module's name sets that module's own."""
+
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, BudgetLimits] = Field(init=False)
 
     def on_every_module(self) -> dict[str, float]:
-        return {key: own for key, own in self.written().items() if not isinstance(own, dict)}
+        return {key: value for key, value in self.written().items() if not isinstance(value, dict)}
 
     def by_module(self) -> dict[str, dict[str, float]]:
-        return {key: own for key, own in self.written().items() if isinstance(own, dict)}
+        return {key: value for key, value in self.written().items() if isinstance(value, dict)}
 
 
-_path_or_table = BeforeValidator(
-    lambda given: {"path": given} if isinstance(given, str) else given, str | SampleKeys
-)
+def _path_as_table(value: Any) -> Any:
+    """Read `samples = "a.csv"` as `samples = { path = "a.csv" }`."""
+    return {"path": value} if isinstance(value, str) else value
+
+
+_path_or_table = BeforeValidator(_path_as_table, str | SampleKeys)
 
 
 class EntryKeys(Keys):
@@ -161,7 +187,9 @@ class EntryKeys(Keys):
     tolerance: Tolerance = _key("Limits. A table under an output's name sets its own.", Tolerance())
     samples: Annotated[SampleKeys, _path_or_table] | None = _key("Real inputs: a path or a table.")
     calibration: Annotated[SampleKeys, _path_or_table] | None = _key("Inputs for a conversion.")
-    keep_fp32: list[Text] = _key("Modules, nodes or operators that a conversion must spare.", [])
+    keep_fp32: list[Text] = _key(
+        "Modules, nodes or operators that a conversion must keep in FP32.", []
+    )
     min_accuracy: Share | None = _key(
         "Least accuracy of the file on the labelled samples, up to 1."
     )
@@ -192,6 +220,7 @@ class EntryKeys(Keys):
     extends: Text | None = _key("Start from this entry, and run its regression cases too.")
 
 
+# The keys that set a bound on a metric.
 GATES = [
     key
     for key in EntryKeys.model_fields

@@ -18,18 +18,24 @@ def is_audio(path: Path) -> bool:
 
 
 def is_media(path: Path) -> bool:
-    return any(kind.fullmatch(path.suffix) for kind in (_AUDIO, _PICTURE, _UNREAD))
+    """Return whether the suffix is a recording's or a picture's, even one that is not read."""
+    return any(pattern.fullmatch(path.suffix) for pattern in (_AUDIO, _PICTURE, _UNREAD))
 
 
 def require_known_format(path: Path) -> None:
+    """Raise `SampleError` for a recording or a picture in a format that is not read."""
     if _UNREAD.fullmatch(path.suffix):
         raise SampleError("is in a format that is not read. Convert it to WAV, FLAC, PNG or JPEG.")
 
 
 def require_readable(path: Path, audio: bool) -> None:
+    """Raise `SampleError` unless the file opens as a recording, or else as a picture."""
     require_known_format(path)
     try:
-        (check_audio if audio else check_picture)(path)
+        if audio:
+            check_audio(path)
+        else:
+            check_picture(path)
     except Exception as error:
         raise_if_the_machines_fault(error)
         reason = brief(error).replace(str(path), path.name).rstrip(".")

@@ -9,32 +9,58 @@ from pydantic import BaseModel
 
 
 class ParserRule(BaseModel, extra="forbid", frozen=True):
-    """A node breaks it when every condition that is written holds."""
+    """One thing that TensorRT's parser refuses or misreads.
 
-    problem: str  # It follows "TensorRT 10.3".
+    A node breaks the rule when every condition that is written holds.
+
+    Attributes:
+        problem: What goes wrong, worded to follow a name such as "TensorRT 10.3".
+        fix: What the user can do about it.
+        source: Where the fact comes from.
+        operators: The operators that the rule is for. By default, all.
+        since: The first release of TensorRT that has the problem.
+        before: The first release that no longer has it.
+        caveat: Whether it only warns, because the sources leave doubt or only some files suffer.
+        folded: Whether onnxruntime can fold the node away before TensorRT sees it.
+        has: The node has this attribute.
+        equal: Each of these attributes has one of the listed values.
+        other_than: Each of these attributes is set, and holds some value that is not listed.
+        most_outputs: The node has more outputs than this.
+        inputs: The indices of the inputs, one of which must meet the conditions below. By default,
+            any input or output may.
+        types: The tensor has one of these types.
+        least_rank: The tensor's rank is known, and is below this or above `most_rank`.
+        most_rank: The greatest rank that the parser takes.
+        needs: What the parser needs and the tensor is not: "stored" in the file, or "unfed", which
+            is free of the values of the graph's inputs.
+    """
+
+    problem: str
     fix: str
     source: str
-    operators: list[str] = []  # By default, all.
+    operators: list[str] = []
     since: str = "0"
     before: str = "999"
-    caveat: bool = False  # The sources leave doubt, or it harms only some files.
-    folded: bool = False  # onnxruntime folds constants, which spares TensorRT the node.
+    caveat: bool = False
+    folded: bool = False
 
-    has: str | None = None  # The node has this attribute.
-    equal: dict[str, list[str | float]] = {}  # The attribute is one of these.
-    other_than: dict[str, list[str | float]] = {}  # It is set, and holds some other value.
-    most_outputs: int | None = None  # It has more.
+    # Conditions on the node.
+    has: str | None = None
+    equal: dict[str, list[str | float]] = {}
+    other_than: dict[str, list[str | float]] = {}
+    most_outputs: int | None = None
 
-    # One of these inputs is given, and meets the rest. By default, any input or output does.
+    # Conditions on one of its tensors.
     inputs: list[int] = []
     types: list[str] = []
-    least_rank: int = 0  # Its rank is known, and outside these.
+    least_rank: int = 0
     most_rank: int | None = None
-    # It is not "stored" in the file, or not "unfed": free of the values of the graph's inputs.
     needs: Literal["stored", "unfed"] | None = None
 
 
 class ParserLimits(BaseModel, extra="forbid", frozen=True):
+    """The whole file: the first release that takes each element type, and the rules."""
+
     types: dict[str, str]
     rules: list[ParserRule]
 

@@ -1,4 +1,9 @@
-"""Checks a table's keys, and words the first mistake for the person who made it."""
+"""Checks a table's keys, and words the first mistake for the person who made it.
+
+pydantic's own messages speak of Python's types. So `Keys` turns each error into a `ValueError`
+whose arguments are a plain sentence, and then the path to the mistake within the key's value.
+`validate` joins those into a line that names the file and the key.
+"""
 
 import json
 import re
@@ -9,7 +14,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from qualify.errors import ConfigError, suggest
 
-_KINDS = {
+# What a value should have been, by the type of pydantic's error.
+_EXPECTED = {
     "string_type": "text in quotes",
     "int_type": "a whole number",
     "float_type": "a finite number",
@@ -20,16 +26,23 @@ _KINDS = {
     "model_type": "a table",
 }
 _BOUNDS = {"ge": "at least", "le": "at most", "gt": "above"}
+_MOST_SHOWN_LETTERS = 80  # Of a wrong value.
 
 
 class Keys(BaseModel):
+    """The base of every table of models.toml. It is strict about types, and frozen."""
+
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
-        takes_tables, known = cls.model_config["extra"] == "allow", cls.model_fields
-        for key, value in data.items() if isinstance(data, dict) else ():
+        """Refuse an unknown key, and suggest a known one. Some tables take further tables."""
+        if not isinstance(data, dict):
+            return data
+        takes_tables = cls.model_config["extra"] == "allow"
+        known = cls.model_fields
+        for key, value in data.items():
             if key not in known and not (takes_tables and isinstance(value, dict)):
                 advice = suggest(key, known) if known else "It takes none; remove it."
                 raise ValueError(f"unknown key {key!r}. {advice}")
@@ -38,16 +51,18 @@ class Keys(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _with_description(cls, value: Any, handler: Any, info: Any) -> Any:
+        """Word pydantic's first error about a key, with the key's description as a hint."""
         try:
             return handler(value)
         except ValidationError as errors:
             error = errors.errors()[0]
-            if error["type"] == "value_error":
+            if error["type"] == "value_error":  # It has been worded already.
                 raise
             hint = cls.model_fields[info.field_name].description or ""
             raise ValueError(_wording(error, hint), *error["loc"]) from None
 
     def written(self) -> dict[str, Any]:
+        """Return the keys that were set, without the defaults of the others."""
         return self.model_dump(exclude_unset=True)
 
 
@@ -55,6 +70,10 @@ T = TypeVar("T", bound=Keys)
 
 
 def validate(data: Any, keys: type[T], file: Path, prefix: tuple[str, ...] = ()) -> T:
+    """Return the data as an instance of `keys`, or raise `ConfigError` for its first mistake.
+
+    `prefix` is the path of keys at which the data stands in `file`.
+    """
     try:
         return keys.model_validate(data)
     except ValidationError as errors:
@@ -65,13 +84,19 @@ def validate(data: Any, keys: type[T], file: Path, prefix: tuple[str, ...] = ())
 
 
 def _wording(error: Any, hint: str) -> str:
-    kind, value, rules = error["type"], error["input"], error.get("ctx", {})
-    shown = json.dumps(value, default=str, ensure_ascii=False)[:80]
-    for bound in _BOUNDS.keys() & rules:
-        return f"must be {_BOUNDS[bound]} {rules[bound]:,.0f}, not {shown}."
-    if kind in _KINDS:
-        return f"must be {_KINDS[kind]}, not {shown}. {hint}"
-    if kind == "literal_error":
+    """Return one of pydantic's errors as a sentence. `hint` says what the key is for."""
+    error_type = error["type"]
+    value = error["input"]
+    rules = error.get("ctx", {})
+    shown = json.dumps(value, default=str, ensure_ascii=False)[:_MOST_SHOWN_LETTERS]
+    for bound, words in _BOUNDS.items():
+        if bound in rules:
+            return f"must be {words} {rules[bound]:,.0f}, not {shown}."
+    if error_type in _EXPECTED:
+        return f"must be {_EXPECTED[error_type]}, not {shown}. {hint}"
+    if error_type == "literal_error":
         choices = re.findall("'(.*?)'", rules["expected"])
         return f"unknown value {shown}. {suggest(str(value), choices)}"
-    return "missing. Add it." if kind == "missing" else f"{shown} is not valid. {hint}"
+    if error_type == "missing":
+        return "missing. Add it."
+    return f"{shown} is not valid. {hint}"
