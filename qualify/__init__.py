@@ -1,4 +1,7 @@
-"""Qualify ONNX exports with pytest. These names and `qualify.tasks` are the whole public API."""
+"""Qualify ONNX exports with pytest. These names and `qualify.tasks` are the whole public API.
+
+Start from api.py, which has what a test uses, or from task.py, which describes a kind of model.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
     from qualify.task import Output as Output
     from qualify.task import Task as Task
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api": ("Comparison", "Export"),
     "comparison.plan": ("Plan",),
     "builder.host_build": ("HostBuild",),
@@ -39,12 +42,12 @@ _HOMES = {
     "reference.reference": ("Reference",),
     "task": ("Axis", "Output", "Task"),
 }
-__all__ = sorted(name for names in _HOMES.values() for name in names)
+__all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
     # Every pytest run in the environment imports this package, so it loads nothing up front.
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(f"qualify.{home}"), name)
+            return getattr(import_module(f"qualify.{module}"), name)
     raise AttributeError(f"module 'qualify' has no attribute {name!r}")

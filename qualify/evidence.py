@@ -1,4 +1,9 @@
-"""Private. Everything that a run can learn about a model: a closed set of frozen records."""
+"""Everything that a run can learn about a model, as a closed set of frozen records.
+
+Tests and fixtures write no report. They send these records, as JSON, to pytest's controlling
+process, which collects them as one model's `Evidence`. The verdict and every report are drawn from
+that alone. `Record` lists the classes that can be sent, and the others are parts of those.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,15 +21,17 @@ from qualify.regimes.partition import Regimes
 
 # A test's outcome only ever moves up this list.
 _SEVERITY = ("unfinished", "passed", "not-applicable", "skipped", "error", "failure")
-MOST_DRAWN = 4  # Pictures on a page.
+MOST_DRAWN = 4  # How many pictures the report's page draws.
 
 
 @dataclass(frozen=True)
 class Caveat:
+    """Something that the person who signs should know. It does not change the verdict."""
+
     id: str  # Its entry in docs/caveats.md.
     text: str
     urgent: bool = False  # Shown even beside a failure.
-    standing: bool = False  # It holds for every run of this kind, and is told apart.
+    standing: bool = False  # It holds for every run of this kind, and is listed separately.
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,10 @@ class Gap:
 
 @dataclass(frozen=True)
 class TestOutcome:
-    """One phase of a test. A test that is expected has an outcome, even if it never starts."""
+    """The setup, call or teardown of one test.
+
+    A test that is expected has an outcome, even if it never starts.
+    """
 
     id: str
     outcome: str = "unfinished"
@@ -49,6 +59,8 @@ class TestOutcome:
 
 @dataclass(frozen=True)
 class Source:
+    """The checkpoint that PyTorch loaded: its name in the entry, its revision and its hash."""
+
     name: str
     revision: str
     content_hash: str
@@ -56,12 +68,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Untrained:
+    """The weights that the checkpoint lacks, which were filled with seeded random numbers."""
+
     weights: list[str]
 
 
 @dataclass(frozen=True)
 class KeptInHigherPrecision:
-    """A part that a conversion left in a higher precision."""
+    """A part of the graph that a conversion kept in FP32 or FP16, and the reason."""
 
     part: str
     why: str
@@ -70,9 +84,9 @@ class KeptInHigherPrecision:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a file came from."""
+    """Where a file came from: the user, an exporter, or an exporter and then a conversion."""
 
-    supplied: str | None = None
+    supplied: str | None = None  # The name of the user's own file.
     exporter: str | None = None
     cached: bool = False
     traced_shape: Shape = field(default_factory=dict)
@@ -81,14 +95,16 @@ class Origin:
     fallback: str | None = None  # Why the default exporter's file was not used.
     calibration: str | None = None
     spared: list[KeptInHigherPrecision] = field(default_factory=list)
-    layout: list[str] = field(default_factory=list)  # Of an export: the part for each call.
+    layout: list[str] = field(default_factory=list)  # The exported file that serves each call.
 
 
 @dataclass(frozen=True)
 class FileUnderTest:
-    hashes: dict[str, str]
+    """The ONNX file that is judged, and the libraries and the machine that judged it."""
+
+    hashes: dict[str, str]  # By name in the bundle's model/ folder.
     sources: dict[str, str]  # Name in the bundle's model/ folder -> where it is on this machine.
-    entry: str
+    entry: str  # The entry's keys, as `Entry.as_written` gives them.
     origin: Origin
     opset: int
     ir_version: int
@@ -102,35 +118,52 @@ class Criteria:
     """What the file is held to, on the host and on the device."""
 
     axes: dict[str, tuple[int, int]]
-    runner: str
+    runner: str  # How the host runs the file, in words.
     plan: ReplayPlan
-    unrounded: dict[str, Rule] = field(default_factory=dict)  # Without the file's Q/DQ pairs.
+    # Each output's rule for the graph with its Q/DQ pairs taken out.
+    unrounded: dict[str, Rule] = field(default_factory=dict)
 
     @property
     def judges_every_row(self) -> bool:
-        """Whether one wrong row fails the file. Rounding that cannot be taken out gets a rate."""
+        """Whether one wrong row fails the file.
+
+        It does not where quantisation cannot be taken out. Only the rate of wrong rows counts then.
+        """
         return not any(
             rule.policy.quantised for rule in (self.unrounded or self.plan.rules).values()
         )
 
     def unmet_requirements(self, results: Sequence[Result]) -> Iterator[UnmetRequirement]:
-        """Of these results together. For INT8, each blames the graph or its rounding."""
-        exact = {name: rule for name, rule in self.unrounded.items() if not rule.policy.quantised}
-        bare = [replace(result, deviations=result.unrounded) for result in results if exact]
-        faults = [
-            found for found in unmet_requirements(bare, exact, 0) if found.requirement.rejects
-        ]
-        notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
-        if not faults:
+        """Yield the requirements that the results miss when they are taken together.
+
+        For a quantised file, one that rejects also says whether the graph or its rounding is at
+        fault. The graph is judged first, with its Q/DQ pairs taken out.
+        """
+        graph_rules = {
+            name: rule for name, rule in self.unrounded.items() if not rule.policy.quantised
+        }
+        graph_results = []
+        if graph_rules:
+            graph_results = [replace(result, deviations=result.unrounded) for result in results]
+        of_graph = unmet_requirements(graph_results, graph_rules, 0)
+        faults = [unmet for unmet in of_graph if unmet.requirement.rejects]
+        if faults:
+            notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
+        else:
             faults = list(unmet_requirements(results, self.plan.rules, self.plan.samples))
-            notes = self._about_rounding(results, bool(exact) and exact == self.unrounded)
-        for found in faults:
-            yield found._replace(facts=[*found.facts, *notes * found.requirement.rejects])
+            graph_was_judged = bool(graph_rules) and graph_rules == self.unrounded
+            notes = self._about_rounding(results, graph_was_judged)
+        for unmet in faults:
+            facts = list(unmet.facts)
+            if unmet.requirement.rejects:
+                facts += notes
+            yield unmet._replace(facts=facts)
 
     def _about_rounding(self, results: Sequence[Result], graph_was_judged: bool) -> list[str]:
+        """Return the advice for a quantised file that misses a requirement, perhaps by rounding."""
         if not any(rule.policy.quantised for rule in self.plan.rules.values()):
             return []
-        fix = "spare the sensitive layers, calibrate on more such inputs, or use FP16"
+        fix = "name the sensitive layers in `keep_fp32`, calibrate on more such inputs, or use FP16"
         if not graph_was_judged:
             return [f"Qualify the FP32 file to tell graph from rounding. If it passes, {fix}."]
         if any(result.graph_is_wrong for result in results):
@@ -158,12 +191,14 @@ class RequiredPath:
 
 @dataclass(frozen=True)
 class SampleCount:
+    """How many samples a file or folder held, and how many of them were used."""
+
     source: str
     found: int
     used: int
-    truncated: int
+    truncated: int  # They were cut to fit `axes`.
     columns: dict[str, str] = field(default_factory=dict)
-    skipped: int = 0
+    skipped: int = 0  # Rows without an input, or files of other kinds.
     sha256: str = ""
 
 
@@ -173,21 +208,23 @@ class Texts:
 
     total: int
     same: int
-    tied: int  # They part where PyTorch's two tokens are too close to call.
+    tied: (
+        int  # Texts that differ from a place where PyTorch's two best tokens are too close to call.
+    )
 
 
 @dataclass(frozen=True)
 class BundleFile:
-    """It comes with its bytes."""
+    """A file for the bundle. Its bytes are sent beside this record."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A class, or a sample by its file and row, on which the file does worse."""
+    """A class or a sample on which the file does worse, with each side's figure for it."""
 
-    name: str
+    name: str  # The class, or the sample's file and row.
     caption: str
     pytorch: float
     onnx: float
@@ -195,23 +232,25 @@ class Loss:
 
 @dataclass(frozen=True)
 class Figure:
-    """One metric on the labelled samples."""
+    """One metric on the labelled samples, for PyTorch and for the file."""
 
     name: str
     title: str
     pytorch: float
     onnx: float
-    labelled: int
+    labelled: int  # How many samples have a label.
     rows: str  # A hash of which samples those are.
-    is_share: bool
-    key: str
-    bound: float | None  # The entry's gate.
+    is_share: bool  # It is shown as a percentage.
+    key: str  # The key of its gate in models.toml, such as "max_wer".
+    bound: float | None  # What the entry writes for that key.
     classes: list[Loss]
     samples: list[Loss]
 
 
 @dataclass(frozen=True)
 class Figures:
+    """Every metric that was computed on the labelled samples."""
+
     metrics: list[Figure]
 
 
@@ -231,27 +270,35 @@ class Answer:
 
 @dataclass(frozen=True)
 class Answers:
+    """The answers for all the samples, with what a later release needs to use as a baseline."""
+
     rows: list[Answer]
-    marks: dict[str, dict[str, list[Any]]]  # Metric -> sample -> its label's hash, the file's mark.
-    labels: dict[str, Any]  # Of the samples that the bundle may hold.
-    normaliser: dict[str, Any] | None = None  # The settings of Whisper's, if texts went through it.
+    # By metric and then by sample: the hash of the sample's label, and the file's score.
+    marks: dict[str, dict[str, list[Any]]]
+    labels: dict[str, Any]  # The labels of the samples that the bundle may hold.
+    # The settings of Whisper's text normaliser, if the texts went through it.
+    normaliser: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class AgainstBaseline:
-    title: str  # The metric's.
+    """One metric, for an earlier release and for this one, on the samples that both have."""
+
+    title: str  # The metric's title.
     is_share: bool
-    folder: str
+    folder: str  # This field and the next two describe the earlier bundle.
     model: str
     date: str
     samples: int
     before: float
     now: float
-    chance: float  # That an equally good model would fall this far.
+    chance: float  # The probability that an equally good model would fall this far.
 
 
 @dataclass(frozen=True)
 class LayerPeak:
+    """The largest magnitude in one layer's FP16 tensors, and the node that reaches it."""
+
     layer: str
     node: str
     peak: float
@@ -259,13 +306,15 @@ class LayerPeak:
 
 @dataclass(frozen=True)
 class Headroom:
-    headroom: float
-    peak: float
+    """How near the file's FP16 tensors come to overflowing."""
+
+    headroom: float  # How many times larger the values could grow.
+    peak: float  # The largest magnitude, which `node` reaches.
     node: str
     layers: list[LayerPeak]
-    mask_overflows: int
-    first_harm: str
-    cases: int
+    mask_overflows: int  # Tensors that harmlessly become -inf where a mask is added.
+    first_harm: str  # The first overflow or NaN, in words. Empty if there is none.
+    cases: int  # How many batches were measured.
 
 
 @dataclass(frozen=True)
@@ -280,15 +329,17 @@ class WorkShares:
 
 @dataclass(frozen=True)
 class Box:
+    """One object's box, to be drawn on a picture."""
+
     corners: list[float]  # As shares of the picture's sides.
     label: str
-    score: float | None  # A label has none.
-    degrees: float = 0.0  # Of an oriented box's turn.
+    score: float | None  # None for a box that is a label.
+    degrees: float = 0.0  # How far an oriented box is turned.
 
 
 @dataclass(frozen=True)
 class Overlay:
-    """What one side makes of a picture."""
+    """What is drawn over a picture: one side's predictions, or the labels."""
 
     boxes: list[Box]
     mask: str  # A data URI.
@@ -321,19 +372,26 @@ class ShownLabel:
 
 @dataclass(frozen=True)
 class LabelsRead:
+    """How the samples' labels were understood, with a few for the user to check."""
+
     summary: str
     shown: list[ShownLabel]
 
 
 @dataclass(frozen=True)
 class CompiledPlan:
+    """What the builder's log tells of the kernels that it chose."""
+
     kernels: int
-    products: dict[str, int]  # Matrix products and convolutions by precision, attention apart.
+    # How many matrix multiplications and convolutions each precision has, outside attention.
+    products: dict[str, int]
     fused_attentions: int
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why the builder made no engine, and where in the model the cause is, if that is known."""
+
     node: str
     module: str
     reason: str
@@ -349,10 +407,11 @@ class EngineBuild:
     gpu: str
     engine_bytes: int = 0
     plan: CompiledPlan | None = None
-    attentions: int = 0  # In the graph.
-    left_out: list[str] = field(default_factory=list)
+    attentions: int = 0  # How many attention blocks the graph has.
+    left_out: list[str] = field(default_factory=list)  # What was cut out so that the rest builds.
     refusal: Refusal | None = None
-    in_fp16: "EngineBuild | None" = None  # Of an INT8 file: the same with FP16 for its pairs.
+    # For an INT8 file, a second build with FP16 in place of its Q/DQ pairs.
+    in_fp16: "EngineBuild | None" = None
     profile_warnings: list[str] = field(default_factory=list)  # A corner cannot be run.
     # The GPU memory that it planned for the profile's largest shape, or 0 if its log does not say.
     weight_bytes: int = 0
@@ -360,20 +419,22 @@ class EngineBuild:
 
     @property
     def has_memory_figures(self) -> bool:
-        """Whether the two figures are known, and are those of the whole file."""
+        """Whether `weight_bytes` and `activation_bytes` are known, for the whole file."""
         is_whole = bool(self.engine_bytes) and not self.left_out
         return is_whole and bool(self.weight_bytes or self.activation_bytes)
 
 
 @dataclass(frozen=True)
 class TargetCheck:
+    """What one check found against the entry's JetPack target, such as a missing operator."""
+
     check: str
     findings: list[Finding]
 
 
 @dataclass(frozen=True)
 class Reused:
-    """Some of onnxruntime's results were those of an earlier run."""
+    """Says that some of onnxruntime's results came from the cache of an earlier run."""
 
 
 Record = (
@@ -409,22 +470,25 @@ R = TypeVar("R", bound=Record)
 
 @dataclass(frozen=True)
 class Evidence:
+    """All the records of one model, in the order of their arrival."""
+
     records: tuple[Record, ...]
 
     def all(self, kind: type[R]) -> list[R]:
         return [record for record in self.records if isinstance(record, kind)]
 
     def last(self, kind: type[R]) -> R | None:
-        return next(reversed(self.all(kind)), None)
+        records = self.all(kind)
+        return records[-1] if records else None
 
     @property
     def results(self) -> list[Result]:
-        """One for each case."""
+        """The last result of each case."""
         return list({result.id: result for result in self.all(Result)}.values())
 
     @property
     def tests(self) -> list[TestOutcome]:
-        """One for each test: its worst phase."""
+        """One outcome for each test, in which its phases are merged."""
         phases: dict[str, list[TestOutcome]] = {}
         for phase in self.all(TestOutcome):
             phases.setdefault(phase.id, []).append(phase)
@@ -432,6 +496,7 @@ class Evidence:
 
 
 def _worst(phases: list[TestOutcome]) -> TestOutcome:
+    """Merge a test's phases into one outcome. Of equally bad ones, a new cause comes first."""
     worst = max(phases, key=lambda phase: (_SEVERITY.index(phase.outcome), not phase.told_before))
     return replace(
         worst,

@@ -1,4 +1,8 @@
-"""Private. What the steps of one model are given by whoever runs them."""
+"""The options of a run, and the channel for its records.
+
+The pytest plugin makes one `Run` for each model. The code that loads, exports and compares the
+model takes that, and so needs to know nothing of pytest.
+"""
 
 import time
 from collections.abc import Callable
@@ -19,12 +23,14 @@ _SECONDS_BETWEEN_LINES = 10
 
 @dataclass(frozen=True)
 class Progress:
+    """A line for the terminal that says what a long piece of work is doing."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class FailureFile:
-    """A file for reports/_failures."""
+    """A file for reports/_failures. Its bytes are sent beside this message."""
 
     name: str
 
@@ -37,6 +43,19 @@ class Sink(Protocol):
 
 @dataclass(frozen=True)
 class Run:
+    """What the work on one model needs from the pytest session.
+
+    Attributes:
+        cache: Where results are kept between runs.
+        send: Takes the model's records.
+        depth: "smoke", "standard" or "deep".
+        seed: The seed of the sweeps.
+        fresh: Whether to ignore what earlier runs have cached.
+        threads: How many threads this worker may use.
+        saved_case: The case that --case names, if any.
+        rerun: Given a saved case's name, returns the command that runs it again.
+    """
+
     cache: Cache
     send: Sink
     depth: str
@@ -44,10 +63,11 @@ class Run:
     fresh: bool
     threads: int
     saved_case: Case | None
-    rerun: Callable[[str], str]  # A saved case's name -> the command that runs it again.
+    rerun: Callable[[str], str]
 
     @property
     def hash_notes(self) -> Path | None:
+        """The folder in which `known_hash` keeps the hashes of large files. None in a fresh run."""
         return None if self.fresh else self.cache.root
 
     def caveat(self, id: str, text: str) -> None:
@@ -57,7 +77,7 @@ class Run:
         self.send(Progress(text))
 
     def heartbeat(self) -> Callable[[str], None]:
-        """`progress` for a long step, which may call it as often as it likes."""
+        """Return a function like `progress` for a loop. It drops lines that come too soon."""
         last = time.monotonic()
 
         def beat(text: str) -> None:
@@ -70,19 +90,20 @@ class Run:
 
 
 def computed_once(method: Callable[[Any], T]) -> T:
-    """A cached property that keeps a failure too, so that a failed step is not tried again."""
+    """Make a cached property that keeps a failure too, so that failed work is not tried again."""
 
     @wraps(method)
     def once(self: Any) -> T:
-        done = vars(self)
-        if method.__name__ not in done:
+        name = method.__name__
+        stored = vars(self)
+        if name not in stored:
             try:
                 with not_the_files_fault():
-                    done[method.__name__] = method(self)
+                    stored[name] = method(self)
             except Failure as failure:
-                done[method.__name__] = failure
-        if isinstance(done[method.__name__], Failure):
-            raise done[method.__name__].with_traceback(None)
-        return done[method.__name__]
+                stored[name] = failure
+        if isinstance(stored[name], Failure):
+            raise stored[name].with_traceback(None)
+        return stored[name]
 
     return property(once)  # type: ignore[return-value]

@@ -23,50 +23,92 @@ Row = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Axis:
-    """The sizes that a file must serve along one axis, and what is special about them."""
+    """The sizes that a file must serve along one axis, and what is special about them.
+
+    Attributes:
+        low: The least size that the file must serve.
+        high: The greatest size that it must serve.
+        step: The distance between two sizes.
+        least: The least size that the model itself takes. An entry's range is held to it.
+        most: The greatest size that the model itself takes, if it has such a limit.
+        pads_left: Whether a short row is padded at its start, and not at its end.
+        shortest_row: The least size of a row within a padded batch, if that is below `low`.
+        stride: How many units, such as audio samples, make one token or frame.
+        window: The size of the attention's window, at whose edges exports go wrong.
+        needs: The room that another axis takes up in this one. With ("markers", 4, 12), a row
+            needs a size of at least 4 x markers + 12.
+        opt: The size that TensorRT tunes its kernels for. By default, a typical sample's.
+        pads: Whether rows may be padded. Otherwise all rows of a batch have one size.
+        counts_calls: Whether this is the axis `steps` of a loop. qualify sets it.
+    """
 
     low: int
     high: int
     step: int = 1
-    least: int = 1  # The model's own limits, to which an entry's range is held.
+    least: int = 1
     most: int | None = None
     pads_left: bool = False
-    shortest_row: int | None = None  # A padded row may be shorter than `low`.
-    stride: int = 1  # How many units make one token or frame.
-    window: int | None = None  # Attention's, at whose edges exports go wrong.
-    needs: tuple[str, int, int] | None = None  # (other, each, more): size >= other x each + more.
-    opt: int | None = None  # What TensorRT tunes its kernels for. Absent: a typical sample's size.
-    pads: bool = True  # Otherwise all rows of a batch have one size.
-    counts_calls: bool = False  # qualify sets it on a loop's `steps`.
+    shortest_row: int | None = None
+    stride: int = 1
+    window: int | None = None
+    needs: tuple[str, int, int] | None = None
+    opt: int | None = None
+    pads: bool = True
+    counts_calls: bool = False
 
     @staticmethod
     def of(given: Axis | Sequence[int] | Mapping[str, int]) -> Axis:
+        """Make an `Axis` of any form in which a range may be written.
+
+        Args:
+            given: An `Axis`, a pair (low, high), or a table of models.toml with `min`, `max` and
+                perhaps `step`, `opt` and `pads`.
+
+        Returns:
+            The axis. What `given` does not say has its default.
+        """
         if isinstance(given, Mapping):
-            sizes = given["min"], given["max"], given.get("step", 1)
-            return Axis(*sizes, opt=given.get("opt"), pads=bool(given.get("pads", True)))
-        return given if isinstance(given, Axis) else Axis(*given)  # type: ignore[arg-type]
+            return Axis(
+                low=given["min"],
+                high=given["max"],
+                step=given.get("step", 1),
+                opt=given.get("opt"),
+                pads=bool(given.get("pads", True)),
+            )
+        if isinstance(given, Axis):
+            return given
+        return Axis(*given)  # type: ignore[arg-type]
 
     @property
     def sizes(self) -> range:
         return range(self.low, self.high + 1, self.step)
 
     def nearest(self, size: int) -> int:
-        """The first size from this one on, or else the last."""
-        return min(max(self.low, size + (self.low - size) % self.step), self.sizes[-1])
+        """Return the first of the axis's sizes that is not below `size`, or else its last."""
+        rounded_up = size + (self.low - size) % self.step
+        return min(max(self.low, rounded_up), self.sizes[-1])
 
     def size_of(self, tokens: int) -> int:
-        """The least size that the model turns into this many tokens or frames."""
+        """Return the least size that the model turns into this many tokens or frames."""
         return self.least + (tokens - 1) * self.stride
 
 
 @dataclass(frozen=True)
 class Output:
-    """An output's leading axes, and the decision that is read from it."""
+    """An output's leading axes, and the decision that is read from it.
+
+    Attributes:
+        axes: The names of its leading axes. An axis of one fixed size is None.
+        decision: What a user acts on: the name of a built-in decision, or a `Decision`.
+        least_scale: The least size against which its error is measured. It is for values whose
+            rounding error does not shrink with them.
+        class_axis: The axis of the classes, if it is not the last.
+    """
 
     axes: Axes = ("batch",)
     decision: str | Decision = "argmax"
-    least_scale: float = 0.0  # For values whose rounding error does not shrink with them.
-    class_axis: int | None = None  # Where the classes are, if not last.
+    least_scale: float = 0.0
+    class_axis: int | None = None
 
 
 class TaskInternals:
@@ -244,11 +286,14 @@ class Task(TaskOptions):
         first, *others = self.inputs
         if is_array_file(sample):
             sample = arrays_for(list(self.inputs), read_arrays(sample))
-        given = sample if isinstance(sample, dict) else {first: sample}
-        if first not in given and not others:  # A table with a column for each feature.
-            given = {first: np.array([*given.values()], float)}
-        row = {name: np.asarray(given[name]) for name in self.inputs}
-        return {name: a.astype(np.float32) if a.dtype.kind == "f" else a for name, a in row.items()}
+        by_name = sample if isinstance(sample, dict) else {first: sample}
+        if first not in by_name and not others:  # A table with a column for each feature.
+            by_name = {first: np.array([*by_name.values()], float)}
+        row = {}
+        for name in self.inputs:
+            array = np.asarray(by_name[name])
+            row[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
+        return row
 
     def samples(self) -> list[Any]:
         """Return real inputs, as `encode` takes them, for an entry that has no `samples`."""
@@ -278,7 +323,8 @@ def judged_outputs(task: Task) -> dict[str, Output]:
     """The task's outputs, with a batch axis before each of `unbatched_outputs`."""
     outputs = dict(task.outputs)
     for name in unbatched_outputs(task):
-        axes, class_axis = outputs[name].axes, outputs[name].class_axis
+        axes = outputs[name].axes
+        class_axis = outputs[name].class_axis
         if class_axis is not None and class_axis >= 0:
             class_axis += 1
         outputs[name] = replace(outputs[name], axes=("batch", *axes), class_axis=class_axis)

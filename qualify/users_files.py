@@ -10,7 +10,7 @@ from qualify.errors import Unjudged, brief
 
 
 def read_json(path: Path) -> Any:
-    """Empty if there is no such file."""
+    """Return what a checkpoint's JSON file holds, or an empty dict if there is no such file."""
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
@@ -19,7 +19,10 @@ def read_json(path: Path) -> Any:
 
 
 def import_named(name: str, home: Path, key: str) -> Any:
-    """`name` is "module:attribute", as written at `key`. `home` is searched first."""
+    """Import and return what `name` names, as "module:attribute".
+
+    The folder `home` is searched first. `key` is where models.toml has the name, for messages.
+    """
     module, _, attribute = name.partition(":")
     if str(home) not in sys.path:
         sys.path.insert(0, str(home))
