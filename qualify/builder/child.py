@@ -1,6 +1,5 @@
 """Parses and builds each part. Run as a process, because the builder may abort or run away."""
 
-import contextlib
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from qualify.builder.log import compiled_plan, plain, planned_memory
 from qualify.evidence import CompiledPlan, EngineBuild, Refusal
 from qualify.portable.children import end_with_parent
 from qualify.portable.files import write_json
+from qualify.portable.logs import giving_up
 from qualify.portable.runners.build import Profile
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.portable.runners.tensorrt_builder import add_profile
@@ -24,20 +24,28 @@ from qualify.portable.runners.tensorrt_builder import add_profile
 
 @dataclass
 class BuildJob:
+    """What to build for one ONNX file."""
+
     path: str
     profile: Profile
     gpu: str
     plugins: list[str]
     own_export: bool
-    has_pairs: bool = False
+    has_pairs: bool = False  # Of QuantizeLinear and DequantizeLinear nodes.
 
 
 class Refused(Exception):
+    """The parser or the builder will not take the file."""
+
     def __init__(self, reason: str, node: str = "", operator: str = "") -> None:
-        self.reason, self.node, self.operator = reason, node, operator
+        self.reason = reason
+        self.node = node
+        self.operator = operator
 
 
 class _Logger(trt.ILogger):
+    """Keeps the errors, and the lines that describe the engine's kernels and memory."""
+
     def __init__(self) -> None:
         super().__init__()
         self.errors: list[str] = []
@@ -57,6 +65,7 @@ _LOGGER = _Logger()  # TensorRT goes on using the first that it is given.
 
 
 def _compile(path: str, job: BuildJob) -> EngineBuild:
+    """Parse and build the file at `path`. Raises `Refused`."""
     builder = trt.Builder(_LOGGER)
     network = builder.create_network()
     parser = trt.OnnxParser(network, _LOGGER)
@@ -80,7 +89,8 @@ def _compile(path: str, job: BuildJob) -> EngineBuild:
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise Refused(plain("\n".join(_LOGGER.errors[:2])))
-    log, _LOGGER.about_the_plan = _LOGGER.about_the_plan, ""
+    log = _LOGGER.about_the_plan
+    _LOGGER.about_the_plan = ""
     weight_bytes, activation_bytes = planned_memory(log)
     return EngineBuild(
         f"TensorRT-RTX {trt.__version__}",
@@ -94,7 +104,7 @@ def _compile(path: str, job: BuildJob) -> EngineBuild:
 
 
 def _in_fp16(job: BuildJob, scratch: Path) -> EngineBuild | None:
-    """What INT8 has to beat."""
+    """The build of an INT8 file with FP16 in place of its Q/DQ pairs, which INT8 has to beat."""
     from qualify.graph import editing, half
     from qualify.graph.arithmetic import full_nodes
     from qualify.graph.unrounding import remove_pairs
@@ -106,23 +116,29 @@ def _in_fp16(job: BuildJob, scratch: Path) -> EngineBuild | None:
     half.to_half(model, kept)
     editing.save(model, scratch / "half.onnx", external=True)
     del model
-    with contextlib.suppress(Refused):
+    with giving_up("building the file in FP16 for comparison", Refused):
         return _compile(str(scratch / "half.onnx"), job)
     return None
 
 
 def build(job: BuildJob, scratch: Path) -> EngineBuild:
+    """Build one file, or tell why the builder refuses it.
+
+    TensorRT-RTX lacks a few operators that JetPack has. If the file holds one, only the graph
+    before it is built, and the result lists what was left out.
+    """
     try:
         return _compile(job.path, job)
-    except Refused as refused:
-        first = refused
+    except Refused as error:
+        refused = error
     # Only a refusal needs the graph, which is slow to load.
     from qualify.builder import knowledge
     from qualify.graph import editing
 
     model = editing.load(Path(job.path))
     nodes = list(model.graph.all_nodes())
-    left_out, unbuilt = [], EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu)
+    unbuilt = EngineBuild(f"TensorRT-RTX {trt.__version__}", job.gpu)
+    left_out = []
     if any(knowledge.why_left_out(node, job.plugins) for node in model.graph):
         left_out = knowledge.cut(model, job.plugins)
         if not model.graph.outputs:
@@ -130,34 +146,49 @@ def build(job: BuildJob, scratch: Path) -> EngineBuild:
         editing.save(model, scratch / "model.onnx", external=True)
         try:
             return replace(_compile(str(scratch / "model.onnx"), job), left_out=left_out)
-        except Refused as refused:
-            first = refused
-    if not first.reason or re.search("out of memory|bad_alloc|OutOfMemory", first.reason):
-        raise RuntimeError(first.reason or "it gave no reason but the absence of a GPU")
-    named = (n for n in nodes if n.name and (n.name == first.node or n.name in first.reason))
-    node = max(named, key=lambda node: len(node.name or ""), default=None)
-    node = node or next((node for node in nodes if node.op_type == first.operator), None)
+        except Refused as error:
+            refused = error
+    if not refused.reason or re.search("out of memory|bad_alloc|OutOfMemory", refused.reason):
+        raise RuntimeError(refused.reason or "it gave no reason but the absence of a GPU")
+    return replace(unbuilt, left_out=left_out, refusal=_explained(refused, nodes, job))
+
+
+def _explained(refused: Refused, nodes: list[Any], job: BuildJob) -> Refusal:
+    """The refusal with its node, that node's PyTorch module, and what to write instead."""
+    from qualify.builder import knowledge
+    from qualify.graph import editing
+
+    named = [
+        node
+        for node in nodes
+        if node.name and (node.name == refused.node or node.name in refused.reason)
+    ]
+    # One node's name may be part of another's, so the longest is the one meant.
+    node = max(named, key=lambda node: len(node.name), default=None)
+    node = node or next((node for node in nodes if node.op_type == refused.operator), None)
     modules = editing.modules_of(node, job.own_export) if node else []
-    advice = knowledge.advice(node.op_type if node else "", first.reason)
-    refusal = Refusal(
-        editing.label(node) if node else "",
-        "".join(modules[-1:]),
-        first.reason,
-        advice,
-        Path(job.path).name,
+    return Refusal(
+        node=editing.label(node) if node else "",
+        module=modules[-1] if modules else "",
+        reason=refused.reason,
+        advice=knowledge.advice(node.op_type if node else "", refused.reason),
+        file=Path(job.path).name,
     )
-    return replace(unbuilt, left_out=left_out, refusal=refusal)
 
 
 def _added(first: EngineBuild, second: EngineBuild) -> EngineBuild:
-    """The engines of two parts, told as one."""
-    ours, theirs, refusal = first.plan, second.plan, first.refusal or second.refusal
+    """The builds of two of a model's files, summed into one."""
+    refusal = first.refusal or second.refusal
     plan = None
-    if ours and theirs:
-        products = dict(Counter(ours.products) + Counter(theirs.products))
-        fused = ours.fused_attentions + theirs.fused_attentions
-        plan = CompiledPlan(ours.kernels + theirs.kernels, products, fused)
-    halves = [replace(side.in_fp16 or side, in_fp16=None) for side in (first, second)]
+    if first.plan and second.plan:
+        plan = CompiledPlan(
+            first.plan.kernels + second.plan.kernels,
+            dict(Counter(first.plan.products) + Counter(second.plan.products)),
+            first.plan.fused_attentions + second.plan.fused_attentions,
+        )
+    in_fp16 = None
+    if first.in_fp16 or second.in_fp16:  # A file without Q/DQ pairs counts as it is.
+        in_fp16 = _added(*(replace(side.in_fp16 or side, in_fp16=None) for side in (first, second)))
     return replace(
         first,
         engine_bytes=0 if refusal else first.engine_bytes + second.engine_bytes,
@@ -167,11 +198,12 @@ def _added(first: EngineBuild, second: EngineBuild) -> EngineBuild:
         left_out=first.left_out + second.left_out,
         refusal=refusal,
         profile_warnings=first.profile_warnings + second.profile_warnings,
-        in_fp16=_added(*halves) if first.in_fp16 or second.in_fp16 else None,
+        in_fp16=in_fp16,
     )
 
 
 def _main(folder: Path) -> None:
+    """Build the jobs in `folder`/job.json, and write the result there."""
     end_with_parent()
     jobs = [BuildJob(**job) for job in json.loads((folder / "job.json").read_bytes())]
     builds = [build(job, folder) for job in jobs]

@@ -36,8 +36,12 @@ def builder_gpu(entry: Entry, precision: str) -> str:
 
 
 class HostBuild:
+    """The build of one model, which runs in the background while other tests do."""
+
     def __init__(self, reference: Reference, candidate: Candidate) -> None:
-        self._reference, self._candidate, self._entry = reference, candidate, reference.entry
+        self._reference = reference
+        self._candidate = candidate
+        self._entry = reference.entry
         self._process: BuilderProcess | None = None
 
     @property
@@ -49,7 +53,7 @@ class HostBuild:
 
     @computed_once
     def _jobs(self) -> dict[str, dict[str, object]]:
-        """By part."""
+        """What the builder needs to know of each of the model's files, by part."""
         file, target = self._candidate, self._entry.profile
         assert target is not None
         file.assert_data_whole()
@@ -88,6 +92,8 @@ class HostBuild:
 
     @computed_once
     def result(self) -> EngineBuild:
+        """What the builder made of the files. It waits for the build, unless that is cached."""
+
         def wait() -> EngineBuild:
             self._process = self._process or self._started()
             return self._process.result()
@@ -95,10 +101,12 @@ class HostBuild:
         try:
             built = self._reference.memo.value(self._key, EngineBuild, wait)
         except ChildFailure:
-            own = self._process and self._process.result_without_comparison()
-            if not own:
+            without_comparison = self._process and self._process.result_without_comparison()
+            if not without_comparison:
                 raise
-            built = own  # It is not cached, so the next run tries the comparison again.
+            built = (
+                without_comparison  # It is not cached, so the next run tries the comparison again.
+            )
         # It has no --fp16, so its plan is not the one that the device will make.
         plan = None if self._entry.engine == "fp16" else built.plan
         attentions = sum(part.graph.attentions for part in self._candidate.parts.values())
@@ -113,13 +121,14 @@ class HostBuild:
             return None
 
     def assert_builds(self) -> None:
+        """Wait for the build, record it, and reject the file if NVIDIA's builder refuses it."""
         built = self.result
         self._reference.run.send(built)
         for caveat in self._caveats(built):
             self._reference.run.send(caveat)
         if refusal := built.refusal:
             lines = {
-                "file": refusal.file * (len(self._candidate.parts) > 1),
+                "file": refusal.file if len(self._candidate.parts) > 1 else "",
                 "node": refusal.node,
                 "module": refusal.module,
                 "reason": refusal.reason,

@@ -15,30 +15,36 @@ _KNOWN = tomllib.loads(Path(__file__).with_name("knowledge.toml").read_text(enco
 
 
 def advice(operator: str, reason: str) -> str:
+    """What to write instead, for a node of this operator that was refused for this reason."""
     fitting = (a for a in _KNOWN["advice"] if re.search(a["pattern"], f"{operator}: {reason}"))
     return str(next(fitting)["text"])
 
 
 def why_left_out(node: ir.Node, plugins: Collection[str]) -> str:
-    """Empty for a node on which the builder's word counts."""
-    for known in _KNOWN["differences"]:
-        given = node.attributes.get_string(known.get("attribute", ""), "none")
-        if known["operator"] == node.op_type and ("attribute" not in known or given != "none"):
-            return f"{node.op_type} ({known['why']})"
+    """Why this builder cannot speak for JetPack on the node, or an empty string if it can."""
+    for difference in _KNOWN["differences"]:
+        if difference["operator"] != node.op_type:
+            continue
+        attribute = difference.get("attribute")  # If there is one, only nodes that set it differ.
+        if not attribute or node.attributes.get_string(attribute, "none") != "none":
+            return f"{node.op_type} ({difference['why']})"
     if node.op_type in plugins:
         return f"{node.op_type} (your plugin provides it)"
     if node.domain == "com.microsoft" and node.op_type not in QDQ:
         return f"{node.op_type} (it is onnxruntime's own)"
-    bodies = editing.subgraphs(node)
-    return next(filter(None, (why_left_out(n, plugins) for body in bodies for n in body)), "")
+    for body in editing.subgraphs(node):
+        for inner in body:
+            if why := why_left_out(inner, plugins):
+                return why
+    return ""
 
 
 def cut(model: ir.Model, plugins: Collection[str]) -> list[str]:
     """Keep only what comes before the nodes that are left out. Returns why each was."""
-    graph, kinds = model.graph, editing.element_types(model)
+    graph, dtypes = model.graph, editing.element_types(model)
     reasons = {node: why for node in graph if (why := why_left_out(node, plugins))}
-    lost: set[ir.Value] = set()
-    ends = list(graph.outputs)
+    lost: set[ir.Value] = set()  # Values that depend on a node which is left out.
+    ends = list(graph.outputs)  # Those that may become the outputs of what remains.
     for node in graph:
         read = editing.captured(node)
         if node in reasons or lost.intersection(read):
@@ -46,11 +52,11 @@ def cut(model: ir.Model, plugins: Collection[str]) -> list[str]:
             ends += read
     graph.outputs.clear()
     for value in dict.fromkeys(ends):
-        kind = kinds.get(value.name, editing.FULL)
+        dtype = dtypes.get(value.name, editing.FULL)
         computed = value.producer() and editing.constant(value) is None
         # An integer may be a shape, which TensorRT treats apart.
-        if value not in lost and computed and (kind.is_floating_point() or kind.name == "BOOL"):
-            value.dtype = kind
+        if value not in lost and computed and (dtype.is_floating_point() or dtype.name == "BOOL"):
+            value.dtype = dtype
             graph.outputs.append(value)
     # A branch that reads a lost value would keep it alive.
     graph.remove([node for node in graph if lost.intersection(node.outputs)])

@@ -7,8 +7,8 @@ from qualify.evidence import CompiledPlan
 
 _KERNEL = re.compile(r"^Name: (.*?), LayerType: (\w+), Inputs: (.*)$", re.MULTILINE)
 _MEMORY = re.compile(r"^Total (Weights|Activation|\w+ Persistent) Memory: (\d+)", re.MULTILINE)
-_IDLE = ("wait", "signal", "shape_call")
-_PRODUCTS = ("gemm", "correlation", "runtime_fusion")
+_IDLE = ("wait", "signal", "shape_call")  # Types of layer that compute nothing on the GPU.
+_MATMULS_AND_CONVOLUTIONS = ("gemm", "correlation", "runtime_fusion")
 _PRECISIONS = {"Float": "fp32", "Half": "fp16", "BFloat16": "bf16"}
 # With no driver, any error is followed by one about CUDA.
 _NOISE = (
@@ -29,15 +29,21 @@ def plain(message: str) -> str:
 
 
 def compiled_plan(log: str) -> CompiledPlan | None:
-    kernels = [found for found in _KERNEL.findall(log) if found[1] not in _IDLE]
-    fused = [kernel for kernel in kernels if "mha" in kernel[0].lower()]
-    products = Counter(
-        _PRECISIONS.get(kind[1], kind[1].lower())
-        for kernel in kernels
-        if kernel[1] in _PRODUCTS and kernel not in fused
-        if (kind := re.search(r"Datatype: (\w+)", kernel[2]))
-    )
-    return CompiledPlan(len(kernels), dict(products.most_common()), len(fused)) if kernels else None
+    """Count the engine's kernels in the builder's log. None if the log lists none."""
+    kernels = fused_attentions = 0
+    by_precision: Counter[str] = Counter()
+    for name, layer_type, inputs in _KERNEL.findall(log):
+        if layer_type in _IDLE:
+            continue
+        kernels += 1
+        dtype = re.search(r"Datatype: (\w+)", inputs)
+        if "mha" in name.lower():
+            fused_attentions += 1
+        elif layer_type in _MATMULS_AND_CONVOLUTIONS and dtype:
+            by_precision[_PRECISIONS.get(dtype[1], dtype[1].lower())] += 1
+    if not kernels:
+        return None
+    return CompiledPlan(kernels, dict(by_precision.most_common()), fused_attentions)
 
 
 def planned_memory(log: str) -> tuple[int, int]:

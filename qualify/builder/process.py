@@ -12,6 +12,8 @@ BOUNDS = Bounds(seconds=3600, memory_share=0.6)  # The tests that run meanwhile 
 
 
 class BuilderProcess:
+    """A running builder. Each of its `jobs` has the fields of a `BuildJob`."""
+
     def __init__(self, jobs: list[dict[str, object]]) -> None:
         self._child = Child("NVIDIA's builder", BOUNDS)
         folder = self._child.folder
@@ -19,7 +21,7 @@ class BuilderProcess:
         self._child.run([sys.executable, "-P", "-m", "qualify.builder.child", str(folder)])
 
     def result(self) -> EngineBuild:
-        """Raises `ChildFailure` if the builder dies or is stopped."""
+        """Wait for the build. Raises `ChildFailure` if the builder dies or is stopped."""
         self._child.wait()
         return self._read("result.json")
 

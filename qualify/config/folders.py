@@ -35,7 +35,9 @@ class Folder:
         self._texts = {_stem(path): path for path in paths if path.suffix.lower() == ".txt"}
         self.files = [path for path in paths if fnmatchcase(self.name(path), keys.files or "*")]
         self.tables = [
-            path for path in self.files if path.stem == "metadata" and path.suffix in FORMATS
+            path
+            for path in self.files
+            if path.stem == "metadata" and path.suffix.lower() in FORMATS
         ]
         self._media_stems = {_stem(path) for path in paths if is_media(path)}
 

@@ -142,9 +142,9 @@ class ModelsFile:
         table = self._overridden(self._table(name), overrides)
         family_precisions = table["precision"] if precision else []
         own_precision = {"precision": precision} if precision else {}
-        # A file on the command line is for the one precision that was selected.
-        checked = (table | own_precision) if "onnx" in overrides else table
-        EntryRules(self.path, name, checked, self._data).check(self._targets)
+        if "onnx" in overrides:  # That file is for the one precision that was selected.
+            table |= own_precision
+        EntryRules(self.path, name, table, self._data).check(self._targets)
         table |= own_precision
         return Entry(
             name=model,

@@ -65,7 +65,7 @@ class Table:
         if self._file.keys.separator:
             return self._file.keys.separator
         if not any(separator in line for separator in _SEPARATORS):
-            return "\t" if self._file.path.suffix == ".tsv" else ","
+            return "\t" if self._file.path.suffix.lower() == ".tsv" else ","
         unquoted = re.sub(r"[\"']", "", line[:_SNIFFED_LETTERS])
         try:
             return csv.Sniffer().sniff(unquoted, _SEPARATORS).delimiter

@@ -59,7 +59,7 @@ def _hang_up() -> None:
 
 def _pulse() -> None:
     """Show the host that a long build has not lost its connection, and notice if it has."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # The connection has broken.
         while True:
             time.sleep(_PULSE_SECONDS)
             _send()
@@ -90,10 +90,10 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _remove_samples(bundle: Path, spare: str = "") -> None:
+def _remove_samples(bundle: Path, keep: str = "") -> None:
     """Leave only the model and the replay, which save the next run from sending them."""
     for path in bundle.iterdir():
-        if path.name in ("model", "replay.pyz", spare):
+        if path.name in ("model", "replay.pyz", keep):
             continue
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
@@ -148,22 +148,27 @@ def _replay(bundle: Path, arguments: list[str], variables: dict[str, str]) -> in
                 _send(line=line.decode(errors="replace").rstrip()[:2000])
         return process.wait()
     finally:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It is killed next.
             process.send_signal(signal.SIGINT)  # It then removes its temporary files.
             process.wait(_PULSE_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError):  # It has ended already.
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
 def _send_result(device: Path) -> None:
-    for signoff in sorted(device.rglob("signoff.json"), key=lambda path: len(path.parts))[:1]:
-        folder = signoff.parent
-        for path in (signoff, *folder.glob("junit.xml"), *folder.glob("*.engine")):
-            _send(path, file=path.name, bytes=path.stat().st_size)
+    """Send the replay's report, its JUnit and its engines, if it left any."""
+    signoffs = list(device.rglob("signoff.json"))
+    if not signoffs:
+        return
+    signoff = min(signoffs, key=lambda path: len(path.parts))  # Deeper ones are copies.
+    folder = signoff.parent
+    for path in (signoff, *folder.glob("junit.xml"), *folder.glob("*.engine")):
+        _send(path, file=path.name, bytes=path.stat().st_size)
 
 
 def _serve(store: Path, request: Any) -> int:
+    """Receive the bundle into `store`, replay it and send the result. Returns the exit code."""
     store.mkdir(parents=True, exist_ok=True)
     store.chmod(0o700)
     _wait_for_turn(store)
@@ -177,7 +182,7 @@ def _serve(store: Path, request: Any) -> int:
         threading.Thread(target=_end_with_connection, daemon=True).start()
         status = _replay(bundle, request["arguments"], request["variables"])
         if not keep:  # At once, since sending may stall on a dead connection.
-            _remove_samples(bundle, spare="device")
+            _remove_samples(bundle, keep="device")
         _send_result(bundle / "device")
         return status
     finally:

@@ -1,6 +1,5 @@
 """One ssh connection to a device, with agent.py at its far end."""
 
-import contextlib
 import json
 import shlex
 import shutil
@@ -11,6 +10,7 @@ from typing import Any
 from qualify.devices import agent
 from qualify.errors import ConfigError
 from qualify.portable.children import Bounds, Child, ChildFailure, Ending
+from qualify.portable.logs import giving_up
 
 _BOUNDS = Bounds(seconds=24 * 3600)  # It may wait for other replays. Each has its own watchdog.
 _LONGEST_MESSAGE = 1 << 20
@@ -46,7 +46,7 @@ def read_destinations(given: list[str]) -> list[str]:
 
 
 class Connection:
-    """Every method raises `DeviceTrouble` if the connection fails. Closing it ends the replay."""
+    """An ssh process. Its methods raise `DeviceTrouble` if it fails. Closing it ends the replay."""
 
     def __init__(self, destination: str, python: str) -> None:
         self._destination = destination
@@ -73,7 +73,7 @@ class Connection:
 
     def _write(self, data: bytes) -> None:
         # If the far end has stopped, its last message says why.
-        with contextlib.suppress(BrokenPipeError):
+        with giving_up(f"writing to {self._destination}", BrokenPipeError):
             self._writer.write(data)
             self._writer.flush()
             self._child.note_progress()

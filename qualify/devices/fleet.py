@@ -36,7 +36,9 @@ class DeviceRun:
         """Its checks and its verdict, for JUnit."""
         name = f"{model} on {self.destination}"
         failed = (check for check in self.checks if check.outcome != "passed")
-        verdict = decide(of_test(own.outcome, f"{own.name}: {own.message}") for own in failed)
+        verdict = decide(
+            of_test(check.outcome, f"{check.name}: {check.message}") for check in failed
+        )
         checks = [replace(check, classname=name) for check in self.checks]
         caveats = self.report["caveats"] if self.report else []
         return Suite(name, checks, verdict.name, verdict.reasons[:10], caveats)
@@ -66,19 +68,19 @@ def replay_on(
             with contextlib.closing(connection):
                 results[destination] = replay_over(connection, shipment, inbox, show_line)
         except (DeviceTrouble, OSError, EOFError) as trouble:
-            show_line(cause := str(trouble) or "the bundle changed while it was sent")
+            cause = str(trouble) or "the bundle changed while it was sent"
+            show_line(cause)
             return DeviceRun.without_result(destination, cause)
         report = results[destination].report
         return DeviceRun(destination, list(_checks(host, report)), report)
 
     for folder in filter(Path.is_dir, device_folders(bundle)):
-        tempfile.TemporaryFile(
-            dir=folder
-        ).close()  # A result that could not be filed would be lost.
+        # This raises now if the folder is read-only. Later, a result would be lost.
+        tempfile.TemporaryFile(dir=folder).close()
     # These end in the reverse order, so an interrupt still files what has come back.
     with contextlib.ExitStack() as stack:
         inboxes = stack.enter_context(tempfile.TemporaryDirectory(prefix=".replay-", dir=bundle))
-        stack.callback(_file, results, destinations, bundle, host)
+        stack.callback(_file_results, results, destinations, bundle, host)
         threads = stack.enter_context(ThreadPoolExecutor(len(destinations)))
         futures = []
         for number, destination in enumerate(destinations):
@@ -89,19 +91,19 @@ def replay_on(
     return [future.result() for future in futures]
 
 
-def _file(
+def _file_results(
     results: dict[str, DeviceResult], destinations: list[str], bundle: Path, host: Signoff
 ) -> None:
-    """If two devices are of one module, a rejection goes last, whichever finished first."""
+    """Copy the results into the bundle. Of two from one module, a rejection goes in last."""
     found = [results[destination] for destination in destinations if destination in results]
-    for result in sorted(found, key=lambda own: _FILING_ORDER.index(own.report["verdict"])):
+    for result in sorted(found, key=lambda result: _FILING_ORDER.index(result.report["verdict"])):
         for folder in result_folders(bundle, host, result.module):
             is_on_target = not other_jetpack(host, result.report)
             copy_result(result.report, result.folder, folder, displaces=is_on_target)
 
 
 def _checks(host: Signoff, report: DeviceReport) -> Iterator[Check]:
-    """The replay's own, and one that it was whole and ran on a device that the entry is for."""
+    """The replay's checks, and one more: that it finished, on a device that the entry is for."""
     checks = checks_of(report)
     yield from checks
     module, fleet = report["machine"].get("module_name"), host.get("modules")
@@ -118,8 +120,8 @@ def table(runs: dict[str, list[DeviceRun]]) -> Iterator[tuple[str, str]]:
     """A line for each device of each model, with the verdict that it shows."""
     module, verdict, *others = device_rows.HEADINGS
     rows = [("device", verdict, module, *others)]
-    for model, own in runs.items():
-        for run in own:
+    for model, of_model in runs.items():
+        for run in of_model:
             module, verdict, *others = device_rows.cells(None, run.verdict, run.report)
             rows.append((f"{model} on {run.destination}", verdict, module, *others))
     yield from ((verdict, printable(line)) for verdict, line in terminal.aligned(rows))
@@ -127,7 +129,7 @@ def table(runs: dict[str, list[DeviceRun]]) -> Iterator[tuple[str, str]]:
 
 def reasons(runs: dict[str, list[DeviceRun]]) -> Iterator[str]:
     """The first reason of each device that did not pass."""
-    for model, own in runs.items():
-        for suite in (run.as_suite(model) for run in own):
+    for model, of_model in runs.items():
+        for suite in (run.as_suite(model) for run in of_model):
             for reason in suite.reasons[:1]:
                 yield from terminal.wrapped(f"{suite.name}: {reason}")

@@ -38,7 +38,7 @@ class Shipment:
         options = settings.options
         if engine := options.engine:
             if engine.is_dir():
-                self.paths |= {f"given/{own.name}": own for own in engine.glob(ENGINES)}
+                self.paths |= {f"given/{file.name}": file for file in engine.glob(ENGINES)}
             else:
                 self.paths["given"] = engine
             options = options._replace(engine=Path("given"))
@@ -56,7 +56,7 @@ class Shipment:
 
     def may_come_back(self, name: object) -> bool:
         """Whether a replay of this bundle writes a file of this name."""
-        graphs = (Path(own) for own in self.files if own.startswith("model/"))
+        graphs = (Path(file) for file in self.files if file.startswith("model/"))
         parts = [graph.stem for graph in graphs if graph.suffix == ".onnx"]
         engines = [engine_file(part, passed) for part in parts for passed in (True, False)]
         return name in (*_REPORTS, *engines)
@@ -78,7 +78,8 @@ def replay_over(
                 _send(connection, shipment, message["lacking"], show)
             elif "line" in message:
                 connection.note_stage("before the replay had finished")
-                show(last_line := str(message["line"]))
+                last_line = str(message["line"])
+                show(last_line)
             elif "file" in message:
                 _receive(connection, shipment, message, inbox)
         if message["status"] not in (0, 1) or not (inbox / "signoff.json").exists():
@@ -110,11 +111,11 @@ def _receive(connection: Connection, shipment: Shipment, message: Any, inbox: Pa
 
 
 def _checked(host: Signoff, inbox: Path) -> DeviceResult:
+    """The result in `inbox`. Raises `ValueError` unless it is whole, and is for this bundle."""
     result = DeviceResult(inbox, read_report(inbox))
     report = result.report
-    if report["files"] != host["files"] or report.get("host_signoff", hash_of(host)) != hash_of(
-        host
-    ):
+    is_for_this_signoff = report.get("host_signoff", hash_of(host)) == hash_of(host)
+    if report["files"] != host["files"] or not is_for_this_signoff:
         raise ValueError("it is the result of another bundle")
     if result.module not in (None, *MODULES):  # It names a folder.
         raise ValueError(f"there is no module {result.module!r}")
@@ -144,7 +145,11 @@ def checks_of(report: DeviceReport) -> list[Check]:
     outcomes = {name: name for name in ("passed", "failure", "error")}
     return [
         Check(
-            "replay", own["name"], outcomes[own["outcome"]], own["message"], float(own["seconds"])
+            "replay",
+            test["name"],
+            outcomes[test["outcome"]],
+            test["message"],
+            float(test["seconds"]),
         )
-        for own in tests
+        for test in tests
     ]

@@ -26,26 +26,37 @@ FOLDER = "known_answer"
 
 
 def known_case(reference: Reference) -> tuple[Case, dict[str, bytes]]:
-    """And the file that holds its input. A task with no such input gets a generated one."""
+    """The case of the known input, and that input's file by its name in the bundle.
+
+    A task with no known input gets a generated case, and no file.
+    """
 
     def compute() -> tuple[Any, Arrays]:
         with quiet():
-            found = reference.model.task.known_input()
-        arrays: Arrays = {"file": np.frombuffer(found[1], np.uint8)} if found else {}
-        return found and [found[0], to_data(found[2], arrays)], arrays
+            known = reference.model.task.known_input()
+        if not known:
+            return None, {}
+        name, content, sample = known
+        arrays: Arrays = {"file": np.frombuffer(content, np.uint8)}
+        return [name, to_data(sample, arrays)], arrays
 
     data, arrays = reference.memo.arrays("known input", compute)
     if not data:
         return Case(reference.space.example(1, 8)), {}
-    files = {f"{FOLDER}/{data[0]}": arrays["file"].tobytes()}
-    return Case(inputs=[from_data(data[1], arrays)]), files
+    name, sample = data
+    files = {f"{FOLDER}/{name}": arrays["file"].tobytes()}
+    return Case(inputs=[from_data(sample, arrays)]), files
 
 
 def known_answer(
     comparator: Comparator, case_run: CaseRun
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Its entry in interface.json, and its files. Of a loop, the tensors are the first call's."""
-    reference, files = comparator.reference, dict[str, bytes]()
+    """The known answer's entry in interface.json, and its files by their names in the bundle.
+
+    Of a loop, the tensors are those of the first call.
+    """
+    reference = comparator.reference
+    files: dict[str, bytes] = {}
     called = next(case_run.evaluator.calls(case_run.batch))
     declared = comparator.candidate.parts[called.binding.part].graph.inputs
 
@@ -59,33 +70,33 @@ def known_answer(
         for name, array in called.feed.items()
     }
     outputs = {}
-    for ours, name in called.binding.outputs.items():
-        if ours in case_run.evaluator.rules:
-            wanted, limit = _expected(ours, called, case_run)
+    for task_name, name in called.binding.outputs.items():
+        if task_name in case_run.evaluator.rules:
+            wanted, limit = _expected(task_name, called, case_run)
             outputs[name] = saved(f"{name}.expected", wanted) | limit
-    found: dict[str, Any] = {"inputs": inputs, "outputs": outputs}
-    found["trtexec"] = _trtexec(comparator, called.binding.part, inputs)
+    entry: dict[str, Any] = {"inputs": inputs, "outputs": outputs}
+    entry["trtexec"] = _trtexec(comparator, called.binding.part, inputs)
     if case_run.evaluator.script.loops:
-        found["first_values"] = {
+        entry["first_values"] = {
             state: saved(state, array) if array.any() else {"fill": 0, "shape": list(array.shape)}
             for state, array in _first_values(case_run).items()
         }
     if case_run.evaluator.script.decoding:
-        found |= _whole_text(comparator, case_run)
-    return found, files
+        entry |= _whole_text(comparator, case_run)
+    return entry, files
 
 
 def _trtexec(comparator: Comparator, part: str, inputs: dict[str, Any]) -> str:
-    """Shell commands for the bundle's folder. A replay through onnxruntime saves no engine."""
-    build, target = (
-        build_of(comparator.candidate.parts[part], comparator.entry.engine),
-        comparator.entry.profile,
-    )
-    shapes = (
-        f"{n}:{'x'.join(map(str, own['shape']))}" for n, own in inputs.items() if own["shape"]
-    )
-    loads = (f"{name}:{own['file']}" for name, own in inputs.items() if all(own["shape"]))
-    words = [f"--shapes={','.join(shapes)}"] * bool(build.profile)
+    """Shell commands that run the known input on the replay's engine, or on one that they build."""
+    build = build_of(comparator.candidate.parts[part], comparator.entry.engine)
+    target = comparator.entry.profile
+    shapes, loads = [], []
+    for name, tensor in inputs.items():
+        if tensor["shape"]:
+            shapes.append(f"{name}:{'x'.join(map(str, tensor['shape']))}")
+        if all(tensor["shape"]):  # An empty cache has nothing to load.
+            loads.append(f"{name}:{tensor['file']}")
+    words = [f"--shapes={','.join(shapes)}"] if build.profile else []
     words += [f"--loadInputs={','.join(loads)}", "--exportOutput=outputs.json"]
     built = shlex.quote(f"{part}.engine")
     return "\n".join(
@@ -102,13 +113,13 @@ def _first_values(case_run: CaseRun) -> Arrays:
     """Each state that a call reads before any call has written it."""
     script = case_run.evaluator.script
     unwritten = {state for binding in script.bindings for state in binding.carried}
-    found: Arrays = {}
+    first_values: Arrays = {}
     for called in islice(case_run.evaluator.calls(case_run.batch), len(script.bindings)):
-        for ours, theirs in called.binding.inputs.items():
-            if ours in unwritten:
-                found.setdefault(ours, np.asarray(called.feed[theirs]))
+        for task_name, file_name in called.binding.inputs.items():
+            if task_name in unwritten:
+                first_values.setdefault(task_name, np.asarray(called.feed[file_name]))
         unwritten -= called.binding.carried.keys()
-    return found
+    return first_values
 
 
 def _whole_text(comparator: Comparator, case_run: CaseRun) -> dict[str, Any]:
@@ -121,6 +132,7 @@ def _whole_text(comparator: Comparator, case_run: CaseRun) -> dict[str, Any]:
 
 
 def _expected(name: str, called: Called, case_run: CaseRun) -> tuple[np.ndarray, dict[str, Any]]:
+    """PyTorch's value of an output at the first call, and how far from it a result may be."""
     script, rule = case_run.evaluator.script, case_run.evaluator.rules[name]
     wanted, limit = case_run.expectation.outputs[name], case_run.expectation.limits[name]
     if rule.stepped:
@@ -129,15 +141,15 @@ def _expected(name: str, called: Called, case_run: CaseRun) -> tuple[np.ndarray,
     rows = as_rows(wanted)
     if name in called.binding.unbatched:
         wanted = np.asarray(wanted[0])
-    told: dict[str, Any] = {"why": limit.why}
+    allowance: dict[str, Any] = {"why": limit.why}
     if limit.row is not None:
         size = float(np.sqrt(np.mean(np.square(rows, dtype=float))))
-        told["most_rms_error"] = limit.row * size
+        allowance["most_rms_error"] = limit.row * size
     elif rows.size:
         scales = rule.sizes.scales(rows, np.isfinite(rows))
-        told["most_error"] = float(
+        allowance["most_error"] = float(
             np.max(limit.tolerance(scales), where=np.isfinite(rows), initial=0)
         )
     if rule.stepped and script.decoding:
-        told["compare"] = "the last position's values, less their largest"
-    return wanted, told
+        allowance["compare"] = "the last position's values, less their largest"
+    return wanted, allowance

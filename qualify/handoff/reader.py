@@ -5,6 +5,7 @@ It stands for the program on the device, so it uses neither transformers nor any
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ def _text(recipe: Recipe, bundle: Path, given: Path) -> Arrays:
     content = given.read_text(encoding="utf-8")
     first, *second = json.loads(content) if given.suffix == ".json" else [content]
     texts = [recipe.get("text_before", "") + first, *second]
-    found = tokenizer.encode(*(own.lower() if recipe.get("lower_case") else own for own in texts))
+    found = tokenizer.encode(
+        *(text.lower() if recipe.get("lower_case") else text for text in texts)
+    )
     return {
         "input_ids": np.array(found.ids),
         "attention_mask": np.array(found.attention_mask),
@@ -53,7 +56,8 @@ def _picture(recipe: Recipe, given: Path) -> Arrays:
         picture = picture.resize(_resized(recipe["resize"], *picture.size), method)
     if crop := recipe.get("centre_crop"):
         margins = (picture.width - crop["width"]) / 2, (picture.height - crop["height"]) / 2
-        left, top = (round(own) if "crop_margin" in recipe else math.floor(own) for own in margins)
+        rounded: Callable[[float], int] = round if "crop_margin" in recipe else math.floor
+        left, top = map(rounded, margins)
         picture = picture.crop((left, top, left + crop["width"], top + crop["height"]))
     pixels = np.atleast_3d(np.asarray(picture))
     pixels = pixels[..., ::-1] if recipe["channel_order"] == "BGR" else pixels
@@ -68,7 +72,7 @@ def _picture(recipe: Recipe, given: Path) -> Arrays:
 
 
 def _letterboxed(pixels: np.ndarray, box: dict[str, int]) -> np.ndarray:
-    """Scaled to fit the box with a plain bilinear filter, and padded on both sides."""
+    """The pixels scaled to fit the box with a plain bilinear filter, and padded on both sides."""
     scale = min(box["height"] / pixels.shape[0], box["width"] / pixels.shape[1])
     padding = []
     for axis, whole in enumerate((box["height"], box["width"])):
@@ -83,7 +87,7 @@ def _letterboxed(pixels: np.ndarray, box: dict[str, int]) -> np.ndarray:
 
 
 def _resized(rule: dict[str, int], width: int, height: int) -> tuple[int, int]:
-    """A side that follows from the other is rounded down."""
+    """The width and height that a `resize` rule gives. A side that follows is rounded down."""
     if "width" in rule:
         return rule["width"], rule["height"]
     if "max_width" in rule:
@@ -111,9 +115,11 @@ def _recording(recipe: Recipe, bundle: Path, given: Path) -> Arrays:
 
 
 def _log_mel(recipe: Recipe, bundle: Path, wave: np.ndarray) -> np.ndarray:
+    """Whisper's features of a waveform, as [bands, frames]."""
+
     def table(key: str) -> np.ndarray:
-        own = recipe[key]
-        return np.fromfile(bundle / own["file"], own["dtype"]).reshape(own["shape"])
+        stored = recipe[key]
+        return np.fromfile(bundle / stored["file"], stored["dtype"]).reshape(stored["shape"])
 
     length, size = recipe["pad_or_cut_to_samples"], recipe["fft_size"]
     wave = np.pad(wave[:length], (0, max(length - len(wave), 0)))

@@ -29,6 +29,8 @@ _NOT_PREPROCESSED = {NEXT, "decoder_input_ids"}
 
 
 class Recipe(NamedTuple):
+    """The steps that turn a text, a picture or a recording into the model's inputs."""
+
     steps: dict[str, Any]
     files: dict[str, bytes]  # Tables that the steps name, by their place in the bundle.
     is_checked: bool
@@ -36,6 +38,7 @@ class Recipe(NamedTuple):
 
     @property
     def note(self) -> str:
+        """One sentence on whether the steps were checked."""
         if self.problem:
             return (
                 f"interface.json has no recipe for the inputs, since {self.problem}. Port the "
@@ -47,6 +50,8 @@ class Recipe(NamedTuple):
 
 
 def recipe_of(reference: Reference, artifact: Artifact) -> Recipe:
+    """The task's recipe, which is empty if following it does not give the task's own tensors."""
+
     def compute() -> tuple[Any, Arrays]:
         with quiet():
             steps, files, *outcome = _tried(reference.model.task, artifact)
@@ -58,6 +63,7 @@ def recipe_of(reference: Reference, artifact: Artifact) -> Recipe:
 
 
 def _tried(task: Task, artifact: Artifact) -> Recipe:
+    """Have `reader` follow the task's steps in a scratch bundle, and keep them if that works."""
     steps, files = dict(task.preprocessing()), {}
     for key, value in steps.items():
         if isinstance(value, np.ndarray):
@@ -87,7 +93,9 @@ def _problem(task: Task, steps: dict[str, Any], bundle: Path) -> str:
     try:
         for file, sample in _inputs(task, bundle):
             made, wanted = reader.follow(steps, bundle, file), task.encode(sample)
-            for name in (name for name in task.inputs if name not in _NOT_PREPROCESSED):
+            for name in task.inputs:
+                if name in _NOT_PREPROCESSED:
+                    continue
                 if name not in made:
                     return f"no step makes {name}"
                 if difference := _difference(made[name], wanted[name], _limit(name, steps)):
@@ -106,18 +114,21 @@ def _inputs(task: Task, folder: Path) -> Iterator[tuple[Path, Any]]:
     if not known:
         raise ValueError("the task has no known input")
     name, content, sample = known
-    (file := folder / name).write_bytes(content)
+    file = folder / name
+    file.write_bytes(content)
     yield file, sample
     if file.suffix == ".png":
         for size in _OTHER_SIZES:
             Image.fromarray(sample).resize(size, Image.Resampling.NEAREST).save(file)
             yield file, file
     if file.suffix == ".txt":
-        file.write_text(longer := f"Café {sample} " * 400, encoding="utf-8")
+        longer = f"Café {sample} " * 400
+        file.write_text(longer, encoding="utf-8")
         yield file, longer
 
 
 def _limit(name: str, steps: dict[str, Any]) -> float:
+    """How far the input `name` may be from what the task makes."""
     if name != steps.get("input", "pixel_values"):
         return _CLOSE
     return float(_GREY_LEVELS * steps["scale"] / min(steps["deviation"]))

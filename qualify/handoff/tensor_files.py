@@ -6,10 +6,10 @@ import numpy as np
 
 
 def raw(array: np.ndarray) -> bytes:
-    """Little-endian, in row-major order."""
+    """The array's bytes, little-endian and in row-major order."""
     return array.astype(array.dtype.newbyteorder("<")).tobytes()
 
 
 def stored(file: str, array: np.ndarray) -> dict[str, Any]:
-    """How interface.json names such a file."""
+    """The entry of interface.json for an array that is kept in `file`."""
     return {"file": file, "dtype": str(array.dtype), "shape": list(array.shape)}

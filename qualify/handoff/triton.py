@@ -12,10 +12,14 @@ LABELS = "labels.txt"
 
 
 def config(name: str, engine: Engine, part: Any, labels: list[str]) -> str:
-    """`part` is the engine's entry in interface.json, which knows what each axis means."""
-    tensors, profiles = (
-        (engine["tensors"], engine["profiles"]) if "tensors" in engine else _as_declared(part)
-    )
+    """The text of the config for the Triton model `name`.
+
+    `part` is the engine's entry in interface.json, which knows what each axis means.
+    """
+    if "tensors" in engine:
+        tensors, profiles = engine["tensors"], engine["profiles"]
+    else:
+        tensors, profiles = _as_declared(part)
     most_rows = _most_rows(tensors, profiles, part)
     lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', f"max_batch_size: {most_rows}"]
     scores = part["outputs"][0]["name"]
@@ -28,37 +32,41 @@ def config(name: str, engine: Engine, part: Any, labels: list[str]) -> str:
 
 
 def _as_declared(part: Any) -> tuple[list[EngineTensor], list[Any]]:
-    """A device result of format 2 may not have recorded the engine's own tensors."""
+    """The ONNX file's tensors and profile, for an older replay that recorded none of its own."""
     tensors = [
         EngineTensor(
-            name=own["name"],
+            name=listed["name"],
             side=side,
-            dtype=own["engine_dtype"],
-            shape=[dim if isinstance(dim, int) else -1 for dim in own["shape"]],
+            dtype=listed["engine_dtype"],
+            shape=[dim if isinstance(dim, int) else -1 for dim in listed["shape"]],
             is_shape_tensor=False,
         )
         for side in ("input", "output")
-        for own in part[f"{side}s"]
+        for listed in part[f"{side}s"]
     ]
-    return tensors, [{own["name"]: own["profile"] for own in part["inputs"]}]
+    return tensors, [{listed["name"]: listed["profile"] for listed in part["inputs"]}]
 
 
 def _most_rows(tensors: list[EngineTensor], profiles: list[Any], part: Any) -> int:
-    """Triton batches only along a first axis that every tensor has, from one row up. Else 0."""
-    declared = {own["name"]: own["shape"][:1] for own in (*part["inputs"], *part["outputs"])}
+    """`max_batch_size`. It is 0 unless every tensor has a batch axis that starts at one row."""
+    declared = {
+        listed["name"]: listed["shape"][:1] for listed in (*part["inputs"], *part["outputs"])
+    }
     for tensor in tensors:
         if tensor["shape"][:1] != [-1] or declared.get(tensor["name"]) != ["batch"]:
             return 0
-    least = min(max(own["min"][0] for own in profile.values()) for profile in profiles)
-    most = max(min(own["max"][0] for own in profile.values()) for profile in profiles)
+    least = min(max(bounds["min"][0] for bounds in profile.values()) for profile in profiles)
+    most = max(min(bounds["max"][0] for bounds in profile.values()) for profile in profiles)
     return int(most) if least == 1 else 0
 
 
 def _tensor(tensor: EngineTensor, is_batched: bool, labels: list[str]) -> Iterator[str]:
+    """The lines of one input or output. Triton leaves the batch axis out of `dims`."""
     if not tensor["shape"]:
         fix = "Give it a batch axis, and run the suite and the replay again."
         raise ConfigError(f"{tensor['name']} is a scalar, which Triton refuses. {fix}")
-    dtype, dims = tensor["dtype"], tensor["shape"][is_batched:]
+    dtype = tensor["dtype"]
+    dims = tensor["shape"][1:] if is_batched else tensor["shape"]
     yield f"{tensor['side']} {{"
     yield f"  name: {_quoted(tensor['name'])}"
     yield f"  data_type: TYPE_{_TYPES.get(dtype, dtype.upper())}"

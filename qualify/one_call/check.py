@@ -197,7 +197,7 @@ def _stage(
     if found.call_error:
         raise refused(1, calls.first, signature, found.call_error)
     parameters = signature.parameters
-    optional = [name for name, own in parameters.items() if own.default is not own.empty]
+    optional = [name for name, arg in parameters.items() if arg.default is not arg.empty]
     labels = [name for name in calls.form.slots if is_label(name) and name in optional]
     if labels and any(shape == () for _, shape in found.first_outputs.values()):
         raise refused(1, calls.first, signature, f"given {labels[0]}, the model computes a loss")
@@ -212,11 +212,11 @@ def _table(
     keys: Table,
 ) -> Table:
     """The entry: what was learnt, under the caller's keywords."""
-    own = keys.get("options", {})
+    written = keys.get("options", {})
     options: Table = {"recording": entry.relative(recording.folder)}
     if folders:
         options["import_from"] = list(map(entry.relative, folders))
-    options |= own | {"inputs": dict(found.layout.dims) | own.get("inputs", {})}
+    options |= written | {"inputs": dict(found.layout.dims) | written.get("inputs", {})}
     free_axes = Layout(options["inputs"]).free_axes
     axes = {name: _written(axis) for name, axis in found.axes.items() if name in free_axes}
     table: Table = {

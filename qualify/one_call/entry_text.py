@@ -28,7 +28,9 @@ def entry_text(name: str, table: Table) -> str:
         if key in _COMMENTS:
             lines.append(f"# {_COMMENTS[key]}")
         if key == "options":
-            lines += [f"options.{_key(option)} = {toml(own)}" for option, own in value.items()]
+            lines += [
+                f"options.{_key(option)} = {toml(setting)}" for option, setting in value.items()
+            ]
         else:
             lines.append(f"{_key(key)} = {toml(value)}")
     return "\n".join(lines) + "\n"
@@ -66,8 +68,8 @@ class EntryInFile:
             raise CheckError(f"{folder} is not qualify's", [("fix", fix)])
         if not (self.table and self.is_edited):
             return
-        own = {key: self.table.get(key) for key in ("task", "checkpoint")}
-        if own != {"task": "module", "checkpoint": self.relative(self._recording.model_file)}:
+        source = {key: self.table.get(key) for key in ("task", "checkpoint")}
+        if source != {"task": "module", "checkpoint": self.relative(self._recording.model_file)}:
             fix = "Pass another name, or remove that entry."
             raise CheckError(f"{where} is yours, and is for another checkpoint", [("fix", fix)])
         for key, value in keys.items():
@@ -105,7 +107,9 @@ class EntryInFile:
         if self.table is None:
             new = old + addition(self._file, text)
         else:
-            before, after = (encoded_as(self._file, own) for own in (self._last_written, text))
+            before, after = (
+                encoded_as(self._file, version) for version in (self._last_written, text)
+            )
             if before not in old:  # The file mixes its line endings.
                 before = self._last_written.encode()
             new = old.replace(before, after, 1)
@@ -130,4 +134,4 @@ def _describes(written: list[int | str], learnt: list[int | str]) -> bool:
     """Whether an input's written axes allow those of the calls. A name allows any size."""
     if len(written) != len(learnt):
         return False
-    return all(isinstance(own, str) or own == other for own, other in zip(written, learnt))
+    return all(isinstance(dim, str) or dim == other for dim, other in zip(written, learnt))

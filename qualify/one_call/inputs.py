@@ -42,8 +42,8 @@ def read_calls(inputs: Any, signature: inspect.Signature) -> Calls:
     for (number, _), part in zip(numbered, parts):
         _require_alike(parts[0], part, f"calls {numbered[0][0]} and {number}")
     form, first = parts[0]
-    arrays = [{name: own[name] for name in first} for _, own in parts]
-    filled = [own for own in arrays if all(array.size for array in own.values())]
+    arrays = [{name: of_call[name] for name in first} for _, of_call in parts]
+    filled = [of_call for of_call in arrays if all(array.size for array in of_call.values())]
     if not filled:
         raise CheckError("every call has an empty tensor", [("fix", "Give calls that hold data.")])
     return Calls(form, filled, selection.offered, selection.calls[0])
@@ -91,7 +91,7 @@ def _split(number: int, call: Arguments, signature: inspect.Signature) -> tuple[
 
 def refused(number: int, call: Arguments, signature: inspect.Signature, error: str) -> CheckError:
     """The error for a call that the model does not take."""
-    shown = [own.replace(annotation=own.empty) for own in signature.parameters.values()]
+    shown = [arg.replace(annotation=arg.empty) for arg in signature.parameters.values()]
     facts = [
         ("call", described(call)),
         ("forward", f"forward({', '.join(map(str, shown))})"),
@@ -103,8 +103,8 @@ def refused(number: int, call: Arguments, signature: inspect.Signature, error: s
 
 def _fix(call: Arguments, signature: inspect.Signature) -> str:
     parameters = signature.parameters.values()
-    named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    needed = [own.name for own in named if own.default is own.empty]
+    named = [arg for arg in parameters if arg.kind not in (arg.VAR_POSITIONAL, arg.VAR_KEYWORD)]
+    needed = [arg.name for arg in named if arg.default is arg.empty]
     items = call.args[0] if len(call.args) == 1 and not call.kwargs else call.kwargs or call.args
     if isinstance(items, Mapping):
         keys = [key for key in items if key in signature.parameters and not is_label(key)]
@@ -139,7 +139,7 @@ def _require_alike(
     if unshared := sorted(arrays.keys() ^ other_arrays.keys()):
         raise CheckError(f"only one of {which} gives {', '.join(unshared)}", [("fix", apart)])
     for name in [*arrays, *constants[0], *constants[1]]:
-        kinds = [_kind(name, *own) for own in (first, other)]
+        kinds = [_kind(name, *of_call) for of_call in (first, other)]
         if kinds[0] != kinds[1]:
             as_tensor = "A plain value is frozen into the file. If it must vary, pass a tensor."
             fixes = [as_tensor, apart] if name not in arrays else [apart]

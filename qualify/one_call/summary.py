@@ -34,7 +34,7 @@ def summary(name: str, calls: Calls, found: Findings, table: Mapping[str, Any]) 
             how = "with its decision" if output in decisions else "compared by value"
             lines.append(("output", output, f"{_tensor(dtype, dims)}, {how}"))
     width = max(len(line[1]) for line in lines)
-    yield from (f"  {kind:<10}{own:<{width + 2}}{text}" for kind, own, text in lines)
+    yield from (f"  {kind:<10}{subject:<{width + 2}}{text}" for kind, subject, text in lines)
     yield from (f"  {text}" for text in (*found.notes, *_advice(layout, axes, found, decisions)))
 
 

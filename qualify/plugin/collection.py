@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from qualify.config.entry import Entry
 from qualify.errors import suggest
 from qualify.plugin.lost_tests import WrittenTest, tests_in, written_tests
 from qualify.plugin.project_root import CALLING_SCRIPT
@@ -41,13 +42,20 @@ def _parameters(item: pytest.Item) -> Any:
 
 
 def model_of(item: pytest.Item) -> str | None:
+    """The name of the model that a test runs for, or None for any other test."""
     return _parameters(item).get("qualify_entry")
 
 
 def _uses_export(path: Path) -> bool:
+    """Whether a function in the file takes one of qualify's fixtures, judged by its text."""
     return path.is_file() and bool(
         re.search(rb"def \w+\([^)]*\b(export\b|qualify_)", path.read_bytes())
     )
+
+
+def _is_marked(entry: Entry, patterns: list[str]) -> bool:
+    """Whether a pattern matches the entry's name, or that of an entry which it extends."""
+    return any(fnmatchcase(name, pattern) for name in entry.lineage for pattern in patterns)
 
 
 class _SuiteModule(pytest.Module):
@@ -56,11 +64,18 @@ class _SuiteModule(pytest.Module):
 
 
 class Collection:
+    """The hooks of pytest's collection.
+
+    It also tells the controller which tests each model should get, and the gaps: reasons why
+    some may be missing. A model with a gap cannot qualify.
+    """
+
     def __init__(self, settings: Settings, link: Link) -> None:
-        self._settings, self._link = settings, link
+        self._settings = settings
+        self._link = link
         self._calling_script = os.environ.get(CALLING_SCRIPT)
-        self._unknown: list[str] = []
-        self._expected: dict[str, str] = {}
+        self._unknown: list[str] = []  # An error for each mark that names no model.
+        self._expected: dict[str, str] = {}  # Test id -> model.
         self._gaps: list[str] = []
         self._written: list[WrittenTest] | None = None
         self._collected: set[tuple[Path, str]] = set()
@@ -99,6 +114,7 @@ class Collection:
         ]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Parametrise a test over the selected models that its `model` marks match."""
         marks = list(metafunc.definition.iter_markers("model"))
         if marks and "qualify_entry" not in metafunc.fixturenames:
             metafunc.fixturenames.append("qualify_entry")
@@ -110,16 +126,13 @@ class Collection:
             if not any(fnmatchcase(name, pattern) for name in known):
                 where = f"{metafunc.definition.nodeid}: @pytest.mark.model"
                 self._unknown.append(f"{where}: no model {pattern!r}. {suggest(pattern, known)}")
-        names = [
-            entry.name
-            for entry in self._settings.entries.values()
-            if any(fnmatchcase(name, p) for name in entry.lineage for p in patterns or ["*"])
-        ]
+        entries = self._settings.entries.values()
+        names = [entry.name for entry in entries if _is_marked(entry, patterns or ["*"])]
         # With no model the test is dropped below; an empty list would leave a skip behind.
         metafunc.parametrize("qualify_entry", names or [None], indirect=True, scope="session")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """Noted before any filter or plugin can drop one."""
+        """Note each test before any filter or plugin can drop it."""
         classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
         written = "::".join([*classes, getattr(item, "originalname", item.name)])
         self._collected.add((item.path.resolve(), written))
@@ -130,6 +143,7 @@ class Collection:
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
+        """Drop the tests that have no selected model, and keep each model's tests together."""
         if self._unknown:
             raise pytest.UsageError(*self._unknown)
         items[:] = [
@@ -161,11 +175,7 @@ class Collection:
             f"{settings.shown(test.path)}::{test.name}"
             for test in self._written
             if (test.path.resolve(), test.name) not in self._collected
-            and any(
-                fnmatchcase(name, p)
-                for name in settings.entries[model].lineage
-                for p in test.models
-            )
+            and _is_marked(settings.entries[model], test.models)
         ]
         advice = "Look at addopts, testpaths, norecursedirs, PYTEST_ADDOPTS and conftest.py"
         more = f" and {len(lost) - 1} more" if lost[1:] else ""

@@ -24,7 +24,7 @@ from qualify.report.reservation import reserve
 from qualify.report.stored import Signoff
 from qualify.run import Progress
 
-_RESERVE_BYTES = 48 << 20
+_SPARE_BYTES = 48 << 20
 
 
 class _Explanation(str):
@@ -34,22 +34,30 @@ class _Explanation(str):
 
 
 class Controller:
+    """Keeps a `Ledger` of evidence for each model, and writes its bundle after its last test.
+
+    There is one in the main process. Evidence reaches `receive` directly, or from xdist's workers.
+    """
+
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        self._config, self._settings = config, settings
+        self._config = config
+        self._settings = settings
         self._models: dict[str, str] = {}  # Test id -> model.
         self._torn_down: set[str] = set()
         self._gaps: dict[str, list[str]] = {}
         self._ledgers: dict[str, Ledger] = {}
         self._signoffs: dict[str, Signoff] = {}
         self._lock = threading.RLock()  # Each worker's evidence arrives on a thread of its own.
-        self._closed, self._reserved = False, contextlib.ExitStack()
+        self._closed = False  # Evidence that comes after the session is dropped.
+        self._folder_locks = contextlib.ExitStack()
         self._runs_tests = not only_looks(config.option)
         self._crashes: list[str] = []
         self._devices = Devices(settings, self._show)
         # Given up when memory runs out, to write the reports.
-        self._reserve = [bytes(_RESERVE_BYTES)]
+        self._spare_memory = [bytes(_SPARE_BYTES)]
 
     def _ledger(self, model: str) -> Ledger:
+        """The model's ledger. Opening it moves the last bundle aside."""
         with self._lock:
             if model not in self._ledgers:
                 settings = self._settings
@@ -65,23 +73,27 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        """From here on, no old sign-off outlasts a full run, wherever it stops."""
+        """Lock the models' folders, and take back their old sign-offs if this is a full run."""
+        if not self._runs_tests:
+            return
         settings = self._settings
-        for model, entry in sorted(settings.entries.items()) if self._runs_tests else ():
+        for model, entry in sorted(settings.entries.items()):
             waiting = partial(self._show, f"{model}: waiting for another run of this entry")
             try:
-                self._reserved.enter_context(
+                self._folder_locks.enter_context(
                     reserve(settings.reports / model, entry.as_written, waiting)
                 )
             except ConfigError as error:
                 raise pytest.UsageError(str(error)) from None
-        for model in settings.entries if self._runs_tests and not settings.narrowed_by else ():
-            self._ledger(model)
+        if not settings.narrowed_by:
+            for model in settings.entries:
+                self._ledger(model)
 
     def pytest_unconfigure(self) -> None:
-        self._reserved.close()
+        self._folder_locks.close()
 
     def receive(self, model: str, message: Message, blob: bytes) -> None:
+        """Take one message about a model, with any bytes that belong to it."""
         with self._lock:
             if isinstance(message, Collected):
                 self._models.update(message.tests)
@@ -123,7 +135,7 @@ class Controller:
 
     def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool | None:
         """A machine that is out of memory gets one line, in place of pytest's traceback."""
-        self._reserve.clear()
+        self._spare_memory.clear()
         if fault := machines_fault(excinfo.value):
             self._crashes.append(" ".join(str(fault).split()))
         return bool(fault) or None
@@ -131,7 +143,7 @@ class Controller:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         if call.excinfo:
-            self._reserve.clear()
+            self._spare_memory.clear()
         return (yield)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -140,6 +152,7 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        """Record a test's outcome. `report.qualify` holds the notes that `Running` added."""
         notes = getattr(report, "qualify", {})
         if report.nodeid in self._models and self._runs_tests:
             self.receive(self._models[report.nodeid], _outcome(report, notes), b"")
@@ -168,14 +181,16 @@ class Controller:
         return [test for test, owner in self._models.items() if owner == model]
 
     def _finish(self, test: str) -> None:
-        """A model is signed off after its last test, so that a later kill does not undo it."""
+        """Sign a model off if this was its last test, so that a later kill does not undo it."""
         with self._lock:
             self._torn_down.add(test)
-            model, repeats = self._models[test], self._config.getoption("dist", "") == "each"
+            model = self._models[test]
+            repeats = self._config.getoption("dist", "") == "each"  # Each worker runs every test.
             if not repeats and self._torn_down.issuperset(self._tests_of(model)):
                 self._sign_off(model, [])
 
     def _sign_off(self, model: str, mishaps: list[str]) -> None:
+        """Write the model's bundle. Any `mishaps` keep it from qualifying."""
         settings, ledger = self._settings, self._ledgers[model]
         gaps = [*self._gaps.get(model, ()), *mishaps]
         if settings.narrowed_by:
@@ -192,7 +207,9 @@ class Controller:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         """The devices take their turn once the host has run every test."""
         result = yield
-        for model, ledger in self._ledgers.items() if self._settings.devices else ():
+        if not self._settings.devices:
+            return result
+        for model, ledger in self._ledgers.items():
             if model not in self._signoffs:
                 self._sign_off(model, self._crashes)
             if self._signoffs[model]["verdict"] == "qualified":
@@ -210,7 +227,8 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        self._reserve.clear()
+        """Sign off the remaining models, and fail the run unless every one has passed."""
+        self._spare_memory.clear()
         with self._lock:
             self._closed = True
         if not self._runs_tests or exitstatus == pytest.ExitCode.USAGE_ERROR:
@@ -256,11 +274,12 @@ class Controller:
             terminalreporter.write_line("")
         for line in lines:
             terminalreporter.write_line(line)
-        for verdict, line in fleet.table(self._devices.runs) if self._devices.runs else ():
-            terminalreporter.write_line(line, **{colours[verdict]: True})
+        if self._devices.runs:
+            for verdict, line in fleet.table(self._devices.runs):
+                terminalreporter.write_line(line, **{colours[verdict]: True})
 
     def _whereabouts(self) -> Iterator[str]:
-        """Of what the run found in its folder."""
+        """Lines on what became of the files that were in the reports folder before this run."""
         settings = self._settings
         for model, ledger in self._ledgers.items():
             if ledger.device_kept:
@@ -274,8 +293,10 @@ class Controller:
 
 
 def _outcome(report: pytest.TestReport, notes: Any) -> TestOutcome:
+    """The record of one phase of a test."""
     if report.passed:
-        outcome, text = "passed" if report.when == "call" else "unfinished", ""
+        outcome = "passed" if report.when == "call" else "unfinished"
+        text = ""
     elif "not_applicable" in notes:
         outcome, text = "not-applicable", notes["not_applicable"]
     elif report.skipped:
@@ -286,5 +307,6 @@ def _outcome(report: pytest.TestReport, notes: Any) -> TestOutcome:
         text = str(report.longrepr)
         if "title" not in notes and (crash := getattr(report.longrepr, "reprcrash", None)):
             text = f"{crash.message}\n\n{text}"
-    repeat, last = notes.get("repeat", False), report.when == "teardown"
-    return TestOutcome(report.nodeid, outcome, text, report.duration, repeat, torn_down=last)
+    is_repeat = notes.get("repeat", False)
+    is_last = report.when == "teardown"
+    return TestOutcome(report.nodeid, outcome, text, report.duration, is_repeat, torn_down=is_last)

@@ -24,11 +24,14 @@ _PHASES: dict[str, Any] = {
 
 
 class Devices:
+    """The replays of one pytest run, on the ssh destinations of --device."""
+
     def __init__(self, settings: Settings, show: Callable[[str], None]) -> None:
         self._settings, self._show = settings, show
         self.runs: dict[str, list[DeviceRun]] = {}  # By model.
 
     def replay(self, session: pytest.Session, ledger: Ledger, signoff: Signoff) -> None:
+        """Replay one qualified model on every device, and report each check as a test."""
         settings, model = self._settings, ledger.entry.name
 
         def record(runs: list[DeviceRun]) -> None:

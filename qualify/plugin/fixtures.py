@@ -11,6 +11,7 @@ import pytest
 import qualify
 from qualify.errors import Failure, not_the_files_fault
 from qualify.memory import give_back
+from qualify.portable.logs import giving_up
 
 if TYPE_CHECKING:
     from qualify import Candidate, Entry, Export, HostBuild, Plan, Reference
@@ -64,7 +65,7 @@ def qualify_build(
     """The engine that NVIDIA's builder makes on this machine, beside the other tests."""
     with contextlib.closing(qualify.HostBuild(qualify_reference, qualify_file)) as build:
         if any(item.name.startswith("test_engine_builds") for item in request.session.items):
-            with contextlib.suppress(Failure):  # That test reports it.
+            with giving_up("starting the builder early", Failure):  # That test reports it.
                 build.start()
         yield build
 
@@ -73,7 +74,7 @@ def qualify_build(
 def export(
     qualify_reference: Reference, qualify_file: Candidate, qualify_plan: Plan, qualify_build: object
 ) -> Export:
-    """The ONNX export of one selected entry of models.toml, on the bench beside PyTorch."""
+    """The ONNX export of one selected entry of models.toml, ready to be compared with PyTorch."""
     from qualify.comparison.comparator import Comparator
     from qualify.comparison.recorder import Recorder
 

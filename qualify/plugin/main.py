@@ -43,6 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Read the settings, and register the plugin's objects. A mistake is a usage error."""
     config.addinivalue_line("markers", "model(*names): run this test only for these models")
     config.addinivalue_line("markers", "more_cases: skip this test once a case has failed")
     if config.option.help:
@@ -82,6 +83,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    """Keep `-n auto` to the workers that the cores and the memory can serve."""
     from qualify.plugin.resources import affordable_workers
 
     workers = yield

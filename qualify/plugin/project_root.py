@@ -24,6 +24,7 @@ def nearest_models_file(start: Path) -> Path | None:
 
 
 def find_models_file(config: pytest.Config) -> Path | None:
+    """The nearest models.toml above the working folder, or else the one in pytest's rootdir."""
     beside_root = config.rootpath / "models.toml"
     nearest = nearest_models_file(config.invocation_params.dir)
     return nearest or (beside_root if beside_root.is_file() else None)

@@ -12,6 +12,7 @@ BYTES_PER_WORKER = 3e9
 
 
 def usable_cores(root: Path = CGROUP) -> int:
+    """The physical cores that the affinity and the cgroup under `root` allow."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -24,6 +25,7 @@ def usable_cores(root: Path = CGROUP) -> int:
 
 
 def affordable_workers(root: Path = CGROUP) -> int:
+    """How many xdist workers the cores and the free memory can serve."""
     # The cgroup's own usage counts page cache, so only its limit is read.
     memory = min(psutil.virtual_memory().available, memory_limit(root))
     return max(1, min(usable_cores(root), int(memory // BYTES_PER_WORKER)))

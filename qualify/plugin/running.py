@@ -19,14 +19,18 @@ from qualify.run import FailureFile, Run
 
 
 class Running:
+    """The hooks around each test. A `Failure` becomes a message, and a cause is told only once."""
+
     def __init__(self, config: pytest.Config, settings: Settings, link: Link) -> None:
-        self._config, self._settings, self._link = config, settings, link
-        self._advice: dict[str, str] = {}
-        self._told: dict[tuple[str, str], str] = {}
+        self._config = config
+        self._settings = settings
+        self._link = link
+        self._advice: dict[str, str] = {}  # By model: what to add to a failure that rejects it.
+        self._told: dict[tuple[str, str], str] = {}  # (model, cause) -> its first test.
         self._failed_cases: dict[str, str] = {}  # By model: the first test in which a case failed.
 
     def _threads(self) -> int:
-        """A model runs on one worker, so the cores are shared among the busy ones."""
+        """The threads for one model. The workers that have a model share the cores."""
         workers = getattr(self._config, "workerinput", {}).get("workercount", 1)
         busy = 1 if is_remote(self._config) else min(workers, len(self._settings.entries))
         cores, asked = usable_cores(), os.environ.get("OMP_NUM_THREADS", "")
@@ -36,6 +40,8 @@ class Running:
         return self._settings.entries[name]
 
     def run(self, name: str) -> Run:
+        """What the steps of one model are given: the run's options, its cache and its channel."""
+
         def send(message: Any, blob: bytes = b"") -> None:
             if isinstance(message, FileUnderTest):
                 self._advice[name] = conversion_advice(self.entry(name), message.policy)
@@ -71,44 +77,55 @@ class Running:
             call.excinfo = pytest.ExceptionInfo.from_exception(bare)
         report = yield
         call.excinfo = raised
-        if not (model and report.failed and call.excinfo):
-            return report
-        error = call.excinfo.value
-        if isinstance(error, NotApplicable):
-            report.outcome = "skipped"
-            report.longrepr = (str(item.path), 0, f"not applicable: {error}")
-            # From a fixture or a hook it is a skip: only the test itself can tell.
-            if call.when == "call" and call.excinfo.traceback[-2].path == item.path:
-                vars(report)["qualify"] = {"not_applicable": str(error)}
-            return report
-        if out_of_memory(error) or (
-            item.path.is_relative_to(SUITE) and not isinstance(error, AssertionError)
-        ):
-            error = as_failure(error)
-        if not isinstance(error, Failure):
-            # A fault of the machine says nothing about the file.
-            if call.when != "call" or isinstance(error, OSError | ImportError):
-                vars(report)["qualify"] = {"rejects": False}
-            return report
-        first = self._told.setdefault((model, error.cause), item.nodeid)
-        repeat = first != item.nodeid
-        name = first.rpartition("::")[2]
-        if error.rejects and error.cause in (MISMATCH, "crash"):
-            self._failed_cases.setdefault(model, name)
-        report.sections = [part for part in report.sections if not item.path.is_relative_to(SUITE)]
-        if repeat and error.blocking:
-            report.outcome = "skipped"
-            report.longrepr = (str(item.path), 0, f"not run, because {name} failed")
-        else:
-            report.longrepr = f"{error}\n  See {name} for more." if repeat else _explained(error)
-            if error.rejects and not repeat:
-                report.longrepr += self._advice.get(model, "")
-            vars(report)["qualify"] = {
-                "rejects": error.rejects,
-                "repeat": repeat,
-                "title": error.title,
-            }
+        if model and report.failed and raised:
+            self._reword(report, item, model, raised)
         return report
+
+    def _reword(
+        self,
+        report: pytest.TestReport,
+        item: pytest.Item,
+        model: str,
+        raised: pytest.ExceptionInfo[BaseException],
+    ) -> None:
+        """Change a failed test's report, and add the notes that the controller reads."""
+        error = raised.value
+        if isinstance(error, NotApplicable):
+            _skip(report, item, f"not applicable: {error}")
+            # From a fixture or a hook it is a skip: only the test itself can tell.
+            if report.when == "call" and raised.traceback[-2].path == item.path:
+                vars(report)["qualify"] = {"not_applicable": str(error)}
+            return
+        is_standard = item.path.is_relative_to(SUITE)
+        if out_of_memory(error) or (is_standard and not isinstance(error, AssertionError)):
+            error = as_failure(error)
+        if isinstance(error, Failure):
+            if is_standard:
+                report.sections = []  # What the libraries printed would bury the message.
+            self._tell_once(report, item, model, error)
+        elif report.when != "call" or isinstance(error, OSError | ImportError):
+            # A fault of the machine says nothing about the file.
+            vars(report)["qualify"] = {"rejects": False}
+
+    def _tell_once(
+        self, report: pytest.TestReport, item: pytest.Item, model: str, failure: Failure
+    ) -> None:
+        """Explain the first failure of each cause in full, and point later ones to that."""
+        first_test = self._told.setdefault((model, failure.cause), item.nodeid)
+        is_repeat = first_test != item.nodeid
+        name = first_test.rpartition("::")[2]
+        if failure.rejects and failure.cause in (MISMATCH, "crash"):
+            self._failed_cases.setdefault(model, name)
+        if is_repeat and failure.blocking:
+            _skip(report, item, f"not run, because {name} failed")
+            return
+        if is_repeat:
+            report.longrepr = f"{failure}\n  See {name} for more."
+        else:
+            advice = self._advice.get(model, "") if failure.rejects else ""
+            report.longrepr = _explained(failure) + advice
+        notes = {"rejects": failure.rejects, "repeat": is_repeat, "title": failure.title}
+        vars(report)["qualify"] = notes
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
@@ -117,8 +134,13 @@ class Running:
             self._settings.cache.evict()
 
 
+def _skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    report.outcome = "skipped"
+    report.longrepr = (str(item.path), 0, reason)
+
+
 def _explained(failure: Failure) -> str:
-    """A mismatch is diagnosed, and its smallest case is saved."""
+    """The failure's text. A mismatch is diagnosed first, and its smallest case is saved."""
     from qualify.diagnosis.mismatch import Mismatch
 
     if not isinstance(failure, Mismatch):

@@ -21,10 +21,14 @@ class ModelScheduling(LoadScopeScheduling):
     def remove_node(self, node: Any) -> str | None:
         """Retire the test that killed the worker, and the rest of its model, which would too."""
         workload = self.assigned_work[node]
-        pending = [
-            (s, test) for s, tests in workload.items() for test, done in tests.items() if not done
-        ]
-        if pending:
-            del workload[pending[0][0]]
+        unfinished = (
+            (scope, test)
+            for scope, tests in workload.items()
+            for test, is_done in tests.items()
+            if not is_done
+        )
+        scope, crashed_test = next(unfinished, (None, None))
+        if scope is not None:
+            del workload[scope]
         super().remove_node(node)
-        return pending[0][1] if pending else None
+        return crashed_test

@@ -1,7 +1,6 @@
 """The command line and models.toml, resolved into what this run will do."""
 
 import argparse
-import contextlib
 import os
 import shlex
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from qualify.devices.session import ReplaySettings
 from qualify.errors import ConfigError
 from qualify.plugin.project_root import find_models_file
 from qualify.portable.children import watchdog_seconds
+from qualify.portable.logs import giving_up
 from qualify.report.earlier import shelf_of
 from qualify.report.ownership import is_foreign
 
@@ -53,30 +53,35 @@ class WouldBeLost(ConfigError):
 
 @dataclass(frozen=True)
 class Settings:
+    """What one run will do. The controller and each worker work it out alike."""
+
     entries: dict[str, Entry]
-    known_names: frozenset[str]
+    known_names: frozenset[str]  # Those that a `model` mark may name, selected or not.
     reports: Path
     cache: Cache
     depth: str
     seed: int
     narrowed_by: str  # A filter that was typed. One in a setting is no choice for this run.
     root: Path
-    adds_suite: bool
+    adds_suite: bool  # False if the command line names particular test files.
     saved_case: Case | None
-    repeated_args: tuple[str, ...]
+    repeated_args: tuple[str, ...]  # The options that a rerun needs too.
     cwd: Path
     devices: list[str]  # ssh destinations.
     replay: ReplaySettings
 
     def shown(self, path: Path) -> str:
+        """The path as a message gives it: from the working folder, if it is inside that."""
         return str(path.relative_to(self.cwd) if path.is_relative_to(self.cwd) else path)
 
     def rerun_command(self, model: str, case: str) -> str:
+        """The command that runs one saved case again."""
         saved = self.shown(self.reports / "_failures" / f"{case}.json")
         return shlex.join(["pytest", f"--model={model}", *self.repeated_args, f"--case={saved}"])
 
 
 def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
+    """Check the options and models.toml, and make the run's settings. Raises `ConfigError`."""
     option, cwd = config.option, config.invocation_params.dir
     typed = parser.parse_known_args(config.invocation_params.args)
     _require_typed(option, typed)
@@ -95,7 +100,7 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
     known = set(file.names)
     # Regression cases for the project's usual models stay valid.
     if at_root and at_root != file.path:
-        with contextlib.suppress(ConfigError):
+        with giving_up(f"reading the names in {at_root}", ConfigError):
             known.update(ModelsFile(at_root).names)
 
     overrides = _overrides(option, file, names, absolute)
@@ -112,40 +117,47 @@ def read_settings(config: pytest.Config, parser: pytest.Parser) -> Settings:
         # From a subfolder pytest would miss regression cases that count in the sign-off.
         found = [path for pattern in config.getini("testpaths") for path in root.glob(pattern)]
         config.args = [str(path) for path in found or [root]]
-    seed = option.sweep_seed
-    if seed is None:
-        seed = int(text) if (text := str(getattr(option, "hypothesis_seed", ""))).isdecimal() else 0
-    repeated = ("models_file", "reports", "checkpoint", "onnx", "target")
     narrowed_by = _narrowing(typed) or ("" if whole_project else "a path")
     devices = read_destinations(getattr(option, "qualify_devices", []))
     if devices and narrowed_by:
         fix = "Run the whole suite, or use `qualify replay` on a bundle."
         raise ConfigError(f"--device needs a qualified bundle, which {narrowed_by} prevents. {fix}")
+    replay = ReplaySettings()
+    if devices:
+        replay = ReplaySettings(python=option.device_python, keep=option.keep_on_device)
     return Settings(
         entries=entries,
         known_names=frozenset(known),
         reports=reports,
         cache=Cache(),
         depth=option.depth,
-        seed=seed,
+        seed=_seed(option),
         root=root,
         narrowed_by=narrowed_by,
         adds_suite=whole_project,
         saved_case=Case.load(absolute(option.case)) if option.case else None,
-        repeated_args=tuple(
-            f"--{key.replace('_', '-')}={value}"
-            for key in repeated
-            if (value := getattr(option, key))
-        ),
+        repeated_args=_repeated_args(option),
         cwd=cwd,
         devices=devices,
-        replay=ReplaySettings(python=option.device_python, keep=option.keep_on_device)
-        if devices
-        else ReplaySettings(),
+        replay=replay,
     )
 
 
+def _seed(option: argparse.Namespace) -> int:
+    if option.sweep_seed is not None:
+        return int(option.sweep_seed)
+    text = str(getattr(option, "hypothesis_seed", ""))
+    return int(text) if text.isdecimal() else 0
+
+
+def _repeated_args(option: argparse.Namespace) -> tuple[str, ...]:
+    keys = ("models_file", "reports", "checkpoint", "onnx", "target")
+    values = {key.replace("_", "-"): getattr(option, key) for key in keys}
+    return tuple(f"--{flag}={value}" for flag, value in values.items() if value)
+
+
 def _require_typed(option: argparse.Namespace, typed: argparse.Namespace) -> None:
+    """Refuse an option that runs no tests, if it comes from a setting and was not typed."""
     for name, flag in _LOOKING.items():
         was_typed = getattr(typed, name, None) or vars(typed).get("setupplan")
         if getattr(option, name, None) and not was_typed:
@@ -157,11 +169,14 @@ def _overrides(
     option: argparse.Namespace, file: ModelsFile, names: list[str], absolute: Callable[[str], Path]
 ) -> dict[str, str]:
     """The keys that the command line sets for the one selected model."""
-    overrides = {k: v for k in _OVERRIDES if (v := getattr(option, k)) is not None}
-    for key in (*overrides, *(["case"] if option.case else [])):
-        # Every precision of an entry can take another checkpoint, target or baseline.
-        shared = key not in ("onnx", "case")
-        if len({(shared and file.entry(name).family) or name for name in names}) != 1:
+    overrides = {
+        key: getattr(option, key) for key in _OVERRIDES if getattr(option, key) is not None
+    }
+    for key in [*overrides, "case"] if option.case else overrides:
+        selected = set(names)
+        if key not in ("onnx", "case"):  # All precisions of one entry can share the other keys.
+            selected = {file.entry(name).family or name for name in names}
+        if len(selected) != 1:
             fix = f"Add --model NAME, such as --model {shlex.quote(min(names, default='NAME'))}."
             raise ConfigError(f"--{key} is for one model, but {len(names)} are selected. {fix}")
         if not getattr(option, key):
@@ -179,20 +194,23 @@ def _overrides(
 
 
 def only_looks(option: argparse.Namespace) -> bool:
-    """An option is absent when its plugin is turned off."""
+    """Whether the options only list things, as --collect-only does, and run no test."""
     return any(getattr(option, name, None) for name in (*_LOOKING, "help", "version"))
 
 
 def is_full_run(typed: argparse.Namespace) -> bool:
+    """Whether the typed options run every test of the selected models."""
     return not (only_looks(typed) or _narrowing(typed) or set(typed.file_or_dir) - {"."})
 
 
 def _narrowing(typed: argparse.Namespace) -> str:
+    """The first typed option that leaves tests out, or an empty string."""
     flags = (flag for name, flag in _FILTERS.items() if getattr(typed, name, None))
     return next(flags, "--depth smoke" if typed.depth == "smoke" else "")
 
 
 def _protect_strangers(entries: dict[str, Entry], reports: Path) -> None:
+    """Refuse to run if a model's folder in `reports` holds something other than a bundle."""
     for name, entry in entries.items():
         if is_foreign(entry, reports / name):
             raise WouldBeLost(
@@ -202,16 +220,20 @@ def _protect_strangers(entries: dict[str, Entry], reports: Path) -> None:
 
 
 def _protect_inputs(entries: dict[str, Entry], reports: Path) -> None:
+    """Refuse to run if an entry's input lies in a folder that the run rewrites."""
     bundles = [reports / name for name in entries]
     rewritten = [folder.resolve() for folder in (*bundles, *map(shelf_of, bundles))]
     for entry in entries.values():
-        inputs = {"checkpoint": entry.checkpoint, "onnx": entry.onnx}
-        inputs |= {"baseline": entry.baseline, "tokenizer": entry.tokenizer}
-        inputs["samples"] = entry.samples.path if entry.samples else None
-        inputs["samples.masks"] = (
-            (entry.samples.masks or entry.samples.annotations) if entry.samples else None
-        )
-        inputs["calibration"] = entry.calibration.path if entry.calibration else None
+        samples, calibration = entry.samples, entry.calibration
+        inputs = {
+            "checkpoint": entry.checkpoint,
+            "onnx": entry.onnx,
+            "baseline": entry.baseline,
+            "tokenizer": entry.tokenizer,
+            "samples": samples.path if samples else None,
+            "samples.masks": (samples.masks or samples.annotations) if samples else None,
+            "calibration": calibration.path if calibration else None,
+        }
         for key, value in inputs.items():
             path = entry.path(value).resolve() if value else reports
             for folder in rewritten:

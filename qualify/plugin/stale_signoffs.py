@@ -1,6 +1,5 @@
 """A full run that stops before it has its settings still takes back its models' sign-offs."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from qualify.errors import ConfigError
 from qualify.plugin.project_root import find_models_file
 from qualify.plugin.settings import is_full_run
 from qualify.portable.junit import printable
+from qualify.portable.logs import giving_up
 from qualify.report.ledger import Ledger
 from qualify.report.ownership import signoff_in, supplied_in_place
 from qualify.report.publishing import begin
@@ -22,6 +22,7 @@ from qualify.report.reservation import reserve
 
 
 def withdraw(config: pytest.Config, parser: pytest.Parser, args: Sequence[str]) -> None:
+    """Replace the selected models' sign-offs by `incomplete` ones, going only by `args`."""
     typed = parser.parse_known_args(config.invocation_params.args)
     if hasattr(config, "workerinput") or not is_full_run(typed):
         return
@@ -34,23 +35,29 @@ def withdraw(config: pytest.Config, parser: pytest.Parser, args: Sequence[str]) 
     names = [name for name in names if signoff_in(reports / name)]
     patterns = ",".join(option.model or _default_selection(file, names)).split(",")
     for name in names:
-        known = (name, signoff_in(reports / name).get("family", name))
-        if any(p.strip() == "all" or fnmatchcase(n, p.strip()) for p in patterns for n in known):
-            # A model that is qualified in place stays there, for the corrected command.
-            given = str(cwd / option.onnx) if option.onnx else None
-            onnx = given or supplied_in_place(signoff_in(reports / name))
-            entry = Entry(name=name, file=file, onnx=onnx, family=known[1] * (known[1] != name))
-            ledger = Ledger(entry, reports / name, option.depth, 0)
-            with contextlib.suppress(ConfigError), reserve(ledger.folder, ""):
-                begin(ledger, "the run stopped before its tests")
-            if ledger.aside:
-                place = os.path.relpath(ledger.aside, cwd)
-                print(printable(f"{name}: moved the last bundle to {place}"), file=sys.stderr)
+        signoff = signoff_in(reports / name)
+        family = signoff.get("family", name)
+        if not _is_selected([name, family], patterns):
+            continue
+        # A model that is qualified in place stays there, for the corrected command.
+        onnx = str(cwd / option.onnx) if option.onnx else supplied_in_place(signoff)
+        entry = Entry(name=name, file=file, onnx=onnx, family="" if family == name else family)
+        ledger = Ledger(entry, reports / name, option.depth, 0)
+        with giving_up(f"taking back {name}'s sign-off", ConfigError), reserve(ledger.folder, ""):
+            begin(ledger, "the run stopped before its tests")
+        if ledger.aside:
+            place = os.path.relpath(ledger.aside, cwd)
+            print(printable(f"{name}: moved the last bundle to {place}"), file=sys.stderr)
+
+
+def _is_selected(names: list[str], patterns: list[str]) -> bool:
+    globs = ["*" if pattern.strip() == "all" else pattern.strip() for pattern in patterns]
+    return any(fnmatchcase(name, glob) for glob in globs for name in names)
 
 
 def _default_selection(file: Path, signed: list[str]) -> list[str]:
-    """Where the file cannot say, only a sole model is certain to be meant."""
-    with contextlib.suppress(ConfigError, TypeError, KeyError):
+    """The models that run without --model. If the file cannot say, only a sole one is certain."""
+    with giving_up(f"reading the selection in {file}", ConfigError, TypeError, KeyError):
         data = read_toml(file)
         return list(map(str, data.get("select") or data["models"]))
     return signed if len(signed) == 1 and file.is_file() else []

@@ -22,6 +22,8 @@ _CHUNK_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Collected:
+    """Each model's tests, and the reasons why some may be missing."""
+
     tests: dict[str, str]  # Test id -> model.
     gaps: dict[str, list[str]]  # By model.
 
@@ -36,6 +38,8 @@ def _decoder(kind: str) -> TypeAdapter[Message]:
 
 
 def open_channel(node: Any, receive: Link) -> None:
+    """In the controller: give a worker a channel whose messages go to `receive`."""
+
     def decode(sent: tuple[str, str, str, bytes]) -> None:
         model, kind, text, blob = sent
         receive(model, _decoder(kind).validate_python(json.loads(text)), blob)
@@ -47,10 +51,12 @@ def open_channel(node: Any, receive: Link) -> None:
 
 
 def is_remote(config: pytest.Config) -> bool:
+    """Whether this process is a worker that may not share the controller's disk."""
     return bool(getattr(config, "workerinput", {}).get("qualify", {}).get("remote"))
 
 
 def worker_link(config: pytest.Config) -> Link:
+    """In a worker: the function that sends a message. A remote one sends the model's files too."""
     channel = config.workerinput["qualify"]["channel"]  # type: ignore[attr-defined]
 
     def send(model: str, message: Message, blob: bytes) -> None:

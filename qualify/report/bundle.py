@@ -16,10 +16,12 @@ from qualify.report.ownership import holds_own_input
 
 
 def write_bundle(ledger: Ledger) -> dict[str, str]:
-    """Returns the hashes of what was written. Nothing moves in until all of it is staged."""
+    """Write the files and return their hashes. Nothing moves in until all of it is staged."""
     folder, staging = ledger.folder, ledger.staging
-    hashes, cases = _stage_model(ledger), ledger.evidence.all(SavedCase)
-    if (answers := ledger.evidence.last(Answers)) and (answers.rows or answers.marks):
+    hashes = _stage_model(ledger)
+    cases = ledger.evidence.all(SavedCase)
+    answers = ledger.evidence.last(Answers)
+    if answers and (answers.rows or answers.marks):
         rows = list(map(asdict, answers.rows))
         more = {"marks": answers.marks, "labels": answers.labels, "normaliser": answers.normaliser}
         write_json(staging / ANSWERS, {"format": FORMAT, "answers": rows} | more)
@@ -38,18 +40,20 @@ def write_bundle(ledger: Ledger) -> dict[str, str]:
 
 
 def _stage_model(ledger: Ledger) -> dict[str, str]:
-    folder, hashes = ledger.folder / "model", {}
+    """The hashes of the model's files. One that is not what was tested leaves a gap instead."""
+    folder = ledger.folder / "model"
     file = ledger.evidence.last(FileUnderTest)
-    sources = {name: Path(path) for name, path in file.sources.items()} if file else {}
-    for name, digest in file.hashes.items() if file else ():
-        source, target = sources[name], folder / name
+    tested, sources = (file.hashes, file.sources) if file else ({}, {})
+    hashes = {}
+    for name, digest in tested.items():
+        source, target = Path(sources[name]), folder / name
         if target.exists():
             # The copy must be right, and the user's own file must not have moved on either.
             copies = {target, source} if ledger.entry.onnx else {target}
             intact = all(copy.is_file() and sha256(copy) == digest for copy in copies)
         else:
-            still = source.is_file() and known_hash(source, ledger.hash_notes)
-            intact = still == digest and ledger.copies[name].result() == digest
+            hash_now = source.is_file() and known_hash(source, ledger.hash_notes)
+            intact = hash_now == digest and ledger.copies[name].result() == digest
         if intact:
             hashes[f"model/{name}"] = digest
         else:

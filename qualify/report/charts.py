@@ -17,6 +17,8 @@ _NO_ERROR = 1e-9
 
 
 class Mark(NamedTuple):
+    """A dot for one case. Its `band` says how dark it is."""
+
     x: float
     y: float
     failed: bool
@@ -25,6 +27,8 @@ class Mark(NamedTuple):
 
 
 class Patch(NamedTuple):
+    """A shaded area of shapes that take one path through the model."""
+
     x: float
     y: float
     width: float
@@ -41,6 +45,8 @@ class Bar(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """All that the template draws. `limit` has the points of the limit's line."""
+
     x_label: str
     y_label: str
     x_ticks: list[tuple[float, str]]
@@ -53,6 +59,8 @@ class Chart(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
+    """Maps values from `low` to `high` onto pixels from `start` to `end`."""
+
     low: float
     high: float
     start: float
@@ -72,9 +80,9 @@ class Scale:
         room = 48 if self.end > self.start else 16
         values = list(dict.fromkeys([self.low, self.high]))
         for value in inner:
-            if self.low < value < self.high and all(
-                abs(self(value) - self(v)) > room for v in values
-            ):
+            if not self.low < value < self.high:
+                continue
+            if all(abs(self(value) - self(other)) > room for other in values):
                 values.append(value)
         return [(self(value), f"{value:,}") for value in values]
 
@@ -114,6 +122,7 @@ def planes(signoff: Signoff) -> list[tuple[str, str]]:
 
 
 def shape_map(signoff: Signoff, across: str, up: str) -> Chart:
+    """The shapes that were run, along two axes, over the regimes that they lie in."""
     x = _axis_scale(signoff, across, LEFT + 12, RIGHT - 12)
     y = _axis_scale(signoff, up, BOTTOM - 12, TOP + 12)
     runs = _worst_by(signoff["runs"], up, across)
@@ -132,7 +141,10 @@ def shape_map(signoff: Signoff, across: str, up: str) -> Chart:
 
 
 def _patches(cells: list[list[int]], x: Scale, y: Scale) -> Iterator[Patch]:
-    """A cell reaches halfway to its neighbour, and a narrow one is widened until it shows."""
+    """A patch for each cell, which is [left, right, low, high, regime] in sizes.
+
+    It reaches halfway to its neighbours, and a narrow one is widened until it shows.
+    """
 
     def ends(scale: Scale, at: int, first: int, last: int, frame: tuple[int, int]) -> list[float]:
         below = max((cell[at + 1] for cell in cells if cell[at + 1] < first), default=0)
@@ -174,10 +186,8 @@ def error_by_step(signoff: Signoff) -> Chart:
     """The worst error in each stretch of a loop, as a share of its limit."""
     points = [(call, max(ratio, 1e-5)) for call, ratio in signoff["by_step"]]
     ratios, last = [ratio for _, ratio in points], points[-1][0]
-    low, high = (
-        math.floor(math.log10(min(*ratios, 0.1))),
-        math.floor(math.log10(max(*ratios, 1))) + 1,
-    )
+    low = math.floor(math.log10(min(*ratios, 0.1)))
+    high = math.floor(math.log10(max(*ratios, 1))) + 1
     x = Scale(1, int(last), LEFT + 12, RIGHT - 12, log=last > 16)
     y = Scale(10.0**low, 10.0**high, BOTTOM - 8, TOP + 8)
     return Chart(

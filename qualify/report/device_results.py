@@ -1,6 +1,5 @@
 """Reads the replays' results in a bundle's device/ folder."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from xml.etree import ElementTree
 from qualify.portable.files import BundleError, hash_of, read_signoff
 from qualify.portable.jetson import is_later_patch, is_release
 from qualify.portable.junit import printable
+from qualify.portable.logs import giving_up, log_giving_up
 from qualify.portable.replay.history import REJECTIONS, numbered_folders, terms_of
 from qualify.portable.replay.report import DeviceReport
 from qualify.report.stored import Signoff
@@ -17,6 +17,8 @@ _NOT_MODULES = ("earlier", "engines", REJECTIONS)
 
 
 class DeviceResult(NamedTuple):
+    """One replay's report, and the folder that holds it with its engine."""
+
     folder: Path
     report: DeviceReport
 
@@ -27,14 +29,14 @@ class DeviceResult(NamedTuple):
 
 
 def device_folders(bundle: Path) -> list[Path]:
-    """Those that may hold a last result: each module's, and then device/ itself."""
+    """The folders that may hold a last result: each module's, and then device/ itself."""
     device = bundle / "device"
     inside = (path for path in sorted(device.glob("[!.]*")) if path.name not in _NOT_MODULES)
     return [*filter(Path.is_dir, inside), device]
 
 
 def read_report(folder: Path) -> DeviceReport:
-    """Raises `BundleError` if the folder's signoff.json is absent or damaged."""
+    """A replay's signoff.json. Raises `BundleError` if it is absent or damaged."""
     report = read_signoff(folder)
     for key, kind in (("machine", dict), ("provider", str), ("tests", list)):
         if not isinstance(report.get(key), kind):
@@ -45,8 +47,9 @@ def read_report(folder: Path) -> DeviceReport:
 
 def _readable(folders: list[Path]) -> Iterator[DeviceResult]:
     for folder in folders:
-        with contextlib.suppress(BundleError):
-            yield DeviceResult(folder, read_report(folder))
+        if (folder / "signoff.json").exists():
+            with giving_up(f"reading the result in {folder}", BundleError):
+                yield DeviceResult(folder, read_report(folder))
 
 
 def last_results(bundle: Path) -> list[DeviceResult]:
@@ -61,7 +64,7 @@ def last_results(bundle: Path) -> list[DeviceResult]:
 def all_results(bundle: Path) -> list[DeviceResult]:
     """Every result at any depth. The last ones come first, and then the earlier, newest first."""
     last = device_folders(bundle)
-    earlier = [folder for own in last for folder in numbered_folders(own / "earlier")]
+    earlier = [folder for parent in last for folder in numbered_folders(parent / "earlier")]
     others = sorted(file.parent for file in (bundle / "device").rglob("signoff.json"))
     return list(_readable(list(dict.fromkeys([*last, *earlier, *others]))))
 
@@ -97,7 +100,8 @@ def inconsistency(host: Signoff, result: DeviceResult) -> str:
 def _passes_in(junit: Path) -> list[str | None]:
     try:
         cases = ElementTree.parse(junit).iter("testcase")
-    except (OSError, ElementTree.ParseError):
+    except (OSError, ElementTree.ParseError) as error:
+        log_giving_up(f"reading {junit}", error)
         return []
     return [case.get("name") for case in cases if all(part.tag == "system-out" for part in case)]
 

@@ -1,9 +1,9 @@
 """reports/_earlier/<model>/: the bundles that a run has moved out of its way."""
 
-import contextlib
 import shutil
 from pathlib import Path
 
+from qualify.portable.logs import giving_up
 from qualify.portable.replay.history import next_folder, numbered_folders, terms_of
 from qualify.report.device_results import last_results
 from qualify.report.ownership import STAGING, is_replaceable, signoff_in
@@ -11,6 +11,7 @@ from qualify.report.stored import Signoff
 
 
 def shelf_of(folder: Path) -> Path:
+    """The folder for the earlier bundles of the model whose bundle is `folder`."""
     return folder.parent / "_earlier" / folder.name
 
 
@@ -26,7 +27,10 @@ def bundles_beside(folder: Path) -> list[Path]:
 
 
 def set_aside(folder: Path, model_stays: bool) -> Path | None:
-    """Returns where the bundle went, unless it was not worth keeping."""
+    """Move the bundle to its shelf, and return where it went, unless it was not worth keeping.
+
+    With `model_stays`, model/ is copied instead, because the run is about to judge it.
+    """
     # The contents move, because the folder may be a link or a mount point. The sign-off goes first.
     parts = [path for path in folder.glob("*") if not path.match(STAGING)]
     parts.sort(key=lambda path: (path.name != "signoff.json", path.name == "model"))
@@ -43,17 +47,20 @@ def set_aside(folder: Path, model_stays: bool) -> Path | None:
 
 
 def prune(folder: Path, newest: int | None = None) -> None:
-    """The last qualified bundle stays, since it may be the one in service."""
+    """Delete the earlier bundles that a run could make again, or only the `newest` few of them.
+
+    The last qualified one stays, since it may be the one in service.
+    """
     bundles = numbered_folders(shelf_of(folder))
     last_good = next((b for b in bundles if signoff_in(b).get("verdict") == "qualified"), None)
     for bundle in bundles[:newest]:
-        with contextlib.suppress(OSError):
+        with giving_up(f"deleting {bundle}", OSError):
             if bundle != last_good and is_replaceable(bundle):
                 shutil.rmtree(bundle)
 
 
 def bring_back_device(folder: Path, signoff: Signoff) -> bool:
-    """Moves in the newest device result that is for these very files, cases and limits."""
+    """Move in the newest device/ for these very files, cases and limits. Returns whether it did."""
     if (folder / "device").exists():
         return False
     terms = terms_of(signoff)

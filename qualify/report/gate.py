@@ -65,11 +65,19 @@ class DeviceGate:
     def __init__(
         self, bundle: Path, host: Signoff, engine: Path | None = None, module: str | None = None
     ) -> None:
-        self._bundle, self._host, self._engine = bundle, host, engine
+        self._bundle = bundle
+        self._host = host
+        self._engine = engine
         self._fleet = _fleet(host, module)
-        self._results, self._rejections = last_results(bundle), Rejections(host, [bundle])
-        counted = [own for own in self._results if not self._fleet or own.module in self._fleet]
-        signers = [own for own in counted if engine and not engine_problems(engine, own.report)]
+        self._results = last_results(bundle)
+        self._rejections = Rejections(host, [bundle])
+        counted = [
+            result for result in self._results if not self._fleet or result.module in self._fleet
+        ]
+        signers = [
+            result for result in counted if engine and not engine_problems(engine, result.report)
+        ]
+        # The results that `engine` is compared with: those that signed it, or failing that, all.
         self._held_to_engine = (signers or counted) if engine else []
         self.statuses = list(map(self._status, self._results))
         for name in self._fleet:
@@ -81,7 +89,9 @@ class DeviceGate:
     @property
     def passes(self) -> list[DeviceResult]:
         """The results that vouch for the bundle."""
-        vouching = (own for own in self.statuses if own.is_in_fleet and not own.problems)
+        vouching = (
+            status for status in self.statuses if status.is_in_fleet and not status.problems
+        )
         return [status.result for status in vouching if status.result]
 
     @property
@@ -106,7 +116,7 @@ class DeviceGate:
                 yield from map(status.about, _caveats(self._host, status.result.report))
 
     def _counts(self, module: str | None) -> bool:
-        """A machine that could not tell its module may be any of them."""
+        """Whether this module's results count. Those of a machine of no known module do."""
         return not (self._fleet and module) or module in self._fleet
 
     def _status(self, result: DeviceResult) -> ModuleStatus:
@@ -128,9 +138,9 @@ class DeviceGate:
         for folder in device_folders(self._bundle):
             if all(result.folder != folder for result in self._results):
                 yield from self._against_other_folder(folder)
-        told = {own.module for own in self._results if self._is_own_rejection(own)}
+        told = {result.module for result in self._results if self._is_own_rejection(result)}
         standing = self._rejections.standing()
-        for module, rejection in {own["module_name"]: own for own in standing}.items():
+        for module, rejection in {item["module_name"]: item for item in standing}.items():
             if self._counts(module) and module not in told:
                 yield describe(rejection)
 
@@ -141,7 +151,7 @@ class DeviceGate:
         return is_own and not self._rejections.is_lifted(as_stored(report))
 
     def _against_other_folder(self, folder: Path) -> Iterator[str]:
-        """For a folder with the copy of a module's result, with a damaged one, or with none."""
+        """The objections to a folder with a copy of a result, a damaged result, or none."""
         if folder.name in MODULES and not self._counts(folder.name):
             return
         if not (folder / "signoff.json").exists():
@@ -168,9 +178,11 @@ class DeviceGate:
         elif problem := inconsistency(self._host, result):
             yield problem
         else:
-            signed = {folder / engine_file(part): own for part, own in engines_of(report).items()}
+            signed = {
+                folder / engine_file(part): other for part, other in engines_of(report).items()
+            }
             yield from self._unsigned(folder, but=tuple(signed))
-            is_named = any(report == own.report for own in self._held_to_engine)
+            is_named = any(report == other.report for other in self._held_to_engine)
             for file, replayed in signed.items():
                 if file.is_file():
                     yield from _other_engine(file, replayed)
@@ -179,6 +191,7 @@ class DeviceGate:
 
     @staticmethod
     def _unsigned(folder: Path, but: tuple[Path, ...] = ()) -> Iterator[str]:
+        """An objection to each engine in the folder, `but` for those that were signed."""
         saved = set(folder.glob(ENGINES)) - {*candidates_in(folder).values(), *but}
         for file in sorted(saved):
             yield f"no passing replay of this bundle signed {file}"

@@ -16,7 +16,7 @@ class Commit(TypedDict):
 
 @cache
 def commit_of(project: Path, reports: Path) -> Commit | None:
-    """None outside a repository, or without git. What runs write does not make a tree dirty."""
+    """The project's commit, or None without git. What runs write does not make it dirty."""
 
     def git(*words: str) -> str | None:
         return output_of(["git", "--no-optional-locks", "-C", str(project), *words])

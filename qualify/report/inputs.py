@@ -39,7 +39,7 @@ def about_inputs(evidence: Evidence) -> StoredInputs:
 
 
 def _percent(share: float) -> str:
-    """Rounded up, so that it claims no more than was shown."""
+    """The share as a percentage, rounded up so that it claims no more than was shown."""
     return f"{math.ceil(round(1000 * share, 6)) / 10:g}%"
 
 
@@ -56,9 +56,10 @@ def error_spread(results: list[Result]) -> list[list[float]]:
 def _ratios_of_new_inputs(result: Result) -> Iterator[float]:
     """Each row's worst error as a share of its limit. A case counts only as many as were new."""
     rows = result.shape["batch"]
-    each = [
-        own.row_ratios if len(own.row_ratios) == rows else [own.ratio if own.measured else math.inf]
-        for own in result.deviations
-    ]
-    ratios = [max(own[at % len(own)] for own in each) for at in range(rows)]
-    yield from sorted(ratios, reverse=True)[: result.new_inputs]
+    worst = [-math.inf] * rows
+    for deviation in result.deviations:
+        ratios = deviation.row_ratios
+        if len(ratios) != rows:  # The output has no rows of its own, so all share its error.
+            ratios = [deviation.ratio if deviation.measured else math.inf] * rows
+        worst = list(map(max, worst, ratios))
+    yield from sorted(worst, reverse=True)[: result.new_inputs]

@@ -28,25 +28,31 @@ class Chunk:
 
 
 class Ledger:
+    """One model's records during a run. Files wait in `staging` until the bundle is written."""
+
     def __init__(
         self, entry: Entry, folder: Path, depth: str, seed: int, hash_notes: Path | None = None
     ) -> None:
-        self.entry, self.folder, self.depth, self.seed = entry, folder, depth, seed
-        self.hash_notes = hash_notes
+        self.entry = entry
+        self.folder = folder
+        self.depth = depth
+        self.seed = seed
+        self.hash_notes = hash_notes  # Where the hashes of large files are cached.
         self.staging = folder / f".partial-{os.getpid()}"
         self.cleared = False  # Whether the last bundle is out of the way.
         self.aside: Path | None = None  # Where it went.
-        self.device_kept = False
+        self.device_kept = False  # Whether an earlier device/ still applies, and was moved back.
         self.device_suites: list[Suite] = []  # The checks of each device of this run.
         self.copies: dict[str, Future[str]] = {}  # The hash of each staged file of the model.
         self._records: list[Record] = []
         self._thread = ThreadPoolExecutor(1, OWN_THREAD)
 
     def meanwhile(self, chore: Callable[..., T], *arguments: Path) -> Future[T]:
-        """Work on large files is done in turn, beside the tests."""
+        """Do a chore on large files in the background, after those already waiting."""
         return self._thread.submit(chore, *arguments)
 
     def wait(self) -> None:
+        """Return once every chore is done."""
         self.meanwhile(lambda: None).result()
 
     @property
@@ -54,13 +60,14 @@ class Ledger:
         return Evidence(tuple(self._records))
 
     def add(self, message: Record | FailureFile | Chunk, blob: bytes = b"") -> None:
+        """Take a record or a file. If the disk refuses it, the model gets a gap in its place."""
         try:
             self._add(message, blob)
         except OSError as error:
             self.note_write_error(error)
 
     def note_write_error(self, error: OSError | MemoryError) -> None:
-        why = error.strerror or error if isinstance(error, OSError) else "no memory is left"
+        why = (error.strerror or error) if isinstance(error, OSError) else "no memory is left"
         self.add(Gap(f"{self.folder} could not be written: {why}"))
 
     def _add(self, message: Record | FailureFile | Chunk, blob: bytes) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qualify.portable.files import BundleError, changed_files, read_signoff
+from qualify.portable.logs import giving_up
 from qualify.report.stored import Signoff
 
 if TYPE_CHECKING:  # `qualify verify` does without pydantic.
@@ -18,9 +18,10 @@ STAGING = ".partial-[0-9]*"  # Where a run gathers its files, by its process id.
 
 
 def signoff_in(folder: Path) -> Signoff:
-    """Empty where there is none to read."""
-    with contextlib.suppress(BundleError):
-        return read_signoff(folder)
+    """The folder's sign-off, or an empty one where there is none to read."""
+    if (folder / "signoff.json").exists():
+        with giving_up(f"reading the sign-off in {folder}", BundleError):
+            return read_signoff(folder)
     return {}
 
 
@@ -41,11 +42,13 @@ def is_foreign(entry: Entry, folder: Path) -> bool:
 
 
 def is_foreign_index(reports: Path) -> bool:
+    """Whether the folder has an index.html that qualify did not write."""
     path = reports / "index.html"
-    with contextlib.suppress(OSError):
+    try:
         text = path.read_bytes()
-        return not (b"<title>qualify</title>" in text and b"<h1>Models</h1>" in text)
-    return os.path.lexists(path)
+    except OSError:  # There is none, or it is no readable file.
+        return os.path.lexists(path)
+    return not (b"<title>qualify</title>" in text and b"<h1>Models</h1>" in text)
 
 
 def supplied_in_place(signoff: Signoff) -> str | None:

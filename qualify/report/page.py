@@ -1,6 +1,5 @@
 """report.html and index.html, drawn from the sign-offs alone."""
 
-import contextlib
 import json
 import re
 from functools import cache
@@ -11,6 +10,7 @@ from qualify.config.toml_lines import toml
 from qualify.portable.arrays import describe_shape
 from qualify.portable.files import INTERFACE, BundleError, onnx_files, read_signoff, write_atomic
 from qualify.portable.junit import printable
+from qualify.portable.logs import giving_up
 from qualify.portable.replay.report import engines_of
 from qualify.report import charts, device_rows, precisions, scores, terminal
 from qualify.report.device_results import own_results
@@ -49,7 +49,7 @@ def _environment() -> Any:
 
 
 def _with_code(text: str) -> Any:
-    """Messages mark keys and commands with backticks. A test to paste stays as it is."""
+    """A message as HTML, with what it puts in backticks as code. A test to paste stays as it is."""
     from markupsafe import Markup
 
     message, blank, rest = printable(text).partition("\n\n")
@@ -66,6 +66,7 @@ def _write(path: Path, **values: Any) -> None:
 def write_report(
     folder: Path, signoff: Signoff, tampering: list[str] | None = None, engine: Path | None = None
 ) -> None:
+    """Draw a bundle's page. `tampering` and `engine` come from `qualify verify`."""
     gate = DeviceGate(folder, signoff, engine)
     intact = signoff["verdict"] == "qualified" and not tampering
     _write(
@@ -82,9 +83,10 @@ def write_report(
 
 
 def write_index(reports: Path) -> None:
+    """Draw the page that lists every bundle in `reports`."""
     signoffs = []
     for path in sorted(reports.glob("*/signoff.json")):
-        with contextlib.suppress(BundleError, KeyError):
+        with giving_up(f"listing {path.parent} in the index", BundleError, KeyError):
             signoff = read_signoff(path.parent)
             row = {"cells": terminal.cells(signoff), "page": (path.parent / "report.html").exists()}
             row["choice"] = precisions.cells(signoff, own_results(path.parent, signoff))

@@ -10,7 +10,7 @@ from qualify.report.stored import Signoff
 HEADINGS = ("precision", "verdict", "accuracy", "agreement", "kernels", "engine", "latency")
 KERNELS = "Kernel counts are evidence of speed, not a measure of it."
 NOTE = f"Agreement is on the samples. {KERNELS}"
-_LEAST_SHARE = 0.5  # INT8 at best halves a product's time, so less could save only a quarter.
+_LEAST_SHARE = 0.5  # INT8 at best halves a layer's time, so less could save only a quarter.
 
 
 def families(signoffs: list[Signoff]) -> dict[str, list[Signoff]]:
@@ -29,11 +29,11 @@ def _precision(signoff: Signoff) -> str:
 def cells(signoff: Signoff, replays: list[DeviceResult]) -> tuple[str, ...]:
     """The row under `HEADINGS`. `replays` are the last results of this very bundle."""
     built = signoff.get("engine_build") or {}
-    latencies = [
-        f"{own.report['latency_ms']['p50']:.3g} ms on {own.module or own.report['provider']}"
-        for own in replays
-        if own.report.get("latency_ms")
-    ]
+    latencies = []
+    for replay in replays:
+        if timed := replay.report.get("latency_ms"):
+            where = replay.module or replay.report["provider"]
+            latencies.append(f"{timed['p50']:.3g} ms on {where}")
     return (
         _precision(signoff),
         signoff["verdict"],
@@ -52,7 +52,9 @@ def unlike(family: list[Signoff]) -> str:
         for s in family
         if "samples" in s
     }
-    return "These are not from the same samples and checkpoint. Run them again." * (len(bases) > 1)
+    if len(bases) > 1:
+        return "These are not from the same samples and checkpoint. Run them again."
+    return ""
 
 
 def against_int8(signoff: Signoff) -> str:
@@ -63,21 +65,24 @@ def against_int8(signoff: Signoff) -> str:
 
 
 def _shortcomings(signoff: Signoff) -> Iterator[str]:
+    """Each way in which the INT8 file's engine is no better than the same file's in FP16."""
     shares = (signoff.get("multiply_adds") or {}).get("shares")
-    share, ours = shares.get("int8", 0) if shares else 1, signoff.get("engine_build") or {}
+    share = shares.get("int8", 0) if shares else 1
     if share < _LEAST_SHARE:
         yield f"only {share:.0%} of the multiply-adds are in INT8"
-    half = ours.get("in_fp16") or {}
-    if not (ours.get("plan") and half.get("plan")):
+    int8_build = signoff.get("engine_build") or {}
+    fp16_build = int8_build.get("in_fp16") or {}
+    if not (int8_build.get("plan") and fp16_build.get("plan")):
         return
-    plan, other = ours["plan"], half["plan"]
-    if plan["fused_attentions"] < other["fused_attentions"]:
+    int8, fp16 = int8_build["plan"], fp16_build["plan"]
+    if int8["fused_attentions"] < fp16["fused_attentions"]:
         yield "it fuses fewer attentions than FP16"
-    if (full := plan["products"].get("fp32", 0)) > other["products"].get("fp32", 0):
-        yield f"{full} products run in FP32"
-    # Each kernel is taken to cost alike, apart from the time that INT8 saves in its products.
-    if plan["kernels"] * (1 - share / 2) >= other["kernels"]:
-        yield f"it takes {plan['kernels']} kernels, and FP16 {other['kernels']}"
+    in_fp32 = int8["products"].get("fp32", 0)
+    if in_fp32 > fp16["products"].get("fp32", 0):
+        yield f"{in_fp32} matmuls and convolutions run in FP32"
+    # Each kernel is taken to cost alike, apart from the time that INT8 saves in its layers.
+    if int8["kernels"] * (1 - share / 2) >= fp16["kernels"]:
+        yield f"it takes {int8['kernels']} kernels, and FP16 {fp16['kernels']}"
     # The file of an engine also holds its kernels' code, which outweighs a small model.
-    if ours.get("weight_bytes", 0) >= half.get("weight_bytes", 0) > 0:
+    if int8_build.get("weight_bytes", 0) >= fp16_build.get("weight_bytes", 0) > 0:
         yield "its weights take no less memory than FP16's"

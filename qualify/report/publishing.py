@@ -1,6 +1,5 @@
 """Writes reports/<model>/ so that, wherever a run stops, it claims nothing unearned."""
 
-import contextlib
 import hashlib
 import os
 import shutil
@@ -10,6 +9,7 @@ from qualify.evidence import FileUnderTest, TestOutcome
 from qualify.portable import junit
 from qualify.portable.files import write_atomic, write_json
 from qualify.portable.judge.verdict import Verdict
+from qualify.portable.logs import giving_up
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.seal import seal
 from qualify.report import page, terminal
@@ -22,6 +22,7 @@ from qualify.report.signoff import build
 from qualify.report.stored import Signoff
 from qualify.report.verdict import verdict_on
 
+# The files that state a verdict.
 _CLAIMS = ("signoff.json", "junit.xml", "report.html")
 
 
@@ -40,17 +41,18 @@ def begin(ledger: Ledger, why: str = "the run did not finish") -> None:
     except OSError as error:
         ledger.note_write_error(error)
         for name in _CLAIMS:  # A new name needs no free space, so it works on a full disk.
-            with contextlib.suppress(OSError):
+            with giving_up(f"withdrawing {name}", OSError):
                 (folder / name).rename(folder / f"withdrawn-{os.getpid()}-{name}")
     try:
         _write_claims(ledger, build(ledger, Verdict("incomplete", [why])))
-        with contextlib.suppress(OSError):
+        with giving_up("removing the staging folder", OSError):
             ledger.staging.rmdir()
     except OSError as error:
         ledger.note_write_error(error)
 
 
 def publish(ledger: Ledger) -> Signoff:
+    """Judge the evidence and write the bundle. If it cannot be written, it does not qualify."""
     files: dict[str, str] = {}
     ledger.wait()
     try:
@@ -68,9 +70,10 @@ def publish(ledger: Ledger) -> Signoff:
         signoff = build(ledger, verdict_on(ledger.evidence))
         signoff["files"] = files
         shutil.rmtree(ledger.staging, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            for name in _CLAIMS if ledger.cleared else ():  # They are this run's own.
-                (ledger.folder / name).unlink(missing_ok=True)
+        with giving_up("writing an incomplete sign-off", OSError):
+            if ledger.cleared:  # Then they are this run's own.
+                for name in _CLAIMS:
+                    (ledger.folder / name).unlink(missing_ok=True)
             ledger.staging.mkdir(exist_ok=True)
             _write_claims(ledger, signoff)
     if (ledger.folder / "signoff.json").exists():
@@ -79,6 +82,7 @@ def publish(ledger: Ledger) -> Signoff:
 
 
 def _add_cases_that_a_device_failed(ledger: Ledger) -> None:
+    """Add the cases on which a Jetson rejected this file, from the earlier bundles."""
     file, saved = ledger.evidence.last(FileUnderTest), ledger.evidence.all(SavedCase)
     earlier = bundles_beside(ledger.folder)
     if not (file and saved and any((bundle / "device").exists() for bundle in earlier)):
@@ -100,6 +104,7 @@ def publish_device_checks(ledger: Ledger, signoff: Signoff, suites: list[junit.S
 
 
 def _as_check(test: TestOutcome) -> junit.Check:
+    """A test as JUnit lists it."""
     path, bracket, parameters = test.id.partition("[")
     *scopes, name = path.replace(".py::", "::").split("::")
     where = ".".join(scopes).replace("/", "."), name + bracket + parameters
@@ -111,10 +116,11 @@ def _as_check(test: TestOutcome) -> junit.Check:
 
 
 def _write_claims(ledger: Ledger, signoff: Signoff) -> None:
+    """Write junit.xml, and then signoff.json with that file's hash."""
     results = [_as_check(test) for test in ledger.evidence.tests if test.started]
     verdict, reasons, caveats = signoff["verdict"], signoff["reasons"], signoff["caveats"]
-    own = junit.Suite(ledger.entry.name, results, verdict, reasons, caveats, seal(signoff))
-    xml = junit.render(own, *ledger.device_suites)
+    of_host = junit.Suite(ledger.entry.name, results, verdict, reasons, caveats, seal(signoff))
+    xml = junit.render(of_host, *ledger.device_suites)
     signoff["files"]["junit.xml"] = hashlib.sha256(xml).hexdigest()
     write_atomic(ledger.folder / "junit.xml", xml)
     write_json(ledger.folder / "signoff.json", signoff)
@@ -122,9 +128,12 @@ def _write_claims(ledger: Ledger, signoff: Signoff) -> None:
 
 def publish_overview(reports: Path, signoffs: list[Signoff]) -> None:
     """The index, and the job's page under GitHub Actions. Neither bears on a verdict."""
-    with contextlib.suppress(OSError, MemoryError):
+    with giving_up("drawing index.html", OSError, MemoryError):
         if not is_foreign_index(reports):
             page.write_index(reports)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with contextlib.suppress(OSError), open(summary, "a", encoding="utf-8") as stream:
+        with (
+            giving_up("the job's summary", OSError),
+            open(summary, "a", encoding="utf-8") as stream,
+        ):
             stream.write(terminal.markdown(signoffs))

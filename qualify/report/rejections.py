@@ -4,7 +4,6 @@ A device's clock may be unset, so a pass counts as later only if it knew of the 
 sign-off of the file lists those that stand, so that they go wherever the bundle goes.
 """
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qualify.portable.files import FORMAT, changed_files, hash_of
+from qualify.portable.logs import giving_up
 from qualify.portable.replay.history import id_of
 from qualify.portable.replay.plan import ReplayPlan, SavedCase
 from qualify.portable.replay.report import DeviceReport
@@ -45,17 +45,18 @@ class Rejections:
         )
 
     def standing(self) -> list[StoredRejection]:
-        """Those that no pass has lifted."""
+        """The rejections that no pass has lifted."""
         found = list(self._host.get("rejections", ()))
         for signoff in map(signoff_in, self._bundles):
             if _network(signoff.get("files", {})) == _network(self._host["files"]):
                 found += signoff.get("rejections", ())
-        found += (as_stored(own) for own in reversed(self._reports) if own["verdict"] == "rejected")
-        return [
-            own for own in {own["id"]: own for own in found}.values() if not self.is_lifted(own)
-        ]
+        rejecting = [report for report in self._reports if report["verdict"] == "rejected"]
+        found += map(as_stored, reversed(rejecting))
+        by_id = {rejection["id"]: rejection for rejection in found}
+        return [rejection for rejection in by_id.values() if not self.is_lifted(rejection)]
 
     def is_lifted(self, rejection: StoredRejection) -> bool:
+        """Whether a device of the same module passed the file while it knew of this rejection."""
         reports = [report for report in self._reports if _is_on_its_module(report, rejection)]
         for at, report in enumerate(reports):
             # The results of the last release do not say what they knew, but they lie in order.
@@ -71,9 +72,11 @@ class Rejections:
         """
         tests = (test for report in self._reports for test in report["tests"])
         names = {test.get("name") for test in tests if test.get("outcome") == "failure"}
-        for bundle in self._bundles if names else ():
+        if not names:
+            return
+        for bundle in self._bundles:
             before: Any = signoff_in(bundle)
-            with contextlib.suppress(KeyError, TypeError):  # It is not whole, so it has no cases.
+            with giving_up(f"reading the cases of {bundle}", KeyError, TypeError):
                 if before["format"] != FORMAT or _terms(before) != _terms(self._host):
                     continue
                 for case in ReplayPlan.read(before["replay"]).cases:
@@ -98,6 +101,7 @@ def _terms(signoff: Any) -> str:
 
 
 def as_stored(report: DeviceReport) -> StoredRejection:
+    """A rejecting replay's report, as a sign-off lists it."""
     machine = report["machine"]
     return {
         "id": id_of(report),
@@ -110,7 +114,7 @@ def as_stored(report: DeviceReport) -> StoredRejection:
 
 
 def _is_on_its_module(report: DeviceReport, rejection: StoredRejection) -> bool:
-    """If the module that rejected is not known, what is known of it must be the same."""
+    """Whether a replay ran on the kind of Jetson that made the rejection, as far as is known."""
     machine, memory = report["machine"], rejection["memory_mb"]
     if rejection["module_name"]:
         return machine.get("module_name") == rejection["module_name"]

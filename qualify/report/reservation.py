@@ -7,16 +7,22 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from qualify.errors import ConfigError
+from qualify.portable.logs import giving_up
 
 
 @contextlib.contextmanager
 def reserve(
     folder: Path, request: str, waiting: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
-    """A run for the same request waits its turn. Any other would replace what the first signed."""
+    """Hold the folder's lock. `request` describes the run, and `waiting` announces a wait.
+
+    A run with the same request waits its turn. Any other raises `ConfigError`, since it would
+    replace what the first one signed.
+    """
     lock = FileLock(folder.with_name(f".{folder.name}.lock"), thread_local=False)
-    note, waited = folder.with_name(f".{folder.name}.request"), False
-    with contextlib.suppress(OSError):  # The run reports a folder that it cannot write.
+    note = folder.with_name(f".{folder.name}.request")
+    waited = False
+    with giving_up(f"locking {folder}", OSError):  # The run reports a folder that it cannot write.
         folder.parent.mkdir(parents=True, exist_ok=True)
         while not lock.is_locked:
             try:

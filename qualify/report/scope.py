@@ -11,19 +11,22 @@ from qualify.report.terminal import REUSED
 
 
 def caveats_of_the_run(entry: Entry, evidence: Evidence) -> Iterator[Caveat]:
+    """The caveats that follow from the entry's target, and from running on a host."""
     target, file = entry.profile, evidence.last(FileUnderTest)
     if not target:
         text = "No `target` is set, so nothing was checked against a JetPack release."
         yield Caveat("no-target", text)
-    for fact in target.unconfirmed if target else ():
-        yield Caveat("unconfirmed", f"{entry.target}: {fact}.")
+    else:
+        for fact in target.unconfirmed:
+            yield Caveat("unconfirmed", f"{entry.target}: {fact}.")
     if target and not target.replay:
         text = f"{target.name} gets static checks only: its Python cannot replay."
         yield Caveat("no-replay", text)
     if entry.provider == "tensorrt" and file and not file.policy.half:
         text = 'An engine built with --fp16 is not covered by an FP32 run. Set engine = "fp16".'
         yield Caveat("fp16-engine", text, standing=True)
-    built, untried = evidence.last(records.EngineBuild), "Nothing has been run on hardware."
+    built = evidence.last(records.EngineBuild)
+    untried = "Nothing has been run on hardware."
     if built and built.engine_bytes:
         untried = f"{built.builder} built an engine for {built.gpu}, but no engine was run."
     elif target and entry.provider == "tensorrt" and file and "tensorrt-rtx" not in file.versions:

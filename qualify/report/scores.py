@@ -15,7 +15,7 @@ from qualify.report.device_results import own_results
 
 
 def figures(signoff: Any) -> list[Any]:
-    """The one that the entry gates on comes first."""
+    """The sign-off's metrics. The one that the entry gates on comes first."""
     if "metrics" not in signoff and signoff.get("accuracy"):
         return [{"name": "accuracy", "title": "accuracy", "is_share": True} | signoff["accuracy"]]
     return list(signoff.get("metrics", ()))
@@ -26,9 +26,9 @@ def value(figure: Any, side: str = "onnx") -> str:
 
 
 def headline(signoff: Any) -> str:
-    """For a column that is headed "accuracy"."""
+    """The first metric, for a column that is headed "accuracy"."""
     for figure in figures(signoff):
-        name = f"{figure['title']} " * (figure["name"] != "accuracy")
+        name = "" if figure["name"] == "accuracy" else f"{figure['title']} "
         return f"{name}{value(figure)} of {figure['labelled']:,}"
     return "-"
 
@@ -47,16 +47,21 @@ def engine_lines(bundle: Path, signoff: Any) -> Iterator[str]:
 
 
 def _engine_lines(bundle: Path, signoff: Any, answers: dict[str, Any], where: str) -> Iterator[str]:
-    labels, marks = (read_answers(bundle, signoff, key) or {} for key in ("labels", "marks"))
-    for figure in figures(signoff) if answers else ():
-        host = marks.get(figure["name"], {})
+    if not answers:
+        return
+    labels = read_answers(bundle, signoff, "labels") or {}
+    host_scores = read_answers(bundle, signoff, "marks") or {}
+    for figure in figures(signoff):
+        host = host_scores.get(figure["name"], {})
         ids = sorted(answers.keys() & labels.keys() & host.keys())
         try:
             normaliser = read_answers(bundle, signoff, "normaliser")
             metric = normalised(_metric(figure, signoff), normaliser)
-            said = _decoded(bundle, signoff, answers)
-            own = [metric.score_sample(labels[key], said[key]) for key in ids]
-            sides = [metric.figure(side) for side in (own, [host[key][1] for key in ids]) if ids]
+            decoded = _decoded(bundle, signoff, answers)
+            on_device = [metric.score_sample(labels[key], decoded[key]) for key in ids]
+            sides = [
+                metric.figure(side) for side in (on_device, [host[key][1] for key in ids]) if ids
+            ]
         except (ImportError, Unjudged):
             needs = "the project's module" if figure["name"] == "own" else "the extra [metrics]"
             yield f"{figure['title']} on {where} cannot be worked out without {needs}"
@@ -79,7 +84,7 @@ def _metric(figure: Any, signoff: Any) -> Metric:
 
 
 def _decoded(bundle: Path, signoff: Any, answers: dict[str, Any]) -> dict[str, Any]:
-    """The device has no tokenizer, so a decoder's answers come back as tokens."""
+    """The device's answers. A decoder's come back as tokens, and are turned into text here."""
     if not signoff["replay"]["script"]["decoding"]:
         return answers
     from tokenizers import Tokenizer

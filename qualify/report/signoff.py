@@ -50,7 +50,7 @@ _KEYS: dict[str, type[records.Record]] = {
 
 
 def build(ledger: Ledger, verdict: Verdict) -> Signoff:
-    """Everything but `files`, which is known once the bundle is written."""
+    """The whole sign-off but for `files`, which is known once the bundle is written."""
     entry, evidence = ledger.entry, ledger.evidence
     results = [result for result in evidence.results if result.judged]
     caveats = sorted(
@@ -105,11 +105,12 @@ def build(ledger: Ledger, verdict: Verdict) -> Signoff:
 
 
 def _details(evidence: Evidence) -> dict[str, object]:
-    """What is absent when the run did not get that far."""
+    """The keys that are absent when the run did not get that far."""
     found: dict[str, object] = {
         key: asdict(record) for key, kind in _KEYS.items() if (record := evidence.last(kind))
     }
-    file, quantised = evidence.last(FileUnderTest), False
+    file = evidence.last(FileUnderTest)
+    on_samples_only = bool(file and file.policy.trusts_samples_only)
     if figures := evidence.last(records.Figures):
         found["metrics"] = list(map(asdict, figures.metrics))
         for figure in (figure for figure in figures.metrics if figure.name == "accuracy"):
@@ -121,10 +122,7 @@ def _details(evidence: Evidence) -> dict[str, object]:
     if regimes := evidence.last(Regimes):
         found["regimes"] = _coverage(regimes, evidence)
     if file:
-        stamps, quantised = (
-            {"opset": file.opset, "ir_version": file.ir_version},
-            file.policy.quantised,
-        )
+        stamps = {"opset": file.opset, "ir_version": file.ir_version}
         found |= {"export": asdict(file.origin) | stamps, "precision": file.policy.precision}
         found |= {"provider": CPU, "versions": file.versions, "machine": file.machine}
     if criteria := evidence.last(Criteria):
@@ -134,9 +132,10 @@ def _details(evidence: Evidence) -> dict[str, object]:
             "tolerances": _tolerances(criteria.plan.rules),
             "replay": plan,
         }
-        found |= {"graph_tolerances": _tolerances(criteria.unrounded)} if criteria.unrounded else {}
+        if criteria.unrounded:
+            found["graph_tolerances"] = _tolerances(criteria.unrounded)
         found["trtexec"] = criteria.plan.trtexec(criteria.plan.tensorrt)
-    total = Agreement.over(r.agreement for r in evidence.results if r.sample or not quantised)
+    total = Agreement.over(r.agreement for r in evidence.results if r.sample or not on_samples_only)
     found["agreement"] = asdict(total) | {"rate": total.rate, "summary": str(total)}
     if by_step := _by_step(evidence.results):
         found["by_step"] = by_step
@@ -144,7 +143,7 @@ def _details(evidence: Evidence) -> dict[str, object]:
         Agreement.over(r.agreement for r in evidence.results if r.sample)
     )
     found["exhibits"] = _shown_rows(evidence, total)
-    if file and quantised and total.total and (samples := evidence.last(records.SampleCount)):
+    if file and on_samples_only and total.total and (samples := evidence.last(records.SampleCount)):
         found["int8"] = {
             "rate": total.rate,
             "interval": total.interval(samples.used),
@@ -180,6 +179,7 @@ def _shown_rows(evidence: Evidence, total: Agreement) -> list[dict[str, object]]
 
 
 def _coverage(found: Regimes, evidence: Evidence) -> dict[str, object]:
+    """The paths through the model, each with whether it was run."""
     judged = [result.shape for result in evidence.results if result.judged]
     regimes = [asdict(regime) | {"run": regime.cheapest in judged} for regime in found.regimes]
     share = sum(regime["shapes"] for regime in regimes if regime["run"]) / (found.shapes or 1)

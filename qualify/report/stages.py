@@ -8,6 +8,8 @@ from qualify.report.gate import DeviceGate
 
 
 class Stage(NamedTuple):
+    """One box at the top of the page."""
+
     name: str
     state: str  # "qualified", "rejected" or "incomplete", which gives its colour.
     word: str
@@ -24,11 +26,12 @@ def _host(signoff: Any) -> Stage:
     if failed and not (tests and all("test_engine_builds" in test["id"] for test in tests)):
         word = "failed" if signoff["verdict"] == "rejected" else "not finished"
         return Stage(name, signoff["verdict"], word, "The reasons are below.")
-    simulated = " FP16 was simulated." * ("fp16" in signoff)
-    shapes = len(signoff.get("shapes", ()))
-    plural = "s" * (shapes != 1)
-    text = f"On a CPU the file gives PyTorch's outputs, within limits, at {shapes} shape{plural}."
-    return Stage(name, "qualified", "passed", text + simulated)
+    count = len(signoff.get("shapes", ()))
+    shapes = "1 shape" if count == 1 else f"{count} shapes"
+    text = f"On a CPU the file gives PyTorch's outputs, within limits, at {shapes}."
+    if "fp16" in signoff:
+        text += " FP16 was simulated."
+    return Stage(name, "qualified", "passed", text)
 
 
 def _builder(signoff: Any) -> Stage:
@@ -38,15 +41,12 @@ def _builder(signoff: Any) -> Stage:
     if not built.get("engine_bytes"):
         text = "That takes a `target` that runs TensorRT, and the extra [tensorrt]."
         return Stage(name, "incomplete", "not yet", text)
-    word = "in part" if built["left_out"] else "passed"
     text = f"{built['builder']}, a relative of JetPack's TensorRT, built it and did not run it."
-    plan = terminal.compiled(signoff)
-    return Stage(
-        name,
-        "incomplete" if built["left_out"] else "qualified",
-        word,
-        text + f" {plan}." * bool(plan),
-    )
+    if plan := terminal.compiled(signoff):
+        text += f" {plan}."
+    if built["left_out"]:
+        return Stage(name, "incomplete", "in part", text)
+    return Stage(name, "qualified", "passed", text)
 
 
 def _device(gate: DeviceGate) -> Stage:

@@ -4,6 +4,8 @@ from typing import Any, NotRequired, TypedDict
 
 
 class StoredRun(TypedDict):
+    """One case: its worst `error`, that error's `limit`, and the `ratio` of the two."""
+
     group: str
     shape: dict[str, int]
     fault: str
@@ -40,6 +42,8 @@ class StoredRejection(TypedDict):
 
 
 class Signoff(TypedDict, total=False):
+    """A key is absent if the run did not get that far, or if an earlier release wrote the file."""
+
     format: int
     model: str
     family: str

@@ -21,6 +21,7 @@ _CAVEATS = "Each [id] has an entry in the manual's caveats.md."
 
 
 def cells(signoff: Signoff) -> tuple[str, ...]:
+    """A model's row under `HEADINGS`."""
     agreement, shapes = signoff["agreement"]["summary"], str(len(signoff["shapes"]))
     inputs = str(signoff["inputs"]["distinct"]) if "inputs" in signoff else "-"
     results = (*_nearest_to_its_limit(signoff), agreement, inputs, shapes, scores.headline(signoff))
@@ -28,7 +29,7 @@ def cells(signoff: Signoff) -> tuple[str, ...]:
 
 
 def _nearest_to_its_limit(signoff: Signoff) -> tuple[str, str]:
-    """That error and its limit, or else the fault that left nothing to measure."""
+    """The error that came nearest to its limit, and that limit. Or the fault that left none."""
     faults = {run["fault"] for run in signoff["runs"]} - {*MEASURED}
     if faults or not signoff["runs"]:
         return min(faults, default="-"), "-"
@@ -40,7 +41,7 @@ def _nearest_to_its_limit(signoff: Signoff) -> tuple[str, str]:
 
 
 def caveats(signoff: Signoff, standing: bool) -> list[str]:
-    """Those that hold for every run, or those about this model, each with its id."""
+    """The caveats with their ids: those of every run if `standing`, or else those of this model."""
     ids = signoff.get("caveat_ids") or [""] * len(signoff["caveats"])
     return [
         f"{text} [{id}]" if id else text
@@ -60,7 +61,8 @@ def source(signoff: Signoff) -> str:
 
 def commit(signoff: Signoff) -> str:
     git = signoff["git"]
-    return f"commit {git['commit'][:12]}{', with uncommitted changes' * git['dirty']}"
+    text = f"commit {git['commit'][:12]}"
+    return f"{text}, with uncommitted changes" if git["dirty"] else text
 
 
 def compiled(signoff: Signoff) -> str:
@@ -68,10 +70,11 @@ def compiled(signoff: Signoff) -> str:
     built = signoff.get("engine_build") or {}
     if not (plan := built.get("plan")):
         return ""
-    products = ", ".join(f"{count} {name.upper()}" for name, count in plan["products"].items())
-    fused = f"{plan['fused_attentions']} of {built['attentions']} attentions fused"
-    parts = [f"{plan['kernels']} kernels", *[fused] * bool(built["attentions"])]
-    parts += [f"products: {products}"] * bool(products)
+    parts = [f"{plan['kernels']} kernels"]
+    if built["attentions"]:
+        parts.append(f"{plan['fused_attentions']} of {built['attentions']} attentions fused")
+    if counts := [f"{count} {name.upper()}" for name, count in plan["products"].items()]:
+        parts.append(f"matmuls and convolutions: {', '.join(counts)}")
     return "; ".join([*parts, f"{built['engine_bytes'] / 1e6:,.1f} MB"])
 
 
@@ -84,6 +87,7 @@ def _labels(signoff: Signoff) -> list[str]:
 
 
 def _remarks(signoff: Signoff) -> list[str]:
+    """What to say of one model: its evidence and caveats, or why it is not qualified."""
     if signoff["verdict"] == "qualified":
         plan = compiled(signoff)
         about = [f"Compiled plan: {plan}.", precisions.KERNELS] if plan else []
@@ -101,7 +105,10 @@ def notes(signoffs: list[Signoff], ran_on_a_device: bool) -> Iterator[str]:
         for signoff in signoffs:
             for text in remarks(signoff):
                 owners.setdefault(text, []).append(signoff["model"])
-    scored = {s["model"]: own[0].get("rows") for s in signoffs if (own := scores.figures(s))}
+    scored = {}  # By model: a hash of the samples that its first metric was taken on.
+    for signoff in signoffs:
+        if figures := scores.figures(signoff):
+            scored[signoff["model"]] = figures[0].get("rows")
     if len(set(scored.values())) > 1:
         owners["These accuracies are not all on the same rows."] = list(scored)
     for text, models in owners.items():
@@ -130,13 +137,13 @@ def wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def table(signoffs: list[Signoff], reports: str) -> Iterator[tuple[str, str]]:
-    """Each line, after the verdict that it shows."""
+    """The table of models. Each line comes after its verdict, which gives its colour."""
     rows = [(*HEADINGS, "files"), *((*cells(s), f"{reports}/{s['model']}/") for s in signoffs)]
     yield from aligned(rows)
 
 
 def precision_table(family: list[Signoff], reports: Path) -> Iterator[tuple[str, str]]:
-    """Likewise, with the entry's name at its head."""
+    """The table of one entry's precisions, with each line after its verdict."""
     rows = [precisions.cells(s, own_results(reports / s["model"], s)) for s in family]
     yield from aligned([(family[0]["family"], *precisions.HEADINGS[1:]), *rows])
 
@@ -145,10 +152,13 @@ def aligned(rows: list[tuple[str, ...]]) -> Iterator[tuple[str, str]]:
     """Each row's verdict, which is its second cell, and its line. The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     for at, row in enumerate(rows):
-        yield row[1] if at else "", "  ".join(map(str.ljust, row, widths)).rstrip()
+        verdict = row[1] if at else ""
+        yield verdict, "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
 def markdown(signoffs: list[Signoff]) -> str:
+    """The summary for a CI job's page."""
+
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~#@!$]", lambda mark: f"&#{ord(mark[0])};", printable(text))
 

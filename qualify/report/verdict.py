@@ -13,10 +13,10 @@ _LISTED = 3
 
 
 def verdict_on(evidence: Evidence) -> Verdict:
-    return decide(_shortfalls(evidence))
+    return decide(_unmet_requirements(evidence))
 
 
-def _shortfalls(evidence: Evidence) -> Iterator[UnmetRequirement]:
+def _unmet_requirements(evidence: Evidence) -> Iterator[UnmetRequirement]:
     yield from _tests_with("failure", evidence)
     # A test may ask for a case and never look at it.
     for result in islice((r for r in evidence.results if r.fault and r.inside), _LISTED):
@@ -36,14 +36,18 @@ def _short(test: str) -> str:
 
 
 def _tests_with(outcome: str, evidence: Evidence) -> list[UnmetRequirement]:
-    """Those that first gave a cause, or else all: the list is empty only if there are none."""
-    found = [test for test in evidence.tests if test.outcome == outcome]
-    first = [test for test in found if not test.told_before] or found
-    lines = (f"{_short(test.id)}: {test.message.partition(chr(10))[0]}" for test in first)
-    return [of_test(outcome, "skipped " * (outcome == "skipped") + line) for line in lines]
+    """The tests with this outcome. Of those that share a cause, only the first is listed."""
+    tests = [test for test in evidence.tests if test.outcome == outcome]
+    prefix = "skipped " if outcome == "skipped" else ""
+    unmet = []
+    for test in [test for test in tests if not test.told_before] or tests:
+        title = test.message.partition("\n")[0]
+        unmet.append(of_test(outcome, f"{prefix}{_short(test.id)}: {title}"))
+    return unmet
 
 
 def _gaps(evidence: Evidence) -> Iterator[str]:
+    """The reasons why the run was not whole."""
     yield from (gap.text for gap in evidence.all(Gap))
     if len({str(file.hashes) for file in evidence.all(FileUnderTest)}) > 1:
         yield "workers tested different copies of the file"
@@ -53,7 +57,7 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
 
 
 def _unproven(evidence: Evidence) -> Iterator[str]:
-    """No failure is not enough: each of these must be there."""
+    """The evidence that `qualified` needs and the run lacks. Having no failure is not enough."""
     judged = [result for result in evidence.results if result.inside and result.judged]
     criteria = evidence.last(Criteria)
     samples = sum(result.shape["batch"] for result in evidence.results if result.sample)

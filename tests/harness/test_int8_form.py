@@ -115,7 +115,7 @@ def plan(kernels, fused=6, size=50, **products):
         (0.95, plan(80, size=43), ""),
         (0.3, plan(67, size=43), "only 30%"),
         (0.95, plan(80, fused=0, size=43), "fewer attentions"),
-        (0.95, plan(80, size=43, fp32=12), "12 products run in FP32"),
+        (0.95, plan(80, size=43, fp32=12), "12 matmuls and convolutions run in FP32"),
         (0.6, plan(110, size=43), "110 kernels"),
         (0.95, plan(80, size=64), "no less memory"),
     ],
