@@ -17,6 +17,7 @@ from qualify.config.entry import Entry
 from qualify.errors import Unjudged, raise_if_the_machines_fault
 from qualify.graph.outline import Declared, Outline
 from qualify.portable.arrays import Shape, describe_shape
+from qualify.portable.logs import log_giving_up
 from qualify.portable.runners.onnxruntime import OnnxRuntimeRunner, session_options
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.call_facts import Tensor
@@ -25,23 +26,28 @@ from qualify.reference.reference import Reference
 from qualify.run import Run, computed_once
 from qualify.task import Axis
 
+_EXAMPLE_RANGE = [1, 8]  # For the line that shows the user how to write `axes`.
+
 
 def axis_names(name: str, value: Declared) -> list[str | None]:
-    """The axis of `axes` for each of an input's dimensions, or None where its size is fixed."""
+    """Return the name in `axes` of each of an input's dimensions, or None where it is fixed."""
     axes: list[str | None] = []
-    for at, dim in enumerate(value.dims or ()):
+    for index, dim in enumerate(value.dims or ()):
         if isinstance(dim, int):
             axes.append(None)
-        elif at == 0 and (not dim or "batch" in dim.lower()):
+        elif index == 0 and (not dim or "batch" in dim.lower()):
             axes.append("batch")
         else:
-            axes.append(dim or f"{name}_{at}")
+            axes.append(dim or f"{name}_{index}")
     return axes
 
 
 class LoneFile(Reference):
+    """A `Reference` with no PyTorch model. Each member that would need one raises `Unjudged`."""
+
     def __init__(self, entry: Entry, run: Run) -> None:
-        self.entry, self.run = entry, run
+        self.entry = entry
+        self.run = run
         key = digest("lone file", entry.as_written, versions())
         self.memo = Memo(run.cache.use("reference", key), run.fresh)
 
@@ -70,14 +76,16 @@ class LoneFile(Reference):
         raise self._no_model()
 
     def save_processor(self, folder: Path) -> None:
-        """Only a checkpoint has one."""
+        """Write nothing, since only a checkpoint has a tokenizer or a processor."""
 
     @property
     def typical_shape(self) -> Shape:
+        """The shape for which TensorRT is to tune: each axis's `opt`, or else its least size."""
         return {name: axis.opt or axis.low for name, axis in self.space.axes.items()}
 
     @computed_once
     def facts(self) -> Facts:
+        """The inputs and outputs as the file declares them, with the entry's ranges."""
         from qualify.graph.model_file import ModelFile
 
         assert self.entry.supplied is not None
@@ -104,25 +112,37 @@ class LoneFile(Reference):
         )
 
     def _ranges(self, outline: Outline) -> dict[str, Axis]:
-        used = [axis for item in outline.inputs.items() for axis in axis_names(*item) if axis]
+        """Return the entry's range for each dynamic axis. Raise `Unjudged` if it lacks one."""
+        used = []
+        for name, value in outline.inputs.items():
+            used += [axis for axis in axis_names(name, value) if axis]
         if missing := [axis for axis in used if axis not in self.entry.axes]:
             title = f"{self.entry.where('axes')} gives no range for {missing[0]!r}"
-            line = self.entry.line_with("axes", {axis: [1, 8] for axis in missing})
+            line = self.entry.line_with("axes", dict.fromkeys(missing, _EXAMPLE_RANGE))
             raise Unjudged(title, [f"Write your own sizes, as in {line}"], blocking=True)
         return {"batch": Axis(1, 1)} | {axis: Axis.of(self.entry.axes[axis]) for axis in used}
 
     def _require_sizes_that_run(self, inputs: dict[str, Tensor], space: Space) -> None:
-        """Without the model, a size that the file refuses may as well be the entry's mistake."""
+        """Raise `Unjudged` unless the file runs at the least and the greatest sizes of `axes`.
+
+        Without the model, a size that the file refuses may as well be the entry's mistake.
+        """
         assert self.entry.supplied is not None
-        if not any(axis for tensor in inputs.values() for axis in tensor.axes):
+        has_dynamic_axes = any(any(tensor.axes) for tensor in inputs.values())
+        if not has_dynamic_axes:
             return
         try:
             runner = OnnxRuntimeRunner(self.entry.supplied, session_options(self.run.threads, True))
-        except RuntimeFault:
-            return  # The test that loads the file reports it.
+        except RuntimeFault as fault:  # The test that loads the file reports it.
+            log_giving_up("trying the file at the ends of `axes`", fault)
+            return
         for shape in (next(space.corners()), space.largest):
+            zeros = {
+                name: np.zeros(tensor.dims_at(shape), tensor.dtype)
+                for name, tensor in inputs.items()
+            }
             try:
-                runner.run({n: np.zeros(t.dims_at(shape), t.dtype) for n, t in inputs.items()})
+                runner.run(zeros)
             except RuntimeFault as fault:
                 raise_if_the_machines_fault(str(fault))
                 title = f"{self.entry.where('axes')}: the file does not run {describe_shape(shape)}"
@@ -131,5 +151,6 @@ class LoneFile(Reference):
 
 
 def _tensor(value: Declared, axes: list[str | None]) -> Tensor:
+    """Describe a tensor that the file declares, with a size of 1 for each dynamic dimension."""
     dims = tuple(dim if isinstance(dim, int) else 1 for dim in value.dims or ())
     return Tensor(tuple(axes or [None] * len(dims)), dims, value.dtype)

@@ -1,6 +1,11 @@
-"""Where the model's input lies on a picture, measured by giving the task made-up pictures.
+"""Measures where the model's input lies on a picture, by giving the task made-up pictures.
 
+Boxes and masks must be mapped back to the picture before they can be compared with its labels.
 Processors name their resize, crop and padding in many ways, and a custom `encode` names none.
+
+So the task encodes two black and white pictures that differ only in a band down their middle
+quarter. Where that band ends up, and how wide it is, give the horizontal shift and scale. Two more
+pictures give the vertical ones, and a negative shows which part of the input is padding.
 """
 
 import tempfile
@@ -14,12 +19,20 @@ from qualify.cases.case import Case
 from qualify.config.annotations import Size
 from qualify.config.picture_labels import size_of_picture, turn_of_picture
 from qualify.errors import Unjudged
+from qualify.portable.logs import log_giving_up
 from qualify.reference.model import Model
 
 _EDGES = (0.375, 0.625)  # Of the band that is looked for, as shares of the picture's side.
-_WAVES, _SWAY = 7, 0.01  # The edges wave, so that their mean is finer than the input's pixels.
+# The edges wave, so that their mean position is finer than the input's pixels.
+_WAVES = 7
+_WAVE_HEIGHT = 0.01  # As a share of the picture's side.
+_FAINT = 0.25  # A difference below this share of the largest is only blur.
 _UNCROPPED = 0.02  # If no more than this share of a side seems lost, none is.
-_ON_ITS_SIDE = 6  # An EXIF orientation.
+_WHITE = 255
+# EXIF orientations. In those above 4, a picture's width and height are swapped.
+_LAST_UNSWAPPED = 4
+_ON_ITS_SIDE = 6
+_EXIF_PROBE_SIZE = (96, 128)
 
 
 class Window(NamedTuple):
@@ -32,99 +45,133 @@ class Window(NamedTuple):
 
 
 class Placement:
+    """Tells how one model's task resizes, crops and pads pictures. A size is (height, width)."""
+
     def __init__(self, model: Model) -> None:
-        self._model, self._windows = model, dict[Size, Window | None]()
+        self._model = model
+        self._windows: dict[Size, Window | None] = {}
 
     def seen_size(self, picture: Path) -> Size:
-        """That of the picture as the task reads it: upright, or as it is stored."""
-        size = size_of_picture(picture)
-        return size[::-1] if turn_of_picture(picture) > 4 and not self._follows_exif else size
+        """Return the picture's size as the task reads it: upright, or as it is stored."""
+        upright_size = size_of_picture(picture)
+        if turn_of_picture(picture) > _LAST_UNSWAPPED and not self._follows_exif:
+            return upright_size[::-1]
+        return upright_size
 
     def input_size(self, picture: Path) -> Size:
-        rows, columns = self._plane(picture).shape
+        """Return the size of the input that the task makes of the picture."""
+        rows, columns = self._encode_file(picture).shape
         return rows, columns
 
     def window(self, size: Size) -> Window | None:
-        """For pictures of this size. It is None if the task does more than scale and shift them."""
+        """Return the window on pictures of this size.
+
+        It is None if the task does more than scale and shift them, or refuses made-up ones.
+        """
         if size not in self._windows:
             try:
-                self._windows[size] = self._measured(size)
-            except Unjudged:  # It may take nothing but the user's own files.
+                self._windows[size] = self._measure_window(size)
+            except Unjudged as refusal:  # The task may take nothing but the user's own files.
+                log_giving_up("measuring how the task places a picture", refusal)
                 self._windows[size] = None
         return self._windows[size]
 
-    def _measured(self, size: Size) -> Window | None:
-        """Edges are followed, and not levels, since `encode` may change those in any way."""
+    def _measure_window(self, size: Size) -> Window | None:
+        """Follow the band's edges, and not grey levels, which `encode` may change in any way."""
         height, width = size
-        across = [_quarters(height, width, edge) for edge in _EDGES]
-        down = [_quarters(width, height, edge).T for edge in _EDGES]
-        planes = list(map(self._encoded, (255 - across[0], *across, *down)))
+        split_across = [_quartered(height, width, edge) for edge in _EDGES]
+        split_down = [_quartered(width, height, edge).T for edge in _EDGES]
+        pictures = (_WHITE - split_across[0], *split_across, *split_down)
+        planes = [self._encode_pixels(picture) for picture in pictures]
         if len({plane.shape for plane in planes}) > 1:
             return None
-        opposite, left, right, upper, lower = planes
-        # Padding is the same whatever the picture shows.
-        contrast = np.abs(left - opposite)
-        rows, columns = np.nonzero(contrast > contrast.max() / 4)
+        negative, left_edge, right_edge, top_edge, bottom_edge = planes
+
+        # Padding is the same in a picture and in its negative.
+        contrast = np.abs(left_edge - negative)
+        rows, columns = np.nonzero(contrast > contrast.max() * _FAINT)
         if not rows.size:
             return None
-        live = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
-        sideways = _extent(np.abs(left - right)[live[0]], live[1])
-        upright = _extent(np.abs(upper - lower).T[live[1]], live[0])
-        if not (sideways and upright):
+        picture_rows = slice(rows.min(), rows.max() + 1)
+        picture_columns = slice(columns.min(), columns.max() + 1)
+
+        horizontal = _extent(np.abs(left_edge - right_edge)[picture_rows], picture_columns)
+        vertical = _extent(np.abs(top_edge - bottom_edge).T[picture_columns], picture_rows)
+        if not (horizontal and vertical):
             return None
-        (x, breadth), (y, depth) = sideways, upright
-        return Window(breadth * width, depth * height, x * width, y * height)
+        left, width_share = horizontal
+        top, height_share = vertical
+        return Window(width_share * width, height_share * height, left * width, top * height)
 
     @cached_property
     def _follows_exif(self) -> bool:
+        """Whether the task turns a picture as its EXIF orientation says."""
         from PIL import ExifTags, Image
 
-        exif, levels = Image.Exif(), _quarters(96, 128, _EDGES[0])
+        exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = _ON_ITS_SIDE
+        pixels = _quartered(*_EXIF_PROBE_SIZE, _EDGES[0])
         try:
-            turned, plain = self._encoded(levels, ".jpg", exif=exif), self._encoded(levels, ".jpg")
-        except Unjudged:
+            with_turn = self._encode_pixels(pixels, ".jpg", exif=exif)
+            without_turn = self._encode_pixels(pixels, ".jpg")
+        except Unjudged as refusal:
+            log_giving_up("trying whether the task follows EXIF orientations", refusal)
             return True
-        return not np.array_equal(turned, plain)
+        return not np.array_equal(with_turn, without_turn)
 
-    def _encoded(self, levels: np.ndarray, suffix: str = ".png", **keys: Any) -> np.ndarray:
+    def _encode_pixels(
+        self, pixels: np.ndarray, suffix: str = ".png", **save_options: Any
+    ) -> np.ndarray:
+        """Save grey pixels as a picture, and return one channel of what the task makes of it."""
         from PIL import Image
 
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, f"probe{suffix}")
-            Image.fromarray(levels.astype(np.uint8)).convert("RGB").save(file, **keys)
-            return self._plane(file)
+            Image.fromarray(pixels.astype(np.uint8)).convert("RGB").save(file, **save_options)
+            return self._encode_file(file)
 
-    def _plane(self, picture: Path) -> np.ndarray:
-        """One channel of what the task makes of a picture."""
+    def _encode_file(self, picture: Path) -> np.ndarray:
+        """Return one channel of what the task makes of a picture, as [height, width]."""
         inputs = self._model.batch(Case(inputs=[picture])).inputs.values()
         pixels = max(inputs, key=lambda array: (array.ndim, array.size)).astype(float)
-        if pixels.ndim > 3 and pixels.shape[-1] in (1, 3):
+        has_channels_last = pixels.ndim > 3 and pixels.shape[-1] in (1, 3)
+        if has_channels_last:
             pixels = pixels[..., 0]
-        return np.atleast_2d(pixels[(0,) * max(pixels.ndim - 2, 0)])
+        while pixels.ndim > 2:
+            pixels = pixels[0]
+        return np.atleast_2d(pixels)
 
 
-def _quarters(lines: int, length: int, edge: float) -> np.ndarray:
-    """Two white and two black parts, which meet at `edge`. Its mean is the same for any edge."""
-    along = (np.arange(lines)[:, None] + 0.5) / lines
-    wave = np.abs(along * _WAVES % 1 - 0.5) * 4 - 1
-    is_before = np.arange(length) + 0.5 < (edge + _SWAY * wave) * length
-    return 255 * (is_before ^ (along < 0.5))
+def _quartered(height: int, width: int, edge: float) -> np.ndarray:
+    """Return a picture of two white and two black parts, whose mean is the same for any `edge`.
 
-
-def _extent(band: np.ndarray, live: slice) -> tuple[float, float] | None:
-    """Where the input's lines begin and how long they are, as shares of the picture's side.
-
-    `band` is high between the two edges. The picture fills the `live` part of each line.
+    The parts meet halfway down, and along a wavy line at the share `edge` of the width.
     """
-    start, end, length = live.start, live.stop, band.shape[1]
-    profile, places = band.mean(axis=0)[live], np.arange(start, end) + 0.5
-    if not profile.max() or max(profile[0], profile[-1]) > profile.max() / 4:
+    share_down = (np.arange(height)[:, None] + 0.5) / height
+    zigzag = np.abs(share_down * _WAVES % 1 - 0.5) * 4 - 1  # Between -1 and 1.
+    is_left = np.arange(width) + 0.5 < (edge + _WAVE_HEIGHT * zigzag) * width
+    is_upper = share_down < 0.5
+    return np.where(is_left ^ is_upper, _WHITE, 0)
+
+
+def _extent(band: np.ndarray, picture_columns: slice) -> tuple[float, float] | None:
+    """Return where the input starts and how wide it is, both as shares of the picture's width.
+
+    `band` is high between the two edges, and the input is padding outside `picture_columns`. The
+    result is None if the band is lost or cut. For the height, pass the transpose and the rows.
+    """
+    start = picture_columns.start
+    end = picture_columns.stop
+    input_width = band.shape[1]
+    profile = band.mean(axis=0)[picture_columns]
+    if not profile.max() or max(profile[0], profile[-1]) > profile.max() * _FAINT:
         return None
-    middle = np.average(places, weights=profile)
-    breadth = profile.sum() / profile[int(middle) - start]
+    band_middle = np.average(np.arange(start, end) + 0.5, weights=profile)
+    band_width = profile.sum() / profile[int(band_middle) - start]
     # A processor resizes to whole pixels, and then cuts whole pixels off.
-    resized = round(breadth / (_EDGES[1] - _EDGES[0]))
-    if resized - (end - start) <= _UNCROPPED * resized + 1:
-        return -start / (end - start), length / (end - start)
-    return round(resized / 2 - middle) / resized, length / resized
+    resized_width = round(band_width / (_EDGES[1] - _EDGES[0]))
+    visible_width = end - start
+    if resized_width - visible_width <= _UNCROPPED * resized_width + 1:
+        return -start / visible_width, input_width / visible_width
+    cut_from_left = round(resized_width / 2 - band_middle)
+    return cut_from_left / resized_width, input_width / resized_width

@@ -1,6 +1,7 @@
 """Hands a job to one of qualify's modules in a new interpreter, which loads its own model.
 
-A fork would be quicker, but it can hang on a lock that another thread held.
+The parent calls `start_module` and, once the child has ended, `relay_log`. The child's module calls
+`take_job`. A fork would be quicker, but it can hang on a lock that another thread held.
 """
 
 import logging
@@ -23,17 +24,21 @@ _ENVIRONMENT = {
 
 
 def start_module(child: Child, module: str, *job: object) -> None:
-    """Run `python -m module` as the child. It gets `job` from `take_job`."""
+    """Run `python -m module` as the child. There, `take_job` returns the values in `job`."""
     file = child.folder / "job.pickle"
     file.write_bytes(pickle.dumps((sys.path, LOGGER.getEffectiveLevel(), job)))
     child.run([sys.executable, "-P", "-m", module], _ENVIRONMENT | {_JOB_VARIABLE: str(file)})
 
 
 def take_job() -> tuple[Any, ...]:
-    """The parent's job. From here on, the child imports as its parent does, and ends with it."""
+    """Return the job that the parent gave to `start_module`.
+
+    From here on, the child imports and logs as its parent does, and ends when its parent ends.
+    """
     end_with_parent()
     file = Path(os.environ[_JOB_VARIABLE])
-    sys.path[:], log_level, job = pickle.loads(file.read_bytes())
+    parents_path, log_level, job = pickle.loads(file.read_bytes())
+    sys.path[:] = parents_path
     LOGGER.setLevel(log_level)
     LOGGER.addHandler(logging.FileHandler(file.with_name(_LOG_FILE), encoding="utf-8"))
     return job

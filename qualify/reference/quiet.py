@@ -1,4 +1,4 @@
-"""Hides the libraries' warnings. What they warn of, the checks report."""
+"""Hides the model libraries' warnings. qualify's own checks report what those warn of."""
 
 import contextlib
 import logging
@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
+    """Hide Python's warnings, and every log record up to the level WARNING, within the block."""
+    previous_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(before)
+        logging.disable(previous_level)

@@ -1,4 +1,7 @@
-"""Each output's rule. It comes from PyTorch, the entry and the precision, never from the file."""
+"""Makes each output's `Rule`: its decision, its usual sizes and its tolerances.
+
+A rule comes from PyTorch, the entry and the precision, and never from the file that it judges.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,46 +16,74 @@ from qualify.portable.judge.policy import Policy
 from qualify.portable.judge.rule import Expectation, Rule
 from qualify.reference.call_facts import Tensor
 
+_WIDEST_CONSTANT = MARGIN * MOST_POSITIONS  # For a wider output, zeros serve as the constant.
+
 
 def rules_for(
     outputs: dict[str, Tensor], entry: Entry, policies: dict[str, Policy], unrounded: bool = False
 ) -> dict[str, Rule]:
+    """Return a rule for each output, from its precision's policy and the entry's `tolerance`.
+
+    `unrounded` is for a run of an INT8 file without its Q/DQ pairs. An output that only holds the
+    indices of another's values is judged with those, and gets no rule.
+    """
     rules = {}
     for name, tensor in outputs.items():
-        # A rate that the entry allows its rounding is no excuse for the graph.
-        spared = unrounded and not (entry.sets_limit(name) or policies[name].quantised)
-        policy = policies[name] if spared else entry.amend(policies[name], name)
+        policy = policies[name]
+        # A rate of misses that the entry allows its rounding is no excuse for the graph.
+        keeps_defaults = unrounded and not (entry.sets_limit(name) or policy.quantised)
+        if not keeps_defaults:
+            policy = entry.amend(policy, name)
+        # Integers must be exact, unless `tolerance` names that very output.
         if "float" not in tensor.dtype and name not in (entry.tolerance.model_extra or ()):
             policy = replace(policy, atol=0, rtol=0, gain=None, written=False)
         rules[name] = rule_for(tensor, policy)
-    indices = {name for rule in rules.values() for name in rule.decider.index_outputs}
-    return {name: rule for name, rule in rules.items() if name not in indices}
+    index_outputs = {name for rule in rules.values() for name in rule.decider.index_outputs}
+    return {name: rule for name, rule in rules.items() if name not in index_outputs}
 
 
 def rule_for(tensor: Tensor, policy: Policy) -> Rule:
-    stored, limit = tensor.decision, limit_for(policy, tensor.sizes.typical)
+    """Return the rule that holds one output to `policy`."""
+    decision = tensor.decision
+    limit = limit_for(policy, tensor.sizes.typical)
     rule = Rule(
-        stored.name, tensor.sizes, policy, limit, stored.settings, stored.source, tensor.class_axis
+        decision.name,
+        tensor.sizes,
+        policy,
+        limit,
+        decision.settings,
+        decision.source,
+        tensor.class_axis,
+        stepped=tensor.stepped,
     )
-    rule = replace(rule, stepped=tensor.stepped)
     if not policy.quantised:
         return rule
-    if "float" not in tensor.dtype and stored.name in ("none", "argmax"):
+    if "float" not in tensor.dtype and decision.name in ("none", "argmax"):
+        # Quantisation changes a few integers, so each counts as a decision that may flip.
         return replace(rule, decision="labels", class_axis=None)
     return replace(rule, sizes=tensor.sizes.evened(rule.decider.shares_a_unit))
 
 
 def knowing_samples(name: str, rule: Rule, samples: Iterable[Expectation]) -> Rule:
-    """Adds what PyTorch gives for them: a row's size, and the constant that a file must beat."""
-    middles, rows, most = [], [], MARGIN * MOST_POSITIONS  # For a wider output, zeros serve.
+    """Return the rule for output `name`, with two things learnt from PyTorch's outputs on samples.
+
+    They are the size that most rows reach, and the median output. A file must follow PyTorch more
+    closely than one that always gave that constant.
+    """
+    medians = []
+    row_sizes = []
     for expectation in samples:
-        wanted, _, valid = aligned(name, rule, expectation, expectation.outputs)
-        if valid.any() and np.isfinite(wanted).all():
-            vectors = rule.classes_last(wanted)[rule.classes_last(valid).any(axis=-1)]
-            middles.append(np.median(vectors[:, : most + 1], axis=0))
-            rows += rule.sizes.of_rows(wanted, valid, rule.sizes.scales(wanted, valid)).tolist()
-    widths = {len(middle) for middle in middles}
-    fits = len(widths) == 1 and max(widths) <= most
-    row = float(np.quantile([size for size in rows if size] or [rule.sizes.row], 1 / MARGIN))
-    constant = np.median(middles, axis=0).tolist() if fits else [0.0]
-    return replace(rule, sizes=replace(rule.sizes, row=row), constant=constant)
+        expected, _, valid = aligned(name, rule, expectation, expectation.outputs)
+        if not (valid.any() and np.isfinite(expected).all()):
+            continue
+        vectors = rule.classes_last(expected)[rule.classes_last(valid).any(axis=-1)]
+        # One position past the widest is enough to show that the output is too wide.
+        medians.append(np.median(vectors[:, : _WIDEST_CONSTANT + 1], axis=0))
+        scales = rule.sizes.scales(expected, valid)
+        row_sizes += rule.sizes.of_rows(expected, valid, scales).tolist()
+    nonzero_sizes = [size for size in row_sizes if size]
+    row_size = float(np.quantile(nonzero_sizes or [rule.sizes.row], 1 / MARGIN))
+    widths = {len(median) for median in medians}
+    has_one_width = len(widths) == 1 and max(widths) <= _WIDEST_CONSTANT
+    constant = np.median(medians, axis=0).tolist() if has_one_width else [0.0]
+    return replace(rule, sizes=replace(rule.sizes, row=row_size), constant=constant)

@@ -1,4 +1,8 @@
-"""Checkpoints as training leaves them: a Trainer's folder of steps, and an adapter."""
+"""Understands checkpoints as training leaves them.
+
+transformers' Trainer leaves a folder with a `checkpoint-N` in it for each training step that it
+saved. peft leaves an adapter, which names the base model that it changes.
+"""
 
 import re
 from pathlib import Path, PureWindowsPath
@@ -13,41 +17,51 @@ def _has_weights(folder: Path) -> bool:
 
 
 def best_step(folder: Path) -> tuple[list[str], str, str]:
-    """The `checkpoint-N` folders of one that has no model of its own, the best, and why."""
-    names = (path.name for path in folder.glob("checkpoint-*") if path.is_dir())
-    steps = sorted(
-        (n for n in names if re.fullmatch(r"checkpoint-\d+", n)), key=lambda n: int(n[11:])
-    )
-    if not steps or _has_weights(folder):
+    """Return the names of a Trainer's `checkpoint-N` folders, the best one, and why it is best.
+
+    All three are empty if `folder` has no such folders, or has weights of its own.
+    """
+    names = [path.name for path in folder.glob("checkpoint-*") if path.is_dir()]
+    saved = [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]
+    saved.sort(key=lambda name: int(name.removeprefix("checkpoint-")))
+    if not saved or _has_weights(folder):
         return [], "", ""
-    for place in (folder, *(folder / step for step in reversed(steps))):
-        state = read_json(place / "trainer_state.json")
-        # The path is that of the machine that trained it, of whichever system.
-        if (best := PureWindowsPath(state.get("best_model_checkpoint") or "").name) in steps:
+    newest_first = [folder / name for name in reversed(saved)]
+    for state_folder in (folder, *newest_first):
+        state = read_json(state_folder / "trainer_state.json")
+        # The path is from the machine that trained it, so it may have either kind of slash.
+        best = PureWindowsPath(state.get("best_model_checkpoint") or "").name
+        if best in saved:
             metric = state.get("best_metric")
-            return (
-                steps,
-                best,
-                f"the best{f', with a metric of {metric:.4g}' if metric is not None else ''}",
-            )
-    return steps, steps[-1], "the last; trainer_state.json names no best"
+            if metric is None:
+                return saved, best, "the best"
+            return saved, best, f"the best, with a metric of {metric:.4g}"
+    return saved, saved[-1], "the last; trainer_state.json names no best"
 
 
 def choose_a_step(folder: Path, written: str) -> str:
-    """What to tell someone who gave a Trainer's whole folder."""
-    steps, best, why = best_step(folder)
-    listed = f"It is a Trainer's folder, with {', '.join(steps)}."
-    return f"{listed}\nUse {Path(written, best).as_posix()}, which is {why}." if steps else ""
+    """Return advice for a user who gave a Trainer's whole folder, or "" for any other folder.
+
+    `written` is the folder's path as the user wrote it.
+    """
+    saved, best, why = best_step(folder)
+    if not saved:
+        return ""
+    listed = f"It is a Trainer's folder, with {', '.join(saved)}."
+    return f"{listed}\nUse {Path(written, best).as_posix()}, which is {why}."
 
 
 def base_model(folder: Path, project: Path) -> str:
-    """The hub id or path of an adapter's model."""
+    """Return the hub id or path of an adapter's base model, or "" if `folder` needs none."""
     config = read_json(folder / "adapter_config.json")
     if not config or (folder / "model.safetensors").exists():
         return ""
-    if not (name := config.get("base_model_name_or_path")):
+    name = config.get("base_model_name_or_path")
+    if not name:
         title = f"{folder / 'adapter_config.json'} names no base model"
         raise Unjudged(title, ["Set its base_model_name_or_path."], blocking=True)
     # A path is relative to where the training ran, which is usually above its results.
-    places = (place / name for place in (project, *folder.absolute().parents))
-    return next((str(place) for place in places if (place / "config.json").is_file()), name)
+    for start in (project, *folder.absolute().parents):
+        if (start / name / "config.json").is_file():
+            return str(start / name)
+    return name
