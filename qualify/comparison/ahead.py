@@ -1,15 +1,15 @@
 """Computes what the tests will ask of PyTorch while the exporter is at work."""
 
-import contextlib
 from collections.abc import Generator
 
 from qualify.comparison.plan import Plan
 from qualify.errors import Failure
+from qualify.portable.logs import giving_up
 from qualify.reference.reference import Reference
 
 
 def work_ahead(reference: Reference) -> Generator[object]:
-    """Does one piece of work each time that it is advanced.
+    """Return a generator that does one piece of that work each time that it is advanced.
 
     The results reach the tests through the cache alone, so none of this has to finish.
     """
@@ -20,7 +20,8 @@ def work_ahead(reference: Reference) -> Generator[object]:
         cases = plan.standard_cases()
         yield plan.group("branches")
         for case in cases:
-            with contextlib.suppress(Failure):  # The test that needs the case reports it.
+            # The test that needs the case reports its failure.
+            with giving_up("running a case in PyTorch ahead of its test", Failure):
                 reference.runs.expect(reference.runs.batch(case))
             yield case
     finally:

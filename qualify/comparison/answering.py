@@ -1,4 +1,8 @@
-"""What PyTorch and the file say for each sample."""
+"""Gets the answer that PyTorch, and the ONNX file, each give for a sample.
+
+An answer is what a user takes from the outputs, such as a class, a text or a list of boxes, in the
+form in which a metric compares it with the sample's label.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,20 +29,23 @@ from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.answer_kinds import AnswerKind, kind_named, kind_of_output
 from qualify.reference.samples import encoded
 
-_CACHED_TOGETHER = 512
-_STRETCHED = (
+_CACHED_TOGETHER = 512  # The answers for this many samples are one result in the cache.
+_STRETCHED_CAVEAT = (
     "How `encode` places a picture could not be measured, so it was taken to be stretched to fill "
     "the input. If it is cropped or padded, define `box_placement`."
 )
 
 
 class SampleAnswer(NamedTuple):
-    words: str | None  # None for a score, a vector or a map, which never repeat to the letter.
-    answer: Any  # For a metric. None if the sample has no label.
+    """What one side, PyTorch or the file, says for one sample."""
+
+    # The decision as text. None for a score, a vector or a map, which never repeat to the letter.
+    words: str | None
+    answer: Any  # As a metric takes it. None if the sample has no label.
 
 
 def kind_of(comparator: Comparator) -> type[AnswerKind]:
-    """The kind of answer that the model's first output gives."""
+    """Return the kind of answer that the model's first output gives."""
     facts = comparator.reference.facts
     if facts.decoding:
         return kind_named("text")
@@ -47,23 +54,33 @@ def kind_of(comparator: Comparator) -> type[AnswerKind]:
 
 
 def contexts(comparator: Comparator, samples: Sequence[Sample]) -> list[Any]:
-    """What it takes to put each sample's outputs in the terms of its label."""
-    reference, kind = comparator.reference, kind_of(comparator)
+    """Return, for each sample, what it takes to put its outputs in the terms of its label.
+
+    For a picture, that is how it was resized. It is None where nothing is needed.
+    """
+    reference = comparator.reference
+    answer_kind = kind_of(comparator)
     if not any(sample.truth for sample in samples):
         return [None] * len(samples)
+
+    def compute() -> list[Any]:
+        return [context_of(comparator, answer_kind, sample) for sample in samples]
+
     key = ["contexts", _identity(samples), reference.samples.may_abstain, own_code("comparison")]
-    found = reference.memo.value(
-        key, list[Any], lambda: [context_of(comparator, kind, sample) for sample in samples]
-    )
-    if any(own and own.get("is_assumed") for own in found):
-        reference.run.send(Caveat("labels", _STRETCHED, urgent=True))
-    return found
+    sample_contexts = reference.memo.value(key, list[Any], compute)
+    if any(context and context.get("is_assumed") for context in sample_contexts):
+        reference.run.send(Caveat("labels", _STRETCHED_CAVEAT, urgent=True))
+    return sample_contexts
 
 
 def _identity(samples: Sequence[Sample]) -> list[str]:
-    """Of their inputs, and of all about their labels that can change an answer."""
-    truths = [(s.label is None, s.truth and replace(s.truth, value=None)) for s in samples]
-    return [case_id(Case(inputs=[sample.value for sample in samples])), digest(repr(truths))]
+    """Return hashes of the samples' inputs, and of all in their labels that can change answers."""
+    label_forms = []
+    for sample in samples:
+        truth_without_value = replace(sample.truth, value=None) if sample.truth else None
+        label_forms.append((sample.label is None, truth_without_value))
+    inputs = Case(inputs=[sample.value for sample in samples])
+    return [case_id(inputs), digest(repr(label_forms))]
 
 
 def answers_of(
@@ -73,68 +90,76 @@ def answers_of(
     outputs: Arrays | None,
     by_file: bool,
 ) -> list[SampleAnswer]:
-    """`outputs` are that side's, if they are at hand."""
-    reference, kind, count = comparator.reference, kind_of(comparator), len(samples)
+    """Return the file's answers if `by_file` is set, or else PyTorch's, for a batch of samples.
+
+    `outputs` are that side's outputs for the batch. If they are None, it is run.
+    """
+    reference = comparator.reference
+    answer_kind = kind_of(comparator)
+    count = len(samples)  # The batch may have more rows, to reach the least size in `axes`.
     if reference.facts.decoding:
-        tokens = (
-            generation.file_tokens(comparator, batch)
-            if by_file
-            else generation.pytorch_tokens(batch)
-        )
+        if by_file:
+            tokens = generation.file_tokens(comparator, batch)
+        else:
+            tokens = generation.pytorch_tokens(batch)
         return [SampleAnswer(text, text) for text in reference.text_of(tokens[:count])]
     if outputs is None:
-        outputs = (
-            comparator.case_runners[0].evaluator.outputs(batch)
-            if by_file
-            else reference.model.forward(batch.inputs)
-        )
-    rules, labels, valid = (
-        comparator.rules,
-        reference.facts.labels,
-        reference.runs.masked(batch, outputs).valid,
-    )
-    words = first_decisions(rules, labels, outputs, valid, len(batch.rows))[:count]
-    if not (reference.samples.has_labels and (kind.name or comparator.entry.metric)):
-        return [SampleAnswer(own, None) for own in words]
+        if by_file:
+            outputs = comparator.case_runners[0].evaluator.outputs(batch)
+        else:
+            outputs = reference.model.forward(batch.inputs)
+    rules = comparator.rules
+    valid = reference.runs.masked(batch, outputs).valid
+    words = first_decisions(rules, reference.facts.labels, outputs, valid, len(batch.rows))[:count]
+    can_be_scored = reference.samples.has_labels and (answer_kind.name or comparator.entry.metric)
+    if not can_be_scored:
+        return [SampleAnswer(text, None) for text in words]
     with np.errstate(all="ignore"):
-        found = answers.read(kind.name, rules, outputs, valid, contexts(comparator, samples))
-    return list(map(SampleAnswer, words, found))
+        sample_contexts = contexts(comparator, samples)
+        for_metrics = answers.read(answer_kind.name, rules, outputs, valid, sample_contexts)
+    return [SampleAnswer(text, answer) for text, answer in zip(words, for_metrics)]
 
 
 def answers_of_both_sides(
     comparator: Comparator, samples: list[Sample]
 ) -> list[tuple[SampleAnswer, SampleAnswer]]:
-    """With nothing compared in depth. Every precision of one checkpoint shares PyTorch's side."""
-    reference, beat = comparator.reference, comparator.reference.run.heartbeat()
-    order = sorted(range(len(samples)), key=lambda at: text_length(samples[at]))
-    sides: dict[bool, list[SampleAnswer]] = {False: [], True: []}
-    file = digest(about_file(comparator.candidate.artifact.hashes, comparator.entry.as_written))
-    for at in range(0, len(samples), _CACHED_TOGETHER):
-        beat(f"scored {at:,} of {len(samples):,} more rows")
-        some = [samples[place] for place in order[at : at + _CACHED_TOGETHER]]
-        key = [
-            "said",
-            _identity(some),
-            bool(comparator.entry.metric),
-            own_code("comparison", "portable"),
-        ]
-        for by_file, found in sides.items():
-            compute = partial(_run_for_answers, comparator, some, by_file)
-            found += reference.memo.value([*key, by_file and file], list[SampleAnswer], compute)
-    return [pair for _, pair in sorted(zip(order, zip(*sides.values())), key=lambda item: item[0])]
+    """Return PyTorch's answer and the file's for each sample, without comparing their outputs.
+
+    Both are cached. Every precision of one checkpoint shares PyTorch's.
+    """
+    memo = comparator.reference.memo
+    show_progress = comparator.reference.run.heartbeat()
+    # Samples of like length go together, so that batches hold little padding.
+    order = sorted(range(len(samples)), key=lambda index: text_length(samples[index]))
+    file_key = digest(about_file(comparator.candidate.artifact.hashes, comparator.entry.as_written))
+    pytorch_answers: list[SampleAnswer] = []
+    file_answers: list[SampleAnswer] = []
+    for start in range(0, len(samples), _CACHED_TOGETHER):
+        show_progress(f"scored {start:,} of {len(samples):,} more rows")
+        chunk = [samples[index] for index in order[start : start + _CACHED_TOGETHER]]
+        has_own_metric = bool(comparator.entry.metric)
+        key = ["said", _identity(chunk), has_own_metric, own_code("comparison", "portable")]
+        run_pytorch = partial(_run_for_answers, comparator, chunk, by_file=False)
+        run_file = partial(_run_for_answers, comparator, chunk, by_file=True)
+        pytorch_answers += memo.value([*key, False], list[SampleAnswer], run_pytorch)
+        file_answers += memo.value([*key, file_key], list[SampleAnswer], run_file)
+    by_index = dict(zip(order, zip(pytorch_answers, file_answers)))
+    return [by_index[index] for index in sorted(by_index)]
 
 
 def _run_for_answers(
     comparator: Comparator, samples: list[Sample], by_file: bool
 ) -> list[SampleAnswer]:
-    count, found = comparator.reference.samples_in_a_batch, []
-    for some in (samples[at : at + count] for at in range(0, len(samples), count)):
+    """Run one side on the samples, a batch at a time, and return its answers."""
+    batch_size = comparator.reference.samples_in_a_batch
+    sample_answers = []
+    for start in range(0, len(samples), batch_size):
+        batch_samples = samples[start : start + batch_size]
         try:
-            found += answers_of(
-                comparator, some, encoded(comparator.reference.model, some), None, by_file
-            )
+            batch = encoded(comparator.reference.model, batch_samples)
+            sample_answers += answers_of(comparator, batch_samples, batch, None, by_file)
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
-            title = f"The file crashes on the batch that starts with {some[0].place}"
+            title = f"The file crashes on the batch that starts with {batch_samples[0].place}"
             raise Failure(title, [str(fault)], cause="crash") from None
-    return found
+    return sample_answers

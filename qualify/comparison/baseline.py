@@ -1,4 +1,8 @@
-"""Holds a file to the metrics of an earlier release."""
+"""Holds a file to the metrics of an earlier release, whose bundle is called the baseline.
+
+Only the samples that both releases were scored on count. A metric may fall by as much as chance
+explains, by a paired test on those samples, or else by the margin that the entry gives.
+"""
 
 import math
 from pathlib import Path
@@ -15,156 +19,224 @@ from qualify.portable.files import ANSWERS, BundleError, read_answers, read_sign
 from qualify.portable.judge.constants import CHANCE
 from qualify.portable.seal import disagreements
 
+_MOST_MISTAKES_LISTED = 5
+_ROUNDING = 1e-9  # So that a fall of exactly the margin passes.
+
 
 def chance_of(lost: int, won: int) -> float:
-    """That tosses of a coin would lose this many or more: McNemar's exact test, one-sided."""
-    count = lost + won
-    ways = (
-        math.lgamma(count + 1) - math.lgamma(k + 1) - math.lgamma(count - k + 1)
-        for k in range(won + 1)
-    )
-    return min(1.0, sum(math.exp(way - count * math.log(2)) for way in ways))
+    """Return the chance that `lost + won` tosses of a coin would lose at least `lost` times.
+
+    This is McNemar's exact test, one-sided.
+    """
+    tosses = lost + won
+
+    def chance_of_exactly(wins: int) -> float:
+        log_ways = math.lgamma(tosses + 1) - math.lgamma(wins + 1) - math.lgamma(tosses - wins + 1)
+        return math.exp(log_ways - tosses * math.log(2))
+
+    return min(1.0, sum(chance_of_exactly(wins) for wins in range(won + 1)))
 
 
 class _Paired(NamedTuple):
+    """One metric for the baseline and for today's file, on the samples that they share."""
+
     samples: int
     before: float
     now: float
     chance: float  # That an equally good model would fall this far.
-    lines: list[str]
+    lines: list[str]  # On some samples that were right before, and are wrong now.
+
+
+class _Graded(NamedTuple):
+    """Whether the baseline, and today's file, give one sample its label."""
+
+    answer: Answer
+    was_right: bool
+    is_right: bool
 
 
 def assert_keeps(
     comparator: Comparator, scoring: Scoring, bundle: Path, margin: float | None
 ) -> None:
-    """By each metric that the entry gates on, or else by the task's usual one."""
-    metrics, gates = scoring.metrics, comparator.entry.gates
-    gated = [name for name in metrics if metrics[name].key in gates]
-    usual = (
-        "accuracy"
-        if "accuracy" in metrics and not comparator.entry.metric
-        else next(iter(metrics), "")
-    )
-    for name in gated or [usual]:
-        figure, metric = scoring.figure("baseline", name), metrics[name]
+    """Fail if the file is worse than the bundle's, by more than `margin` or else than chance.
+
+    `margin` applies only to metrics that are shares. Raise `Unjudged` if the bundle is unusable.
+    """
+    run = comparator.reference.run
+    for name in _metrics_to_keep(comparator, scoring.metrics):
+        figure = scoring.figure("baseline", name)
+        metric = scoring.metrics[name]
         try:
             with well_formed(bundle):
-                old = _release(bundle)
+                signoff = _signoff_of_release(bundle)
                 if name == "accuracy":
-                    found = _accuracies(comparator, scoring.labelled, bundle, old)
+                    paired = _paired_accuracy(comparator, scoring.labelled, bundle, signoff)
                 elif metric.kinds == ("text",):
-                    found = _error_rates(metric, scoring.labelled, bundle, old)
+                    paired = _paired_texts(metric, scoring.labelled, bundle, signoff)
                 else:
-                    found = _figures(metric, name, scoring.marks[name], bundle, old)
+                    paired = _paired_scores(metric, name, scoring.scores[name], bundle, signoff)
         except BundleError as error:
             title = f"{comparator.entry.where('baseline')} cannot be used"
             raise Unjudged(title, [str(error)]) from None
-        run, about = comparator.reference.run, (bundle.name, old["model"], old["date"])
-        shared, before, now, chance, _ = found
-        run.send(
-            AgainstBaseline(metric.title, metric.is_share, *about, shared, before, now, chance)
+        record = AgainstBaseline(
+            metric.title,
+            metric.is_share,
+            folder=bundle.name,
+            model=signoff["model"],
+            date=signoff["date"],
+            samples=paired.samples,
+            before=paired.before,
+            now=paired.now,
+            chance=paired.chance,
         )
-        if shared < figure.labelled:
-            text = f"The baseline shares only {shared} of the {figure.labelled} labelled samples."
-            run.caveat("baseline", text)
-        _assert_kept(metric, found, margin if metric.is_share else None)
+        run.send(record)
+        if paired.samples < figure.labelled:
+            shared = f"{paired.samples} of the {figure.labelled} labelled samples"
+            run.caveat("baseline", f"The baseline shares only {shared}.")
+        _assert_kept(metric, paired, margin if metric.is_share else None)
 
 
-def _assert_kept(metric: Metric, found: _Paired, margin: float | None) -> None:
-    before, now = (shown(value, metric.is_share) for value in (found.before, found.now))
-    fall, name = (
-        metric.sign * (found.before - found.now),
-        heading(metric.title),
+def _metrics_to_keep(comparator: Comparator, metrics: dict[str, Metric]) -> list[str]:
+    """Return the names of the metrics that the entry gates on, or else of the task's usual one."""
+    gated = [name for name, metric in metrics.items() if metric.key in comparator.entry.gates]
+    if gated:
+        return gated
+    if "accuracy" in metrics and not comparator.entry.metric:
+        return ["accuracy"]
+    return [next(iter(metrics), "")]  # If there is none, `Scoring.figure` says why.
+
+
+def _assert_kept(metric: Metric, paired: _Paired, margin: float | None) -> None:
+    if margin is None:
+        is_kept = paired.chance >= CHANCE
+        why = f"An equally good model would do so with a chance of {paired.chance:.2g}."
+    else:
+        fall = metric.sign * (paired.before - paired.now)
+        is_kept = fall <= margin + _ROUNDING
+        why = f"`max_accuracy_drop` allows {margin:.1%}."
+    before = shown(paired.before, metric.is_share)
+    now = shown(paired.now, metric.is_share)
+    verb = "fell" if metric.sign > 0 else "rose"
+    title = (
+        f"{heading(metric.title)} {verb} from {before} to {now} on {paired.samples} shared samples"
     )
-    by_chance = f"An equally good model would do so with a chance of {found.chance:.2g}."
-    assert_that(
-        found.chance >= CHANCE if margin is None else fall <= margin + 1e-9,
-        f"{name} {'fell' if metric.sign > 0 else 'rose'} from {before} to {now} "
-        f"on {found.samples} shared samples",
-        by_chance if margin is None else f"`max_accuracy_drop` allows {margin:.1%}.",
-        *found.lines,
-    )
+    assert_that(is_kept, title, why, *paired.lines)
 
 
-def _release(bundle: Path) -> Any:
-    old = read_signoff(bundle)
-    unfit = [f"it is {old['verdict']}"] * (old["verdict"] != "qualified")
-    for problem in unfit or disagreements(bundle, old):
-        raise BundleError(f"{bundle}: {problem}. Give the bundle of a release.")
-    return old
+def _signoff_of_release(bundle: Path) -> Any:
+    """Return the bundle's sign-off. Raise `BundleError` unless it is qualified and unaltered."""
+    signoff = read_signoff(bundle)
+    if signoff["verdict"] == "qualified":
+        problems = disagreements(bundle, signoff)
+    else:
+        problems = [f"it is {signoff['verdict']}"]
+    if problems:
+        raise BundleError(f"{bundle}: {problems[0]}. Give the bundle of a release.")
+    return signoff
 
 
 def _require_shared(shared: int, today: int, earlier: int, bundle: Path) -> None:
+    """Raise `BundleError` unless the two releases share at least half of the smaller set."""
     if not shared or 2 * shared < min(today, earlier):
         sizes = f"{shared} of these {today} labelled samples"
         raise BundleError(f"{bundle} has decisions on {sizes}. Qualify its model on them again.")
 
 
-def _figures(
-    metric: Metric, name: str, rows: list[ScoredSample], bundle: Path, old: Any
+def _paired_scores(
+    metric: Metric, name: str, rows: list[ScoredSample], bundle: Path, signoff: Any
 ) -> _Paired:
-    """A sample whose label has changed since is left out."""
-    earlier = (read_answers(bundle, old, "marks") or {}).get(name, {})
-    shared = [row for row in rows if earlier.get(row.id, [None])[0] == row.label]
+    """Compare with the scores that the bundle stores. A sample with a changed label is left out."""
+    # For each sample's id, the bundle has a hash of its label, and the file's score.
+    earlier = (read_answers(bundle, signoff, "marks") or {}).get(name, {})
+    shared = [row for row in rows if row.id in earlier and earlier[row.id][0] == row.label]
     _require_shared(len(shared), len(rows), len(earlier), bundle)
     return _paired(metric, [earlier[row.id][1] for row in shared], [row.onnx for row in shared])
 
 
-def _error_rates(metric: Metric, rows: list[Answer], bundle: Path, old: Any) -> _Paired:
-    """Both releases' texts are marked by today's labels, in today's spelling."""
-    earlier = {row["id"]: row["onnx"] for row in read_answers(bundle, old) or ()}
+def _paired_texts(metric: Metric, rows: list[Answer], bundle: Path, signoff: Any) -> _Paired:
+    """Compare with the texts that the bundle stores, scoring both by today's labels and rules."""
+    earlier = {row["id"]: row["onnx"] for row in read_answers(bundle, signoff) or ()}
     shared = [row for row in rows if row.id in earlier]
     _require_shared(len(shared), len(rows), len(earlier), bundle)
     before = [metric.score_sample(row.label, earlier[row.id]) for row in shared]
-    return _paired(metric, before, [metric.score_sample(row.label, row.onnx) for row in shared])
+    now = [metric.score_sample(row.label, row.onnx) for row in shared]
+    return _paired(metric, before, now)
 
 
 def _paired(metric: Metric, before: list[Any], now: list[Any]) -> _Paired:
+    """Compare two lists of scores, which are for the same samples in the same order."""
     chance = metric.chance_of_fall(before, now)
     return _Paired(len(now), metric.figure(before), metric.figure(now), chance, [])
 
 
-def _accuracies(comparator: Comparator, rows: list[Answer], bundle: Path, old: Any) -> _Paired:
-    marks = _marks(comparator, rows, bundle, old)
-    count, before, now = len(marks), sum(was for _, was, _ in marks), sum(it for *_, it in marks)
-    lost = [row for row, was, it in marks if was and not it]
-    lines = list(map(mistake, lost[:5])) if ANSWERS in old["files"] else []
-    return _Paired(
-        count, before / count, now / count, chance_of(len(lost), len(lost) + now - before), lines
-    )
-
-
-def _marks(
-    comparator: Comparator, rows: list[Answer], bundle: Path, old: Any
-) -> list[tuple[Answer, bool, bool]]:
-    """Whether each sample was right, and is. Both go by today's labels."""
-    answers, right = read_answers(bundle, old), {row: is_right(row.onnx, row.label) for row in rows}
-    if answers is None and _same_source(old, comparator, len(rows)):
+def _paired_accuracy(
+    comparator: Comparator, rows: list[Answer], bundle: Path, signoff: Any
+) -> _Paired:
+    """Compare with the classes that the bundle stores, judging both by today's labels."""
+    answers = read_answers(bundle, signoff)
+    if answers is None and _has_same_samples(signoff, comparator, len(rows)):
         comparator.reference.run.caveat(
             "baseline", "The baseline does not record its samples, so only totals were compared."
         )
-        # The same ones are taken to be right as far as can be, which excuses least.
-        before = round(old["accuracy"]["onnx"] * len(rows))
-        ordered = sorted(rows, key=lambda row: not right[row])
-        return [(row, at < before, right[row]) for at, row in enumerate(ordered)]
-    earlier, labels = {row["id"]: row for row in answers or ()}, comparator.reference.facts.labels
+        graded = _graded_from_total(rows, signoff["accuracy"]["onnx"])
+    else:
+        graded = _graded_from_answers(rows, answers, comparator.reference.facts.labels, bundle)
+    count = len(graded)
+    right_before = len([row for row in graded if row.was_right])
+    right_now = len([row for row in graded if row.is_right])
+    lost = [row.answer for row in graded if row.was_right and not row.is_right]
+    won = [row.answer for row in graded if row.is_right and not row.was_right]
+    lines = []
+    if ANSWERS in signoff["files"]:  # Otherwise it is only a guess which samples were lost.
+        lines = [mistake(answer) for answer in lost[:_MOST_MISTAKES_LISTED]]
+    chance = chance_of(len(lost), len(won))
+    return _Paired(count, right_before / count, right_now / count, chance, lines)
+
+
+def _graded_from_total(rows: list[Answer], accuracy_before: float) -> list[_Graded]:
+    """Grade the samples when only the baseline's accuracy is known.
+
+    The same samples are taken to be right as far as can be, which excuses least.
+    """
+    right_before = round(accuracy_before * len(rows))
+    right_first = sorted(rows, key=lambda row: not is_right(row.onnx, row.label))
+    return [
+        _Graded(row, index < right_before, is_right(row.onnx, row.label))
+        for index, row in enumerate(right_first)
+    ]
+
+
+def _graded_from_answers(
+    rows: list[Answer], stored_answers: Any, class_names: list[str], bundle: Path
+) -> list[_Graded]:
+    """Grade the samples for which the baseline has stored an answer."""
+    earlier = {stored["id"]: stored for stored in stored_answers or ()}
     shared = [row for row in rows if row.id in earlier]
     _require_shared(len(shared), len(rows), len(earlier), bundle)
 
-    def by_todays_name(row: Answer) -> str:
-        name, number = earlier[row.id]["onnx"], earlier[row.id]["onnx_class"]
-        renamed = row.label_is_number or not any(is_right(name, label) for label in labels)
-        return labels[number] if renamed and number is not None and number < len(labels) else name
+    def earlier_class(row: Answer) -> str:
+        """Return the baseline's class by today's name, since classes may have been renamed."""
+        name = earlier[row.id]["onnx"]
+        number = earlier[row.id]["onnx_class"]
+        goes_by_number = row.label_is_number or not any(
+            is_right(name, class_name) for class_name in class_names
+        )
+        if goes_by_number and number is not None and number < len(class_names):
+            return class_names[number]
+        return name
 
-    return [(row, is_right(by_todays_name(row), row.label), right[row]) for row in shared]
+    return [
+        _Graded(row, is_right(earlier_class(row), row.label), is_right(row.onnx, row.label))
+        for row in shared
+    ]
 
 
-def _same_source(old: Any, comparator: Comparator, labelled: int) -> bool:
-    """All that a bundle without answers can tell of its samples."""
-    samples, source = old.get("samples") or {}, comparator.reference.samples
-    same = Path(samples.get("source", "")).name == Path(source.source).name
+def _has_same_samples(signoff: Any, comparator: Comparator, labelled: int) -> bool:
+    """Whether a bundle without answers has today's samples, by their file's name and counts."""
+    earlier = signoff.get("samples") or {}
+    today = comparator.reference.samples
     return (
-        same
-        and samples.get("found") == source.found
-        and (old.get("accuracy") or {}).get("labelled") == labelled
+        Path(earlier.get("source", "")).name == Path(today.source).name
+        and earlier.get("found") == today.found
+        and (signoff.get("accuracy") or {}).get("labelled") == labelled
     )

@@ -1,4 +1,4 @@
-"""Chooses the cases that go to the device, within a modest size."""
+"""Chooses the cases that are saved for the device's replay, and keeps the bundle small."""
 
 import math
 from collections import Counter
@@ -10,8 +10,8 @@ from qualify.portable.judge.rule import Expectation, Rule
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.replay.saved_cases import pack
 
-# Each kind has its own allowance, so that one that runs late is not crowded out.
-MEGABYTES = {
+# Each category of case has its own room, so that one that runs late is not crowded out.
+_MEGABYTES = {
     "boundaries": 18,
     "regimes": 6,
     "samples": 8,
@@ -20,46 +20,50 @@ MEGABYTES = {
     DRAWN: 40,
 }
 _MOST_DRAWN_INPUTS = WANTED_INPUTS // 3
-# The replay times the smallest and the largest.
+# These groups always go, since the replay times the smallest and the largest shape.
 _CORNERS = ("few-short", "many-short", "many-long", "device-only")
 
 
-def kind_of_group(group: str) -> str:
-    """The allowance that the cases of a group share."""
-    return group if group in MEGABYTES else "boundaries"
+def category_of(group: str) -> str:
+    """Return the category whose room in the bundle a group of cases uses."""
+    return group if group in _MEGABYTES else "boundaries"
 
 
 class BundledCases:
-    def __init__(self) -> None:
-        self._bytes: Counter[str] = Counter()
-        self._kept: set[str] = set()
-        self._drawn_inputs = 0
-        self._room_for_drawn = True
+    """Keeps count of the cases that one model's bundle holds, and of the room that is left."""
 
-    def wants(self, name: str, group: str) -> bool:
-        if group == DRAWN and not self._room_for_drawn:
+    def __init__(self) -> None:
+        self._bytes_by_category: Counter[str] = Counter()
+        self._kept_ids: set[str] = set()
+        self._drawn_inputs = 0
+        self._has_room_for_drawn = True
+
+    def wants(self, id_of_case: str, group: str) -> bool:
+        """Whether it is worth preparing this case for `take`."""
+        if group == DRAWN and not self._has_room_for_drawn:
             return False
-        return group != "sweep" and name not in self._kept
+        return group != "sweep" and id_of_case not in self._kept_ids
 
     def take(
         self,
-        name: str,
+        id_of_case: str,
         case: SavedCase,
         inputs: Arrays,
         expected: Expectation,
         rules: dict[str, Rule],
     ) -> bytes:
-        """The case's file, which is empty if there is no room for it."""
-        kind = kind_of_group(case.group)
-        room = math.inf if case.group in _CORNERS else MEGABYTES[kind] * 1e6 - self._bytes[kind]
+        """Count the case in, and return its file's bytes. They are empty if there is no room."""
+        category = category_of(case.group)
+        used = self._bytes_by_category[category]
+        room = math.inf if case.group in _CORNERS else _MEGABYTES[category] * 1e6 - used
         blob = pack(inputs, expected, rules) if room > 0 else b""
-        # The first of a kind always goes, so that the replay has something to run.
-        if len(blob) > room and self._bytes[kind]:
+        # The first of a category always goes, so that the replay has something to run.
+        if len(blob) > room and used:
             blob = b""
         if blob:
-            self._kept.add(name)
-            self._bytes[kind] += len(blob)
-        if kind == DRAWN:
+            self._kept_ids.add(id_of_case)
+            self._bytes_by_category[category] += len(blob)
+        if category == DRAWN:
             self._drawn_inputs += case.new_inputs
-            self._room_for_drawn = bool(blob) and self._drawn_inputs < _MOST_DRAWN_INPUTS
+            self._has_room_for_drawn = bool(blob) and self._drawn_inputs < _MOST_DRAWN_INPUTS
         return blob

@@ -1,4 +1,12 @@
-"""Runs one case for one question. A miss stands unless ties, noise or chance explain it."""
+"""Runs one case through one evaluator, and decides whether a mismatch is the file's fault.
+
+A healthy file can miss its limit in four ways, and each is ruled out before a miss stands:
+
+1. A TopK or an ArgMax breaks a tie in another way than PyTorch does.
+2. A value within rounding of a threshold falls on its other side.
+3. The model amplifies rounding on this input, so that PyTorch's own outputs are unsteady.
+4. INT8's rounding throws one row far off, by chance.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -18,79 +26,98 @@ from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.reference import Reference
 from qualify.reference.thresholds import nearest
 
-_NUDGES = 8  # Each way, and each half the size of the next.
+_NUDGE_SIZES = 8  # Each is tried in both directions, and each is half the size of the next.
 
 
 @dataclass
 class CaseRun:
-    """A result, and the arrays behind it."""
+    """The result of one case, and the arrays behind it."""
 
     evaluator: Evaluator
     batch: Batch
-    expectation: Expectation
-    actual: Arrays
+    expectation: Expectation  # PyTorch's outputs, and this case's limits.
+    actual: Arrays  # The file's outputs. It is empty after a crash.
     result: Result
 
     @staticmethod
     def of(
         evaluator: Evaluator, batch: Batch, expectation: Expectation, actual: Arrays
     ) -> "CaseRun":
+        """Compare the file's outputs with PyTorch's."""
         result = compare(expectation, actual, evaluator.rules)
         return CaseRun(evaluator, batch, expectation, actual, result)
 
     def against(self, expectation: Expectation, actual: Arrays | None = None) -> "CaseRun":
+        """Return the run judged under the same limits, but with other outputs of either side."""
         same_limits = replace(expectation, limits=self.expectation.limits)
         return CaseRun.of(self.evaluator, self.batch, same_limits, actual or self.actual)
 
     def under(self, limits: dict[str, Limit]) -> "CaseRun":
+        """Return the run judged with these limits in place of those outputs' present ones."""
+        if not limits:
+            return self
         changed = replace(self.expectation, limits=self.expectation.limits | limits)
-        return CaseRun.of(self.evaluator, self.batch, changed, self.actual) if limits else self
+        return CaseRun.of(self.evaluator, self.batch, changed, self.actual)
 
 
 class CaseRunner:
+    """Runs cases through PyTorch and one evaluator, and judges them."""
+
     def __init__(
         self, evaluator: Evaluator, reference: Reference, picks: bool, profiles: dict[str, Profile]
     ) -> None:
-        """`picks` says whether the graph has a TopK or an ArgMax. `profiles` go by part."""
-        self.evaluator, self._picks, self._profiles = evaluator, picks, profiles
-        self._runs, self._facts = reference.runs, reference.facts
+        """`picks` says whether the graph has a TopK or an ArgMax. `profiles` has one a part."""
+        self.evaluator = evaluator
+        self._graph_picks = picks
+        self._profiles = profiles
+        self._runs = reference.runs
+        self._facts = reference.facts
         policies = [rule.policy for rule in evaluator.rules.values()] + [evaluator.variant.policy]
-        self._tie = max(policy.widest_tie for policy in policies)
+        # Values that are this close, as a share of their size, count as tied.
+        self._tie_width = max(policy.widest_tie for policy in policies)
 
     def expect(
         self, case: Case, sample: bool = False, drawn: bool = False
     ) -> tuple[Batch, Expectation]:
-        batch, evaluator = self._runs.batch(case), self.evaluator
+        """Return the case's batch, and PyTorch's outputs with the limits for this case.
+
+        `sample` says that it holds real inputs, and `drawn` that it is one of many random ones.
+        """
+        batch = self._runs.batch(case)
+        content_name = case.content.partition(":")[0]
+        is_stress_content = content_name not in (*self._facts.space.contents, "tokens")
         # No calibration covers inputs beyond the processor's, or the rare ones among hundreds of
-        # draws, so they show only the graph.
-        wild = drawn or case.content.partition(":")[0] not in (
-            *self._facts.space.contents,
-            "tokens",
-        )
+        # draws. So in INT8 they are there to show the graph right, and a row that rounding throws
+        # off counts only against a rate.
+        beyond_calibration = drawn or is_stress_content
+        by_rate = sample or (beyond_calibration and not self.evaluator.on_samples)
+        unusual = case.content != "natural"
         limits = {
-            name: evaluator.limit(
-                name,
-                case.content != "natural",
-                sample or (wild and not evaluator.on_samples),
-                sample,
-            )
-            for name in evaluator.rules
+            name: self.evaluator.limit(name, unusual=unusual, by_rate=by_rate, sample=sample)
+            for name in self.evaluator.rules
         }
         return batch, replace(self._runs.expect(batch), limits=limits)
 
     def run(
         self, case: Case, sample: bool = False, runners: Sessions | None = None, drawn: bool = False
     ) -> CaseRun:
-        case_run = self._once(case, sample, runners, drawn)
+        """Run and judge a case, allowing for ties, noise and chance.
+
+        `runners` take the place of the evaluator's own. `sample` and `drawn` are as for `expect`.
+        """
+        case_run = self._run_once(case, sample, runners, drawn)
         if not case_run.result.worst.measured:
             return case_run
-        case_run = self._allowing_noise(self._allowing_thresholds(case_run))
+        case_run = self._allowing_thresholds(case_run)
+        case_run = self._allowing_noise(case_run)
         return self._allowing_chance(case, case_run, runners)
 
-    def _once(
+    def _run_once(
         self, case: Case, sample: bool, runners: Sessions | None, drawn: bool = False
     ) -> CaseRun:
-        evaluator, (batch, expectation) = self.evaluator, self.expect(case, sample, drawn)
+        """Run and judge a case, allowing only for ties among picked indices."""
+        evaluator = self.evaluator
+        batch, expectation = self.expect(case, sample, drawn)
         # The file decides what a loop's later calls are fed, so `axes` does not bound those.
         profiles = self._profiles if self._facts.space.holds(batch.shape) else None
         try:
@@ -101,48 +128,63 @@ class CaseRunner:
             # If PyTorch cannot run the batch either, this raises, and `axes` takes the blame.
             expectation = replace(self._runs.expect(batch, whole=True), limits=expectation.limits)
             return CaseRun(evaluator, batch, expectation, {}, Result.of_crash(str(fault)))
-        if case_run.result.fault and self._runs.by_rows(batch):  # A shortcut never condemns a file.
+        # Running PyTorch row by row is only a shortcut, which must never condemn a file.
+        if case_run.result.fault and self._runs.runs_row_by_row(batch):
             case_run = case_run.against(self._runs.expect(batch, whole=True))
-        if self._picks and any(d.fault or d.misses for d in case_run.result.deviations):
+        deviations = case_run.result.deviations
+        has_misses = any(deviation.fault or deviation.misses for deviation in deviations)
+        if self._graph_picks and has_misses:
             actual, picks = evaluator.outputs_and_picks(batch)
-            case_run = case_run.against(self._runs.following(batch, picks, self._tie), actual)
+            with_the_files_picks = self._runs.following(batch, picks, self._tie_width)
+            case_run = case_run.against(with_the_files_picks, actual)
         return case_run
 
     def without_ties(self, batch: Batch, expectation: Expectation) -> Expectation:
-        """For another runtime, which may break ties in yet another way."""
-        at_picks = self._runs.undecided(batch, self._tie) if self._picks else {}
-        left: Arrays = {}
-        for name, mask in (*self._at_thresholds(batch).items(), *at_picks.items()):
+        """Return the expectation with every element that depends on a tie masked out.
+
+        This is for the device, whose runtime may break ties in yet another way. If that would
+        leave nothing to compare, nothing is masked.
+        """
+        at_picks = self._runs.undecided(batch, self._tie_width) if self._graph_picks else {}
+        at_thresholds = self._at_thresholds(batch)
+        narrowed: Arrays = {}
+        for name, tied in (*at_thresholds.items(), *at_picks.items()):
             # After suppression, a tie that goes the other way may change an output's length.
-            if mask.shape == expectation.outputs[name].shape:
-                left[name] = left.get(name, expectation.valid[name]) & ~mask
-        valid = expectation.valid | left
-        return (
-            replace(expectation, valid=valid)
-            if any(m.any() for m in valid.values())
-            else expectation
-        )
+            if tied.shape == expectation.outputs[name].shape:
+                narrowed[name] = narrowed.get(name, expectation.valid[name]) & ~tied
+        valid = expectation.valid | narrowed
+        if not any(mask.any() for mask in valid.values()):
+            return expectation
+        return replace(expectation, valid=valid)
 
     def _at_thresholds(self, batch: Batch) -> Arrays:
-        """Masks of the elements that depend on a comparison which rounding could turn."""
+        """Return masks of the elements that depend on a comparison which rounding could turn."""
         if not self._facts.has_thresholds:
             return {}
-        lower, higher = (self._runs.nudged(batch, sign * self._tie) for sign in (-1, 1))
+        lower = self._runs.nudged(batch, -self._tie_width)
+        higher = self._runs.nudged(batch, self._tie_width)
         if lower is None or higher is None:
             return {}
-        alike = (name for name in lower if lower[name].shape == higher[name].shape)
-        return {name: lower[name] != higher[name] for name in alike}
+        return {
+            name: lower[name] != higher[name]
+            for name in lower
+            if lower[name].shape == higher[name].shape
+        }
 
     def _allowing_thresholds(self, case_run: CaseRun) -> CaseRun:
-        """The file may give what PyTorch gives when a comparison that is a near tie turns."""
+        """Return a passing run if the file gives what PyTorch does when near ties turn.
+
+        The values that PyTorch compares are nudged further and further. Each element of the file's
+        may match any of the outputs so far. If none of that helps, the run is returned as it is.
+        """
         if not case_run.result.fault:
             return case_run
         if not any(mask.any() for mask in self._at_thresholds(case_run.batch).values()):
             return case_run
         outputs = case_run.expectation.outputs
-        for halvings in reversed(range(_NUDGES)):
+        for halvings in reversed(range(_NUDGE_SIZES)):
             for sign in (-1, 1):
-                nudged = self._runs.nudged(case_run.batch, sign * self._tie / 2**halvings)
+                nudged = self._runs.nudged(case_run.batch, sign * self._tie_width / 2**halvings)
                 outputs = nearest(case_run.actual, outputs, nudged or outputs)
             excused = case_run.against(replace(case_run.expectation, outputs=outputs))
             if not excused.result.fault:
@@ -150,66 +192,102 @@ class CaseRunner:
         return case_run
 
     def _allowing_noise(self, case_run: CaseRun) -> CaseRun:
-        """Some inputs make the model amplify rounding, as a constant does under a norm. No export
+        """Return the run judged under limits that are widened by PyTorch's own rounding noise.
+
+        Some inputs make the model amplify rounding, as a constant does under a norm. No export
         can follow PyTorch more closely there than PyTorch follows itself.
         """
-        # A case that is near its limit here could cross it on the device's processor.
-        near = [d for d in case_run.result.deviations if d.fault or MARGIN * d.ratio > 1]
-        noises = {d.output: noise for d in near if (noise := self._noise(d.output, case_run))}
-        wider = case_run.under({n: self.evaluator.limit(n, noise=noises[n]) for n in noises})
+        noises = {}
+        for deviation in case_run.result.deviations:
+            # A case that is near its limit here could cross it on the device's processor.
+            is_near_limit = MARGIN * deviation.ratio > 1
+            if not (deviation.fault or is_near_limit):
+                continue
+            if noise := self._noise(deviation.output, case_run):
+                noises[deviation.output] = noise
+        wider_limits = {name: self.evaluator.limit(name, noise=noises[name]) for name in noises}
+        widened = case_run.under(wider_limits)
 
-        def settled(before: Deviation, after: Deviation) -> Deviation:
-            name, noise = after.output, noises.get(after.output)
-            if (
-                not (after.fault and noise)
-                or noise.ratio <= wider.expectation.limits[name].noise_multiple
-            ):
-                return after
-            if before.ratio > 1 + noise.ratio or before.error > before.limit + noise.error:
-                return after
-            return Deviation(name, "", f"PyTorch's own {name} is too unsteady", judged=False)
-
-        found = map(settled, case_run.result.deviations, wider.result.deviations)
-        return replace(wider, result=Result(list(found)))
+        deviations = []
+        for before, after in zip(case_run.result.deviations, widened.result.deviations):
+            name = after.output
+            still_fails = after.fault and name in noises
+            if still_fails and _is_lost_in_noise(before, noises[name], wider_limits[name]):
+                summary = f"PyTorch's own {name} is too unsteady"
+                deviations.append(Deviation(name, "", summary, judged=False))
+            else:
+                deviations.append(after)
+        return replace(widened, result=Result(deviations))
 
     def _noise(self, name: str, case_run: CaseRun) -> Noise | None:
-        rule, expected = self.evaluator.rules[name], case_run.expectation
+        """Return how far other rounding moves PyTorch's output `name`, with a margin.
+
+        It is None if the output's precision allows for no noise, or none can be measured.
+        """
+        rule = self.evaluator.rules[name]
         if not rule.policy.allows_for_noise:
             return None
 
         def measure(seed: int) -> Noise | None:
-            moved = self._runs.jittered(case_run.batch, rule.policy.noise / NOISE_MARGIN, seed)
-            if moved is None:
+            jittered = self._runs.jittered(case_run.batch, rule.policy.noise / NOISE_MARGIN, seed)
+            if jittered is None:
                 return None
-            found = compare(expected, moved, {name: rule}).worst
-            noise = Noise(NOISE_MARGIN * found.error, NOISE_MARGIN * found.ratio)
-            return noise if found.measured else None
+            moved = compare(case_run.expectation, jittered, {name: rule}).worst
+            if not moved.measured:
+                return None
+            return Noise(NOISE_MARGIN * moved.error, NOISE_MARGIN * moved.ratio)
 
         first = measure(0)
         if not first or first.ratio <= self.evaluator.limit(name, noise=first).noise_multiple:
             return first
         # So much noise comes from rounding that turns a comparison, and one run turns only some.
-        again = filter(None, map(measure, range(1, REDRAWS + 1)))
-        return max([first, *again], key=lambda noise: noise.error)
+        noises = [first]
+        for seed in range(1, REDRAWS + 1):
+            if another := measure(seed):
+                noises.append(another)
+        return max(noises, key=lambda noise: noise.error)
 
     def _allowing_chance(self, case: Case, case_run: CaseRun, runners: Sessions | None) -> CaseRun:
-        """INT8 throws a row far off now and then. A fault does so with other content too."""
-        missed = {
-            d.output: self._rows(d) for d in case_run.result.deviations if d.fault and d.by_row
-        }
-        missed = {name: rows for name, rows in missed.items() if rows and case.shape}
-        for draw in range(REDRAWS):
-            if any(missed.values()):
-                again = self._once(replace(case, seed=case.seed + draw + 1), False, runners).result
-                for deviation in again.deviations:
-                    if deviation.measured and deviation.output in missed:
-                        missed[deviation.output] &= self._rows(deviation)
-        unusual, by_chance = case.content != "natural", (n for n in missed if not missed[n])
+        """Return the run with INT8's chance misses counted against a rate, and not as faults.
+
+        INT8 throws a row far off now and then. A fault does so again, in the same row, when a
+        generated case is drawn with other seeds.
+        """
+        always_missed: dict[str, set[int]] = {}  # By output: the rows that missed in every draw.
+        for deviation in case_run.result.deviations:
+            is_quantised_fault = deviation.fault and deviation.by_row
+            if is_quantised_fault and deviation.misses and case.shape:
+                always_missed[deviation.output] = self._missed_rows(deviation)
+        for draw in range(1, REDRAWS + 1):
+            if not any(always_missed.values()):
+                break
+            redrawn = replace(case, seed=case.seed + draw)
+            result = self._run_once(redrawn, sample=False, runners=runners).result
+            for deviation in result.deviations:
+                if deviation.measured and deviation.output in always_missed:
+                    always_missed[deviation.output] &= self._missed_rows(deviation)
+        unusual = case.content != "natural"
+        by_chance = [name for name, rows in always_missed.items() if not rows]
         return case_run.under(
-            {name: self.evaluator.limit(name, unusual, True) for name in by_chance}
+            {name: self.evaluator.limit(name, unusual, by_rate=True) for name in by_chance}
         )
 
-    def _rows(self, deviation: Deviation) -> set[int]:
-        """The entries of a flat list have no fixed places."""
-        by_batch = self._facts.outputs[deviation.output].axes[:1] == ("batch",)
-        return {row * by_batch for row in deviation.misses}
+    def _missed_rows(self, deviation: Deviation) -> set[int]:
+        """Return the rows of the batch in which an output is past its limit."""
+        if self._facts.outputs[deviation.output].axes[:1] == ("batch",):
+            return set(deviation.misses)
+        # The entries of a flat list have no fixed places, so they all count as row 0.
+        return {0} if deviation.misses else set()
+
+
+def _is_lost_in_noise(deviation: Deviation, noise: Noise, widened: Limit) -> bool:
+    """Whether the noise is more than a limit may be widened by, and could explain the deviation.
+
+    Nothing can then be said about the output. `deviation` is the one under the ordinary limit.
+    """
+    if noise.ratio <= widened.noise_multiple:
+        return False
+    is_past_the_noise = (
+        deviation.ratio > 1 + noise.ratio or deviation.error > deviation.limit + noise.error
+    )
+    return not is_past_the_noise

@@ -1,4 +1,4 @@
-"""What a file is held to on the host and the device, and the shapes that its engine must serve."""
+"""Gathers what a file is held to, on the host and the device, and the caveats that go with it."""
 
 from collections.abc import Iterator
 from operator import gt, lt
@@ -13,7 +13,8 @@ from qualify.evidence import Caveat, Criteria
 from qualify.portable.replay.plan import ReplayPlan
 from qualify.portable.runners.build import Build
 
-_LOOSER = {
+# For each key of `tolerance`: whether a written value is looser than the default, given the two.
+_IS_LOOSER = {
     "atol": gt,
     "rtol": gt,
     "cosine": lt,
@@ -24,17 +25,21 @@ _LOOSER = {
 
 
 def criteria(comparator: Comparator) -> Criteria:
-    whole, *graph = (case_runners.evaluator for case_runners in comparator.case_runners)
-    entry, space, candidate = comparator.entry, comparator.reference.space, comparator.candidate
+    """Return the record of each output's rule, and of how the device is to build and judge."""
+    evaluator, *without_qdq = [case_runner.evaluator for case_runner in comparator.case_runners]
+    entry = comparator.entry
+    space = comparator.reference.space
+    candidate = comparator.candidate
     builds = {name: build_of(part, entry.engine) for name, part in candidate.parts.items()}
-    last = builds.pop(candidate.script.steps[-1].part)
+    # The part that a loop calls at each step is the plan's own. Any others are listed apart.
+    main_build = builds.pop(candidate.script.steps[-1].part)
     plan = ReplayPlan(
         candidate.script,
-        whole.rules,
+        evaluator.rules,
         entry.amend(candidate.policy).agreement,
         candidate.precision,
-        profile=last.profile,
-        fixed_inputs=last.fixed_inputs,
+        profile=main_build.profile,
+        fixed_inputs=main_build.fixed_inputs,
         provider=entry.provider,
         tensorrt=entry.profile.tensorrt if entry.profile else "",
         budget=entry.budget.on_every_module(),
@@ -42,18 +47,21 @@ def criteria(comparator: Comparator) -> Criteria:
         samples=sum(len(case.inputs) for case in comparator.plan.group("samples")),
         runtime=entry.runtime,
         engine=entry.engine,
-        has_half=last.has_half,
-        has_int8=last.has_int8,
-        full_nodes=last.full_nodes,
+        has_half=main_build.has_half,
+        has_int8=main_build.has_int8,
+        full_nodes=main_build.full_nodes,
         other_parts=builds,
         kind=kind_of(comparator).name if comparator.reference.samples.has_labels else None,
     )
-    return Criteria(space.ranges, whole.variant.description, plan, graph[0].rules if graph else {})
+    unrounded_rules = without_qdq[0].rules if without_qdq else {}
+    return Criteria(space.ranges, evaluator.variant.description, plan, unrounded_rules)
 
 
 def build_of(part: Part, engine: str) -> Build:
-    ranges, outline = part.profile, part.graph
-    dynamic = {name: dims for name, dims in ranges.items() if part.signature.is_dynamic(name)}
+    """Return what TensorRT needs to know to build one ONNX file, such as its inputs' shapes."""
+    profile = part.profile
+    outline = part.graph
+    dynamic = {name: dims for name, dims in profile.items() if part.signature.is_dynamic(name)}
     return Build(
         dynamic,
         engine,
@@ -61,22 +69,25 @@ def build_of(part: Part, engine: str) -> Build:
         has_int8=outline.has_qdq,
         full_nodes=outline.full_nodes,
         part=part.name,
-        fixed_inputs={name: dims for name, dims in ranges.items() if name not in dynamic},
+        fixed_inputs={name: dims for name, dims in profile.items() if name not in dynamic},
     )
 
 
 def caveats_on(comparator: Comparator) -> Iterator[Caveat]:
-    facts, binding = comparator.reference.facts, comparator.candidate.signature.binding
-    yield from (
-        Caveat(*pair, urgent=True) for pair in _concessions(comparator.candidate, comparator.entry)
-    )
-    yield from (Caveat("task", text) for text in facts.caveats)
-    yield from (Caveat("corners", text) for text in boundaries.gaps(facts.space))
-    for ours, theirs in () if facts.space.is_loop else binding.inputs.items():
-        if how := facts.inputs[ours].implied:
-            yield Caveat(
-                "extra-input", f"The file also takes {theirs}, which the caller must add: {how}."
-            )
+    """Yield the caveats that follow from the entry, the task and the file, before any case runs."""
+    facts = comparator.reference.facts
+    binding = comparator.candidate.signature.binding
+    for topic, text in _concessions(comparator.candidate, comparator.entry):
+        yield Caveat(topic, text, urgent=True)
+    for text in facts.caveats:
+        yield Caveat("task", text)
+    for text in boundaries.gaps(facts.space):
+        yield Caveat("corners", text)
+    if not facts.space.is_loop:
+        for task_name, file_name in binding.inputs.items():
+            if how := facts.inputs[task_name].implied:
+                text = f"The file also takes {file_name}, which the caller must add: {how}."
+                yield Caveat("extra-input", text)
     if comparator.case_runners[-1].evaluator.on_samples:
         yield Caveat(
             "limit-from-samples",
@@ -86,18 +97,20 @@ def caveats_on(comparator: Comparator) -> Iterator[Caveat]:
 
 
 def _concessions(candidate: Candidate, entry: Entry) -> Iterator[tuple[str, str]]:
-    """What the entry lets pass that the defaults would not, and what nothing looks at."""
-    general = entry.tolerance.written()
-    for name, default in candidate.variant.policies.items():
-        written, own = entry.amend(default, name), general.get(name, {})
-        for key, looser in _LOOSER.items():
-            value, usual = getattr(written, key), getattr(default, key)
-            if looser(value, usual):
-                where = f"tolerance.{name}.{key}" if key in own else f"tolerance.{key}"
-                text = f"`{where}` is {value:g}, which is looser than the default of {usual:.4g}."
+    """Yield a caveat's topic and text for each thing that is checked loosely, or not at all."""
+    tolerance = entry.tolerance.written()
+    for name, default_policy in candidate.variant.policies.items():
+        policy = entry.amend(default_policy, name)
+        keys_of_output = tolerance.get(name, {})
+        for key, is_looser in _IS_LOOSER.items():
+            value = getattr(policy, key)
+            default = getattr(default_policy, key)
+            if is_looser(value, default):
+                where = f"tolerance.{name}.{key}" if key in keys_of_output else f"tolerance.{key}"
+                text = f"`{where}` is {value:g}, which is looser than the default of {default:.4g}."
                 yield "looser-limit", text
-    if spare := candidate.problems(lambda part: part.signature.unbound_outputs()):
-        yield "unchecked-output", f"Nothing checks these outputs of the file: {', '.join(spare)}."
+    if unbound := candidate.problems(lambda part: part.signature.unbound_outputs()):
+        yield "unchecked-output", f"Nothing checks these outputs of the file: {', '.join(unbound)}."
     for axis in entry.unpadded_axes:
         yield "never-padded", f"No row was padded along {axis}, so none may be on the device."
     if entry.waived_branches:

@@ -1,4 +1,4 @@
-"""One way of running the file, with the rules and limits that such a run is held to."""
+"""One way of running the ONNX file, with the rules and limits that such a run is held to."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,10 +18,13 @@ from qualify.run import computed_once
 
 @dataclass
 class Evaluator:
+    """Runs one variant of the graph: the file as it is, or an INT8 file without its Q/DQ pairs."""
+
     variant: GraphVariant
-    script: Script
-    rules: dict[str, Rule]
-    on_samples: dict[str, UsualError]  # For the outputs whose rounding cannot be taken out.
+    script: Script  # Which file to call with which tensors, at each step if there is a loop.
+    rules: dict[str, Rule]  # By output.
+    # The error on the samples, for each output whose rounding cannot be taken out of the graph.
+    on_samples: dict[str, UsualError]
 
     def limit(
         self,
@@ -31,14 +34,20 @@ class Evaluator:
         sample: bool = True,
         noise: Noise | None = None,
     ) -> Limit:
-        rule, on_samples = self.rules[name], self.on_samples.get(name)
-        typical = rule.sizes.typical
-        return limit_for(rule.policy, typical, noise, on_samples, unusual, by_rate, sample)
+        """Return the limit for output `name` on one case. `limit_for` explains the options."""
+        rule = self.rules[name]
+        on_samples = self.on_samples.get(name)
+        return limit_for(
+            rule.policy, rule.sizes.typical, noise, on_samples, unusual, by_rate, sample
+        )
 
     def with_errors(self, on_samples: dict[str, UsualError]) -> "Evaluator":
-        known = replace(self, on_samples=on_samples)
-        rules = {name: replace(rule, limit=known.limit(name)) for name, rule in self.rules.items()}
-        return replace(known, rules=rules)
+        """Return a copy whose limits follow from these errors on the samples."""
+        updated = replace(self, on_samples=on_samples)
+        rules = {
+            name: replace(rule, limit=updated.limit(name)) for name, rule in self.rules.items()
+        }
+        return replace(updated, rules=rules)
 
     def outputs(
         self,
@@ -46,29 +55,37 @@ class Evaluator:
         sessions: Sessions | None = None,
         profiles: dict[str, Profile] | None = None,
     ) -> Arrays:
-        """The file's outputs, by the task's names. No call may leave its part's `profiles`."""
-        sessions, inputs = sessions or self.variant.runners, batch.inputs | batch.implied
+        """Return the file's outputs for a batch, by the task's names.
+
+        `sessions` take the place of the variant's own. If `profiles` are given, each call of a
+        loop must keep within the shapes of its part's profile.
+        """
+        sessions = sessions or self.variant.runners
+        inputs = batch.inputs | batch.implied
         if not self.script.loops:
             return self.script.run(sessions, inputs)
         runners: Runners = sessions
         if profiles:
-            runners = {part: WithinProfile(own, profiles[part]) for part, own in sessions.items()}
+            runners = {
+                part: WithinProfile(runner, profiles[part]) for part, runner in sessions.items()
+            }
         key = [sessions.purpose, repr(self.script), profiles, inputs]
         return self.variant.kept.arrays(key, lambda: self.script.run(runners, inputs))
 
     def calls(self, batch: Batch, changed: Runners | None = None) -> Iterator[Called]:
-        """Each call, with these runners in place of the form's own."""
+        """Yield each call of the file as it is made. `changed` replaces some parts' runners."""
         runners = {**self.variant.runners, **(changed or {})}
         return self.script.calls(runners, batch.inputs | batch.implied)
 
     def outputs_and_picks(self, batch: Batch) -> tuple[Arrays, Arrays]:
-        """Of a single call: the outputs, and the indices that TopK and ArgMax picked on the way."""
-        runner, names = self._tapped
+        """Return the outputs of a file with no loop, and the indices that TopK and ArgMax chose."""
+        runner, pick_names = self._runner_with_picks
         (called,) = self.calls(batch, {MODEL: runner})
-        return called.outputs, {name: called.fetched[name] for name in names}
+        return called.outputs, {name: called.fetched[name] for name in pick_names}
 
     @computed_once
-    def _tapped(self) -> tuple[Runner, list[str]]:
+    def _runner_with_picks(self) -> tuple[Runner, list[str]]:
+        """A runner for a copy of the graph that outputs its picks too, and those outputs' names."""
         from qualify.graph.taps import tap_picks
 
         model, _ = self.variant.graph(MODEL)

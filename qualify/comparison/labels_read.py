@@ -1,4 +1,4 @@
-"""A few samples with the labels that were read for them, since a misreading is obvious there."""
+"""Shows a few samples on the report's page with their labels, so that a misreading is obvious."""
 
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ _MOST_SHOWN = 4
 
 
 def shown_labels(kind: type[AnswerKind], labelled: list[tuple[Sample, Any]]) -> list[ShownLabel]:
-    """The samples for the page. Those whose labels hold something come first."""
-    found = []
-    for sample, label in sorted(labelled, key=lambda pair: not pair[1])[:_MOST_SHOWN]:
+    """Return a few of these pairs of a sample and its label, as the page shows them."""
+    empty_labels_last = sorted(labelled, key=lambda pair: not pair[1])
+    shown = []
+    for sample, label in empty_labels_last[:_MOST_SHOWN]:
         if kind.is_on_picture and isinstance(sample.value, Path):
-            found.append(labelled_picture(sample, label))
+            shown.append(labelled_picture(sample, label))
         else:
-            found.append(ShownLabel(caption(sample.value), caption(kind.worded(sample, label))))
-    return found
+            shown.append(ShownLabel(caption(sample.value), caption(kind.worded(sample, label))))
+    return shown

@@ -1,4 +1,8 @@
-"""Reads the paths through PyTorch's code in a child process, since that patches PyTorch."""
+"""Reads the model's code for the sizes at which it changes its path, in a child process.
+
+That reading patches PyTorch, which must not touch the model that gives the expected outputs.
+`read_paths` runs in the parent, and `_main` in the child.
+"""
 
 import os
 import pickle
@@ -20,24 +24,28 @@ BOUNDS = Bounds(seconds=1800)
 
 
 def read_paths(reference: Reference, grid: Grid, allowed: np.ndarray) -> Reading:
-    """Raises `ChildFailure` if the child dies or hangs: part of a reading would pass for all."""
+    """Return the code's conditions on sizes, over the `allowed` shapes of the grid.
+
+    Raise `ChildFailure` if the child dies or hangs, since part of a reading would pass for all.
+    """
     checkpoint = reference.model.checkpoint
     with Child("The search for paths through the model", BOUNDS) as child:
-        result = child.folder / "reading.pickle"
-        start_module(child, __name__, reference.entry, checkpoint, grid.sizes, allowed, result)
+        result_file = child.folder / "reading.pickle"
+        start_module(child, __name__, reference.entry, checkpoint, grid.sizes, allowed, result_file)
         child.wait()
         relay_log(child)
         checkpoint.require_unchanged()
-        return Reading("PyTorch", *pickle.loads(result.read_bytes()))
+        conditions, gaps = pickle.loads(result_file.read_bytes())
+        return Reading("PyTorch", conditions, gaps)
 
 
 def _main() -> None:
-    entry, checkpoint, sizes, allowed, result = take_job()
+    entry, checkpoint, sizes, allowed, result_file = take_job()
     with long_lived():
         task, model = load(entry, checkpoint)
     with quiet():
-        found = read_model(task, model, probe_batch(task).inputs, Grid(sizes), allowed)
-    result.write_bytes(pickle.dumps((found.conditions, found.gaps)))
+        reading = read_model(task, model, probe_batch(task).inputs, Grid(sizes), allowed)
+    result_file.write_bytes(pickle.dumps((reading.conditions, reading.gaps)))
     os._exit(0)  # Tearing PyTorch down takes a second.
 
 

@@ -1,10 +1,13 @@
-"""Inputs as the page shows them: behind flips and close rulings, or with their labels."""
+"""Prepares inputs for the report's page: a caption, a thumbnail, and boxes or masks to draw on it.
+
+The page shows the rows behind flipped and close decisions, those whose boxes or joints differ
+most, and a few samples with their labels.
+"""
 
 import base64
 import io
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from qualify.evidence import MOST_DRAWN, Box, Overlay, ShownLabel, ShownRow
 from qualify.portable.answers import unpacked
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.agreement import KEPT_CHECKS, DecisionCheck
+from qualify.portable.judge.constants import LEAST_PIXELS
 from qualify.portable.judge.decisions.keypoints import KeypointsDecision
 from qualify.portable.judge.decisions.objects import ObjectsDecision
 from qualify.portable.judge.details import visible
@@ -26,98 +30,136 @@ from qualify.portable.judge.rule import Rule, as_decided
 from qualify.reference.facts import Facts
 from qualify.tasks._shared.images import read_picture
 
-_SIDE = 320
-_LETTERS = 240
+_THUMBNAIL_SIDE = 320
+_CAPTION_LETTERS = 240
 _MOST_BOXES = 20
-_DRAWN = ObjectsDecision, KeypointsDecision
-_FLIP = 1e9  # A changed decision is further apart than any values.
+_DECIMALS = 4  # Of a coordinate, which is a share of the picture's side.
+_CHANNEL_COUNTS = (1, 3)  # Of a grey picture and of a colour one.
+_DRAWABLE_DECISIONS = ObjectsDecision, KeypointsDecision
+_DIFFERENCE_OF_A_FLIP = 1e9  # A changed decision is further apart than any values.
+# An RGB colour for each class. The strides keep neighbouring classes unlike.
 _PALETTE = (np.arange(256)[:, None] * [97, 171, 53] + [30, 120, 220]) % 256
 
 
 class ShownRows:
+    """Picks, as results come in, the rows that may end up on the page.
+
+    The page has room for only the most notable few, so a row that earlier ones beat is dropped.
+    """
+
     def __init__(self) -> None:
-        self._margins: dict[bool, list[float]] = {True: [], False: []}
-        self._flips: Counter[bool] = Counter()
-        self._differences: dict[bool, list[float]] = {True: [], False: []}
+        # Samples and generated cases are ranked apart, so each key is `Result.sample`.
+        self._least_margins: dict[bool, list[float]] = {True: [], False: []}
+        self._flipped_rows: Counter[bool] = Counter()
+        self._largest_ratios: dict[bool, list[float]] = {True: [], False: []}
 
     def most_different(self, result: Result, rules: dict[str, Rule]) -> Iterator[DecisionCheck]:
-        """A ruling for each row with objects or joints that is among the furthest apart so far."""
-        for own in result.deviations:
-            can_be_drawn = own.output in rules and isinstance(rules[own.output].decider, _DRAWN)
-            if not (can_be_drawn and own.agreement.total):
+        """Yield a check for each row whose boxes or joints are among the furthest apart so far."""
+        largest = self._largest_ratios[result.sample]  # In ascending order.
+        for deviation in result.deviations:
+            name = deviation.output
+            can_be_drawn = name in rules and isinstance(rules[name].decider, _DRAWABLE_DECISIONS)
+            if not (can_be_drawn and deviation.agreement.total):
                 continue
-            furthest = self._differences[result.sample]
-            for row, ratio in enumerate(own.row_ratios[: result.shape["batch"]]):
-                if len(furthest) < MOST_DRAWN or ratio > furthest[0]:
-                    furthest[:] = sorted([*furthest, ratio])[-MOST_DRAWN:]
-                    decision_check = DecisionCheck(own.output, [row], "", "", ratio, "apart")
-                    yield replace(decision_check, case=result.id)
+            for row, ratio in enumerate(deviation.row_ratios[: result.shape["batch"]]):
+                if len(largest) < MOST_DRAWN or ratio > largest[0]:
+                    largest[:] = sorted([*largest, ratio])[-MOST_DRAWN:]
+                    yield DecisionCheck(name, [row], "", "", ratio, "apart", case=result.id)
 
-    def wanted(self, result: Result) -> Iterator[DecisionCheck]:
-        """The rulings that may end up on the page. Samples and other cases are ranked apart."""
-        real, tally = result.sample, result.agreement
-        yield from tally.flipped if self._flips[real] < KEPT_CHECKS else ()
-        self._flips[real] += len({decision_check.index[0] for decision_check in tally.flipped})
-        margins = [decision_check.margin or 0 for decision_check in tally.closest]
-        least = self._margins[real] = sorted([*self._margins[real], *margins])[:KEPT_CHECKS]
-        yield from (
-            decision_check
-            for decision_check, margin in zip(tally.closest, margins)
-            if margin <= least[-1]
-        )
+    def flipped_or_close(self, result: Result) -> Iterator[DecisionCheck]:
+        """Yield the result's decisions that are among the first flips, or the closest so far."""
+        is_sample = result.sample
+        tally = result.agreement
+        if self._flipped_rows[is_sample] < KEPT_CHECKS:
+            yield from tally.flipped
+        self._flipped_rows[is_sample] += len({check.index[0] for check in tally.flipped})
+        margins = [check.margin or 0 for check in tally.closest]
+        least_margins = sorted([*self._least_margins[is_sample], *margins])[:KEPT_CHECKS]
+        self._least_margins[is_sample] = least_margins
+        for check, margin in zip(tally.closest, margins):
+            if margin <= least_margins[-1]:
+                yield check
 
 
 def caption(sample: Any) -> str:
-    """Its text, or its file's name. An array has none."""
-    parts = sample if isinstance(sample, list | tuple) and len(sample) == 2 else [sample]
-    if isinstance(sample, dict) and any(isinstance(own, np.ndarray) for own in sample.values()):
+    """Return the start of a sample's text, or its file's folder and name. Arrays have none."""
+    if isinstance(sample, dict) and any(isinstance(part, np.ndarray) for part in sample.values()):
         return ""
-    shown = (part for part in parts if isinstance(part, str | Path | dict))
-    text = " | ".join("/".join(p.parts[-2:]) if isinstance(p, Path) else str(p) for p in shown)
-    return text[:_LETTERS] + "..." * (len(text) > _LETTERS)
+    is_pair = isinstance(sample, list | tuple) and len(sample) == 2
+    parts = sample if is_pair else [sample]
+    texts = []
+    for part in parts:
+        if isinstance(part, Path):
+            texts.append("/".join(part.parts[-2:]))
+        elif isinstance(part, str | dict):
+            texts.append(str(part))
+    text = " | ".join(texts)
+    if len(text) > _CAPTION_LETTERS:
+        return text[:_CAPTION_LETTERS] + "..."
+    return text
 
 
 def shown_row(
-    decision_check: DecisionCheck,
+    check: DecisionCheck,
     case: Case,
     batch: Batch,
     sides: list[Arrays],
     facts: Facts,
     rules: dict[str, Rule],
 ) -> ShownRow:
-    row = decision_check.index[0] if decision_check.index[0] < len(batch.rows) else 0
-    sample = (
-        case.inputs[row % len(case.inputs)] if len(case.inputs) else f"generated: {case.content}"
-    )
-    text = caption(sample)
+    """Return the row of the batch that a decision was made on, as the page shows it.
+
+    `sides` are PyTorch's outputs and the file's. Both are drawn on a picture where they differ.
+    """
+    # An output that is a flat list has an index that is no row.
+    row = check.index[0] if check.index[0] < len(batch.rows) else 0
+    if len(case.inputs):
+        text = caption(case.inputs[row % len(case.inputs)])
+    else:
+        text = caption(f"generated: {case.content}")
+    picture = _picture_of_row(batch, row, facts, rules, check.output)
+    if picture is None:
+        return ShownRow(check.case, row, text)
+
+    # The task has normalised the pixels in its own way, so their range is stretched to a byte's.
+    levels = (picture - picture.min()) / (np.ptp(picture) or 1) * 255
+    height, width = picture.shape[:2]
+    image = _thumbnail(np.broadcast_to(levels, (height, width, 3)), "BILINEAR")
+    overlays = []
+    if check.outcome in ("flip", "apart"):
+        for outputs in sides:
+            overlay = _overlay(check.output, row, outputs, (width, height), facts.labels, rules)
+            if overlay:
+                overlays.append(overlay)
+    difference = _DIFFERENCE_OF_A_FLIP if check.outcome == "flip" else (check.margin or 0)
+    uri = _data_uri(image, "jpeg")
+    return ShownRow(check.case, row, text, uri, image.size, overlays, difference)
+
+
+def _picture_of_row(
+    batch: Batch, row: int, facts: Facts, rules: dict[str, Rule], output: str
+) -> np.ndarray | None:
+    """Return a row of the first input as [height, width, channels], or None if it is no picture."""
     name, pixels = next(iter(batch.inputs.items()))
-    is_picture = pixels.ndim == 4 and {1, 3} & {pixels.shape[1], pixels.shape[3]}
-    if not (is_picture and has_batch(facts.inputs[name].axes)):
-        return ShownRow(decision_check.case, row, text)
-    first, axes = pixels.shape[1] in (1, 3), facts.inputs[name].axes
-    live = pixels[(row, *batch.live_part(axes, row))]
-    # A detector with a mask places its boxes within the live part, and any other within the whole.
-    picture = (
-        live
-        if facts.has_mask and isinstance(rules[decision_check.output].decider, ObjectsDecision)
-        else pixels[row]
-    )
-    picture = np.nan_to_num(np.moveaxis(picture, 0, -1) if first else picture).astype(float)
-    grey = (picture - picture.min()) / (np.ptp(picture) or 1) * 255
-    image = _thumbnail(np.broadcast_to(grey, (*grey.shape[:2], 3)), "BILINEAR")
-    overlays = (
-        _overlay(decision_check.output, row, side, picture.shape[1::-1], facts.labels, rules)
-        for side in sides
-    )
-    drawn = list(filter(None, overlays)) if decision_check.outcome in ("flip", "apart") else []
-    difference = _FLIP if decision_check.outcome == "flip" else decision_check.margin or 0
-    return ShownRow(
-        decision_check.case, row, text, _uri(image, "jpeg"), image.size, drawn, difference
-    )
+    if pixels.ndim != 4:
+        return None
+    channels_first = pixels.shape[1] in _CHANNEL_COUNTS
+    channels_last = pixels.shape[3] in _CHANNEL_COUNTS
+    axes = facts.inputs[name].axes
+    if not ((channels_first or channels_last) and has_batch(axes)):
+        return None
+    # A detector with a mask places its boxes within the unpadded part, and any other in the whole.
+    if facts.has_mask and isinstance(rules[output].decider, ObjectsDecision):
+        picture = pixels[(row, *batch.live_part(axes, row))]
+    else:
+        picture = pixels[row]
+    if channels_first:
+        picture = np.moveaxis(picture, 0, -1)
+    return np.nan_to_num(picture).astype(float)
 
 
 def labelled_picture(sample: Sample, label: Any) -> ShownLabel:
-    """A sample's picture, under its mask or its boxes."""
+    """Return a sample's picture with its label, which is a packed mask or a list of boxes."""
     from PIL import Image
 
     picture = read_picture(sample.value, "RGB")
@@ -125,67 +167,94 @@ def labelled_picture(sample: Sample, label: Any) -> ShownLabel:
         with Image.open(sample.value) as file:  # It was labelled without its EXIF turn.
             picture = file.convert("RGB")
     if isinstance(label, dict):
-        overlay = Overlay([], _uri(_thumbnail(_PALETTE[unpacked(label) % 256], "NEAREST"), "png"))
+        overlay = Overlay([], _mask_uri(_colour_of(unpacked(label))))
     else:
-        shares = (np.divide(item["box"], picture.size * 2).round(4).tolist() for item in label)
-        overlay = Overlay([Box(own, item["label"], None) for own, item in zip(shares, label)], "")
-    small = _thumbnail(np.asarray(picture), "BILINEAR")
-    return ShownLabel(caption(sample.value), "", _uri(small, "jpeg"), small.size, overlay)
+        width, height = picture.size
+        boxes = []
+        for item in label:
+            corners = np.divide(item["box"], (width, height, width, height))
+            boxes.append(Box(corners.round(_DECIMALS).tolist(), item["label"], None))
+        overlay = Overlay(boxes, "")
+    image = _thumbnail(np.asarray(picture), "BILINEAR")
+    return ShownLabel(caption(sample.value), "", _data_uri(image, "jpeg"), image.size, overlay)
 
 
 def _overlay(
     name: str, row: int, outputs: Arrays, size: Any, labels: list[str], rules: dict[str, Rule]
 ) -> Overlay | None:
-    turned, decision = as_decided(outputs, outputs, {}, rules)[0], rules[name].decider
+    """Return the boxes, joints or mask that one side's output gives for a row, or else None.
+
+    `size` is the picture's (width, height).
+    """
+    classes_last = as_decided(outputs, outputs, {}, rules)[0]
+    decision = rules[name].decider
     if isinstance(decision, ObjectsDecision):
-        return _objects_overlay(decision, turned, row, size, labels)
+        return _objects_overlay(decision, classes_last, row, size, labels)
     if isinstance(decision, KeypointsDecision):
         joints = decision.joints(outputs[name][row])[:, :2]
-        cells = decision.heatmap_size(outputs[name][row])
-        return Overlay([], "", (joints / (size if cells is None else cells)).round(4).tolist())
-    if turned[name].ndim != 4 or rules[name].class_axis is None:
+        heatmap_size = decision.heatmap_size(outputs[name][row])
+        shares = joints / (size if heatmap_size is None else heatmap_size)
+        return Overlay([], "", shares.round(_DECIMALS).tolist())
+    is_segmentation = classes_last[name].ndim == 4 and rules[name].class_axis is not None
+    if not is_segmentation:
         return None
-    scores = turned[name][row]
-    classes = (
-        scores.argmax(-1)
-        if scores.shape[-1] > 1
-        else scores[..., 0] > getattr(decision, "level", 0)
-    )
-    return Overlay([], _uri(_thumbnail(_PALETTE[classes % 256], "NEAREST"), "png"))
+    scores = classes_last[name][row]
+    if scores.shape[-1] > 1:
+        classes = scores.argmax(-1)
+    else:
+        classes = np.where(scores[..., 0] > getattr(decision, "level", 0), 1, 0)
+    return Overlay([], _mask_uri(_colour_of(classes)))
 
 
 def _objects_overlay(
     decision: ObjectsDecision, outputs: Arrays, row: int, size: Any, labels: list[str]
 ) -> Overlay:
-    found = decision.reported(outputs, row)
-    found = found.take(np.arange(min(len(found.score), _MOST_BOXES)))
-    sides = np.array(size if found.box[:, :4].max(initial=0) > 2 else (1, 1))
-    boxes, joints = [], []
-    for item in decision.described(outputs, found, labels):
-        corners = (item["box"] / np.tile(sides, 2)).clip(-1, 2).round(4).tolist()
+    """Return a detector's first few objects in one row, with any joints and masks of theirs."""
+    objects = decision.reported(outputs, row)
+    objects = objects.take(np.arange(min(len(objects.score), _MOST_BOXES)))
+    is_in_pixels = objects.box[:, :4].max(initial=0) > LEAST_PIXELS
+    picture_sides = np.array(size if is_in_pixels else (1, 1))
+    boxes = []
+    joints = []
+    for item in decision.described(outputs, objects, labels):
+        # A box may reach past the picture, but by no more than the picture's own size.
+        corners = (item["box"] / np.tile(picture_sides, 2)).clip(-1, 2).round(_DECIMALS).tolist()
         degrees = round(float(np.degrees(item.get("angle", 0))), 1)
         boxes.append(Box(corners, str(item["label"]), item["score"], degrees))
-        own = np.array(item.get("keypoints", np.zeros((0, 2))))
-        joints += (own[visible(own), :2] / sides).round(4).tolist()
+        keypoints = np.array(item.get("keypoints", np.zeros((0, 2))))
+        joints += (keypoints[visible(keypoints), :2] / picture_sides).round(_DECIMALS).tolist()
     if not decision.masks:
         return Overlay(boxes, "", joints)
+
     height, width = outputs[decision.prototypes].shape[2:]
     colours = np.zeros((height, width, 3))
-    corners = (found.box[:, :2] / decision.mask_stride).clip(min=0).round().astype(int)
-    for (left, top), kind, logits in zip(corners, found.kind, decision.mask_logits(outputs, found)):
+    top_lefts = (objects.box[:, :2] / decision.mask_stride).clip(min=0).round().astype(int)
+    mask_logits = decision.mask_logits(outputs, objects)
+    for (left, top), class_number, logits in zip(top_lefts, objects.kind, mask_logits):
         rows, columns = np.nonzero(logits > 0)
-        colours[rows + top, columns + left] = _PALETTE[kind % 256]
-    return Overlay(boxes, _uri(_thumbnail(colours, "NEAREST"), "png"), joints)
+        colours[rows + top, columns + left] = _colour_of(class_number)
+    return Overlay(boxes, _mask_uri(colours), joints)
 
 
-def _thumbnail(pixels: np.ndarray, smoothing: str) -> Any:
+def _colour_of(classes: Any) -> np.ndarray:
+    """Return the RGB colour of a class's number, or of each in an array."""
+    return _PALETTE[classes % len(_PALETTE)]
+
+
+def _mask_uri(colours: np.ndarray) -> str:
+    return _data_uri(_thumbnail(colours, "NEAREST"), "png")
+
+
+def _thumbnail(pixels: np.ndarray, resampling: str) -> Any:
+    """Return RGB pixels as a PIL image that fits the page. `resampling` names PIL's filter."""
     from PIL import Image, ImageOps
 
     image = Image.fromarray(pixels.astype(np.uint8))
-    return ImageOps.contain(image, (_SIDE, _SIDE), Image.Resampling[smoothing])
+    side = _THUMBNAIL_SIDE
+    return ImageOps.contain(image, (side, side), Image.Resampling[resampling])
 
 
-def _uri(image: Any, kind: str) -> str:
+def _data_uri(image: Any, image_format: str) -> str:
     stream = io.BytesIO()
-    image.save(stream, kind)
-    return f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"
+    image.save(stream, image_format)
+    return f"data:image/{image_format};base64,{base64.b64encode(stream.getvalue()).decode()}"
