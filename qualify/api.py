@@ -374,7 +374,7 @@ class Export:
         windows = {name: axis.window for name, axis in axes.items() if axis.window}
         if not windows or not self._comparator.case_runners[-1].evaluator.variant.policy.exact:
             return False
-        jumps = inspections.window_steps(self._comparator, windows)
+        jumps = inspections.jumps_at_windows(self._comparator, windows)
         assert_none("The error jumps at the attention window", jumps, cause=MISMATCH)
         return True
 

@@ -97,10 +97,10 @@ def _add_entry(name: str, args: Namespace, inherits_target: bool) -> None:
     folder = configuration_folder(probe, args.checkpoint or ".")
     is_file = args.onnx and not Path(args.onnx).is_dir()
     outline = supplied_file.read_outline(Path(args.onnx)) if is_file else None
-    saved_steps, best, _ = training.best_step(folder)
+    saved_steps, best, _ = training.best_checkpoint(folder)
     if saved_steps and ":" not in (args.task or ""):
         command = shlex.join(["qualify", "init", os.path.join(args.checkpoint, best)])
-        advice = training.choose_a_step(folder, args.checkpoint).replace("\n", "\n  ")
+        advice = training.advice_on_checkpoints(folder, args.checkpoint).replace("\n", "\n  ")
         raise ConfigError(f"{args.checkpoint} holds no model itself.\n  {advice}\n  Run: {command}")
     model = folder
     if base := training.base_model(folder, Path.cwd()):

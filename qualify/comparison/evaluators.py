@@ -21,7 +21,7 @@ from qualify.portable.judge.sums import Sums
 from qualify.portable.logs import giving_up
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.reference import Reference
-from qualify.reference.rules import knowing_samples, rules_for
+from qualify.reference.rules import rules_for, with_sample_statistics
 from qualify.reference.runs import Runs
 
 # One small generated batch and a few of samples show whether the Q/DQ pairs can be taken out.
@@ -48,7 +48,7 @@ def make_evaluators(
             # Only limits that go by rates or by whole rows need to know the samples.
             if rule.limit.flips_allowed or rule.limit.row:
                 expected = (runs.expect(runs.batch(case)) for case in samples)
-                rules[name] = knowing_samples(name, rule, expected)
+                rules[name] = with_sample_statistics(name, rule, expected)
         return Evaluator(variant, candidate.script, rules, {})
 
     as_it_is = evaluator_of(candidate.variant)

@@ -44,7 +44,7 @@ def false_declarations(comparator: Comparator, case_run: CaseRun) -> Iterator[tu
             yield line, harmless
 
 
-def window_steps(comparator: Comparator, windows: dict[str, int]) -> Iterator[str]:
+def jumps_at_windows(comparator: Comparator, windows: dict[str, int]) -> Iterator[str]:
     """Yield lines on the first edge of an attention window at which the error jumps and stays up.
 
     `windows` has the window's size along each axis. The error may be within its limit: in a small

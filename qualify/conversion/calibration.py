@@ -26,7 +26,7 @@ from qualify.portable.logs import giving_up, log_giving_up
 from qualify.portable.runners.runner import Runner, Runners, RuntimeFault
 from qualify.portable.runners.script import Script
 from qualify.reference.reference import Reference
-from qualify.reference.rules import knowing_samples, rules_for
+from qualify.reference.rules import rules_for, with_sample_statistics
 
 _LEAST_ROWS = 24  # Of natural content. Fewer do not show how large an error can get.
 _MOST_TOKENS = 2048  # In one batch of real samples.
@@ -178,7 +178,9 @@ class Calibration:
         on_the_way_to_int8 = policy != entry.policy
         rules = rules_for(outputs, entry, dict.fromkeys(outputs, policy), on_the_way_to_int8)
         samples = [batch.expectation for batch in self.batches if batch.is_real]
-        self.rules = {name: knowing_samples(name, rule, samples) for name, rule in rules.items()}
+        self.rules = {
+            name: with_sample_statistics(name, rule, samples) for name, rule in rules.items()
+        }
 
     @property
     def natural(self) -> list[CalibrationBatch]:

@@ -173,7 +173,7 @@ def _add_to_output(layer: ir.Node, values: np.ndarray) -> None:
     else:
         name = editing.name_of(layer)
         stored = editing.add_constant(output, f"{name}/shift", values.astype(np.float32))
-        editing.append_step(output, f"{name}/product", "Add", stored)
+        editing.append_node(output, f"{name}/product", "Add", stored)
 
 
 def _change_constant(

@@ -284,7 +284,7 @@ def derive(
     return node.outputs[0]
 
 
-def append_step(value: ir.Value, new_name: str, op: str, *others: ir.Value) -> None:
+def append_node(value: ir.Value, new_name: str, op: str, *others: ir.Value) -> None:
     """Add the node `op(value, *others)`, and make everything that read `value` read its result.
 
     The result takes over the name of `value`, which is renamed to `new_name`.

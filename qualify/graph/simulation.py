@@ -112,7 +112,7 @@ def _spell_out_sums_of_squares(model: ir.Model) -> None:
             continue
         node.replace_input_with(0, editing.derive(source, f"{name}/square", "Mul", source))
         if node.op_type == "ReduceL2":
-            editing.append_step(node.outputs[0], f"{name}/sum", "Sqrt")
+            editing.append_node(node.outputs[0], f"{name}/sum", "Sqrt")
         node.op_type = "ReduceL1"  # A plain sum, with the same operands at every opset.
 
 

@@ -16,7 +16,10 @@ def log_giving_up(what: str, why: BaseException | str) -> None:
     """Log that `what`, such as "reading the cache", was given up because of `why`."""
     if isinstance(why, BaseException):
         why = f"{type(why).__name__}: {why}"
-    LOGGER.info("gave up %s: %s", what, " ".join(why.split())[:_MOST_LETTERS])
+    if LOGGER.getEffectiveLevel() <= logging.INFO:
+        text = f"gave up {what}: {' '.join(why.split())[:_MOST_LETTERS]}"
+        # Not `LOGGER.info`, since logging is disabled while a model's libraries run.
+        LOGGER.handle(LOGGER.makeRecord(LOGGER.name, logging.INFO, "", 0, text, (), None))
 
 
 class giving_up:

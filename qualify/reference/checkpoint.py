@@ -57,7 +57,7 @@ def resolve(entry: Entry, run: Run) -> Checkpoint:
     request = Request(entry.checkpoint, entry.revision, code=code)
     checkpoint = _identified(entry, "checkpoint", request, run)
     if entry.task in TASKS:
-        advice = training.choose_a_step(checkpoint.path, entry.checkpoint)
+        advice = training.advice_on_checkpoints(checkpoint.path, entry.checkpoint)
         if advice:
             raise _unavailable(entry, "checkpoint", entry.checkpoint, advice)
     base_name = training.base_model(checkpoint.path, entry.file.parent)

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Hide Python's warnings, and every log record up to the level WARNING, within the block."""
+    """Hide Python's warnings, and every log record up to the level WARNING, within the block.
+
+    What qualify itself gives up on is still logged.
+    """
     previous_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

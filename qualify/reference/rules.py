@@ -61,10 +61,10 @@ def rule_for(tensor: Tensor, policy: Policy) -> Rule:
     if "float" not in tensor.dtype and decision.name in ("none", "argmax"):
         # Quantisation changes a few integers, so each counts as a decision that may flip.
         return replace(rule, decision="labels", class_axis=None)
-    return replace(rule, sizes=tensor.sizes.evened(rule.decider.shares_a_unit))
+    return replace(rule, sizes=tensor.sizes.raised_to_median(rule.decider.shares_a_unit))
 
 
-def knowing_samples(name: str, rule: Rule, samples: Iterable[Expectation]) -> Rule:
+def with_sample_statistics(name: str, rule: Rule, samples: Iterable[Expectation]) -> Rule:
     """Return the rule for output `name`, with two things learnt from PyTorch's outputs on samples.
 
     They are the size that most rows reach, and the median output. A file must follow PyTorch more

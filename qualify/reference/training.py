@@ -16,7 +16,7 @@ def _has_weights(folder: Path) -> bool:
     return any(matches(file.name, WEIGHTS) for file in folder.glob("*"))
 
 
-def best_step(folder: Path) -> tuple[list[str], str, str]:
+def best_checkpoint(folder: Path) -> tuple[list[str], str, str]:
     """Return the names of a Trainer's `checkpoint-N` folders, the best one, and why it is best.
 
     All three are empty if `folder` has no such folders, or has weights of its own.
@@ -39,12 +39,12 @@ def best_step(folder: Path) -> tuple[list[str], str, str]:
     return saved, saved[-1], "the last; trainer_state.json names no best"
 
 
-def choose_a_step(folder: Path, written: str) -> str:
+def advice_on_checkpoints(folder: Path, written: str) -> str:
     """Return advice for a user who gave a Trainer's whole folder, or "" for any other folder.
 
     `written` is the folder's path as the user wrote it.
     """
-    saved, best, why = best_step(folder)
+    saved, best, why = best_checkpoint(folder)
     if not saved:
         return ""
     listed = f"It is a Trainer's folder, with {', '.join(saved)}."

@@ -111,7 +111,7 @@ def test_work_of_every_kind_is_counted():
 
 def test_dead_feature_is_not_held_to_its_own_size():
     sizes = [1e-9, *[2.0] * 40]
-    wide, narrow = (Sizes(2, [own]).evened(one_unit=False) for own in (sizes, sizes[:5]))
+    wide, narrow = (Sizes(2, [own]).raised_to_median(one_unit=False) for own in (sizes, sizes[:5]))
     assert (wide.by_position, narrow.by_position) == ([[2.0] * 41], [sizes[:5]])
 
 

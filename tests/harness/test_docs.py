@@ -63,7 +63,7 @@ def test_make_models_runs_every_checkpoint_that_the_manual_says_has_been_run():
 
 def test_every_caveat_has_an_entry_and_no_entry_is_left_over():
     source = "".join(file.read_text() for file in REPOSITORY.glob("qualify/**/*.py"))
-    used = re.findall(r'(?:[Cc]aveat\(\s*(?:report,\s*)?|yield )"([a-z0-9-]+)",', source)
+    used = re.findall(r'(?:[Cc]aveat\(\s*(?:[\w.]*report,\s*)?|yield )"([a-z0-9-]+)",', source)
     used += re.findall(r'^ +"\[([a-z-]+)\]"$', source, re.M)
     listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (DOCS / "caveats.md").read_text(), re.M)
     assert set(used) - set(listed) == set(listed) - set(used) == set()

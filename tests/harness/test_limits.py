@@ -19,7 +19,7 @@ from qualify.portable.judge.scale import learn_sizes
 from qualify.portable.judge.verdict import decide
 from qualify.portable.replay.plan import SavedCase
 from qualify.portable.replay.saved_cases import pack, unpack
-from qualify.reference.rules import knowing_samples
+from qualify.reference.rules import with_sample_statistics
 
 ROWS = 64
 HARMS = {
@@ -59,8 +59,8 @@ def rule_for(wanted, policy, allowances, decision="none"):
     sizes = learn_sizes([(wanted[:12], np.ones(wanted[:12].shape, bool))], [False, True])
     rule = Rule(decision, sizes, policy, limit_for(policy, sizes.typical, **allowances))
     if policy.quantised:
-        rule = replace(rule, sizes=sizes.evened(rule.decider.shares_a_unit))
-    return knowing_samples("y", rule, [Expectation({"y": wanted}, {})])
+        rule = replace(rule, sizes=sizes.raised_to_median(rule.decider.shares_a_unit))
+    return with_sample_statistics("y", rule, [Expectation({"y": wanted}, {})])
 
 
 def rejects(rule, wanted, got):
@@ -107,7 +107,7 @@ def test_thinned_case_keeps_the_limit_that_it_had(tmp_path, harm):
     sizes = learn_sizes([(wanted, np.ones(wanted.shape, bool))], [False, False, True])
     limits = {"y": limit_for(policy, sizes.typical, on_samples=UsualError(9, 9), unusual=True)}
     rule = Rule("none", sizes, policy, limit_for(policy, sizes.typical))
-    rules = {"y": knowing_samples("y", rule, [Expectation({"y": wanted}, {})])}
+    rules = {"y": with_sample_statistics("y", rule, [Expectation({"y": wanted}, {})])}
     (tmp_path / "case.npz").write_bytes(pack({}, Expectation({"y": wanted}, {}, limits), rules))
     _, saved, _ = unpack(tmp_path, SavedCase("case.npz", "", {}, limits=limits))
     assert saved.valid["y"].mean() < 0.25 and not compare(saved, {"y": wanted * 1.2}, rules).fault

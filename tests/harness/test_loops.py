@@ -237,7 +237,7 @@ def scaled(output, by):
     def change(model):
         value = named(model, output)
         readers = list(value.uses())
-        editing.append_step(value, "was", "Mul", number(model, np.float32(by)))
+        editing.append_node(value, "was", "Mul", number(model, np.float32(by)))
         for node, at in readers:
             node.replace_input_with(at, value)
 
@@ -251,7 +251,7 @@ def wrong_with_a_cache(cache, test, length):
         size = editing.derive(named(model, cache), "size", "Shape", start=2, end=3)
         holds = editing.derive(size, "holds", test, number(model, length))
         factors = (number(model, np.float32(by)) for by in (1.1, 1))
-        editing.append_step(
+        editing.append_node(
             named(model, "logits"), "was", "Mul", editing.derive(holds, "by", "Where", *factors)
         )
 

@@ -49,7 +49,7 @@ class Sizes:
         counted = valid & ~masked(wanted, self.usual(wanted.shape))
         return row_sizes(np.where(counted, wanted / scales, 0), counted)
 
-    def evened(self, one_unit: bool) -> Sizes:
+    def raised_to_median(self, one_unit: bool) -> Sizes:
         """Return these sizes with each feature's raised to at least the median of its axis.
 
         This is for INT8, whose noise reaches a nearly dead feature as it does any other. A short
