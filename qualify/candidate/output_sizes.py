@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from qualify.graph.editing import mentions
 from qualify.graph.footprint import output_dims
 
 _MADE_UP = "_dim_"  # As in Convlogits_dim_2, where TorchScript could not infer a size.
@@ -16,7 +17,7 @@ def settle(path: Path, inputs: list[dict[str, list[int]]]) -> None:
     Each set gives the dimensions of every input. The file at `path` is rewritten.
     """
     model = ir.load(path)
-    if not any(map(_is_doubtful, model.graph.outputs)):
+    if not (mentions(path, _MADE_UP) or any(map(_repeats_a_name, model.graph.outputs))):
         return
     inferred = [output_dims(model, dims) for dims in inputs]
     for output in model.graph.outputs:
@@ -27,10 +28,10 @@ def settle(path: Path, inputs: list[dict[str, list[int]]]) -> None:
     path.write_bytes(ir.to_proto(model).SerializeToString())
 
 
-def _is_doubtful(output: ir.Value) -> bool:
-    """Whether the exporter made up a name for one of its axes, or gave two of them one name."""
+def _repeats_a_name(output: ir.Value) -> bool:
+    """Whether two axes have one name. The exporter does that to sizes that happen to be equal."""
     names = [str(dim) for dim in output.shape or () if not isinstance(dim, int)]
-    return any(_MADE_UP in name for name in names) or len(set(names)) < len(names)
+    return len(set(names)) < len(names)
 
 
 def _settled(declared: Any, sizes: set[int]) -> Any:

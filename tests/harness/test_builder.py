@@ -138,7 +138,8 @@ def test_crash_of_the_fp16_comparison_says_nothing_of_an_int8_file(tmp_path, mon
 
 def test_scatter_that_reduces_is_left_out_even_behind_a_branch(tmp_path):
     found = judge(tmp_path, **entry(tmp_path, "Scattering", **TARGET))
-    assert found.verdict == "qualified" and "only as far as ScatterElements" in found.caveats
+    assert found.verdict == "qualified", found.told
+    assert "only as far as ScatterElements" in found.caveats
     assert "Cast" not in advice("ScatterElements", "Unsupported reduction type")
 
 
