@@ -121,7 +121,7 @@ class Criteria:
     runner: str  # How the host runs the file, in words.
     plan: ReplayPlan
     # Each output's rule for the graph with its Q/DQ pairs taken out.
-    unrounded: dict[str, Rule] = field(default_factory=dict)
+    without_qdq: dict[str, Rule] = field(default_factory=dict)
 
     @property
     def judges_every_row(self) -> bool:
@@ -130,7 +130,7 @@ class Criteria:
         It does not where quantisation cannot be taken out. Only the rate of wrong rows counts then.
         """
         return not any(
-            rule.policy.quantised for rule in (self.unrounded or self.plan.rules).values()
+            rule.policy.quantised for rule in (self.without_qdq or self.plan.rules).values()
         )
 
     def unmet_requirements(self, results: Sequence[Result]) -> Iterator[UnmetRequirement]:
@@ -140,18 +140,18 @@ class Criteria:
         fault. The graph is judged first, with its Q/DQ pairs taken out.
         """
         graph_rules = {
-            name: rule for name, rule in self.unrounded.items() if not rule.policy.quantised
+            name: rule for name, rule in self.without_qdq.items() if not rule.policy.quantised
         }
         graph_results = []
         if graph_rules:
-            graph_results = [replace(result, deviations=result.unrounded) for result in results]
+            graph_results = [replace(result, deviations=result.without_qdq) for result in results]
         of_graph = unmet_requirements(graph_results, graph_rules, 0)
         faults = [unmet for unmet in of_graph if unmet.requirement.rejects]
         if faults:
             notes = ["The graph is wrong: that is so with its Q/DQ pairs taken out."]
         else:
             faults = list(unmet_requirements(results, self.plan.rules, self.plan.samples))
-            graph_was_judged = bool(graph_rules) and graph_rules == self.unrounded
+            graph_was_judged = bool(graph_rules) and graph_rules == self.without_qdq
             notes = self._about_rounding(results, graph_was_judged)
         for unmet in faults:
             facts = list(unmet.facts)

@@ -1,4 +1,7 @@
-"""Parses and builds each part. Run as a process, because the builder may abort or run away."""
+"""Parses and builds each of a model's ONNX files with TensorRT-RTX.
+
+It runs as a process of its own, because the builder may abort or take all the memory.
+"""
 
 import json
 import os
@@ -30,7 +33,7 @@ class BuildJob:
     profile: Profile
     gpu: str
     plugins: list[str]
-    own_export: bool
+    is_qualifys_export: bool
     has_pairs: bool = False  # Of QuantizeLinear and DequantizeLinear nodes.
 
 
@@ -148,6 +151,7 @@ def build(job: BuildJob, scratch: Path) -> EngineBuild:
             return replace(_compile(str(scratch / "model.onnx"), job), left_out=left_out)
         except Refused as error:
             refused = error
+    # `plain` has dropped the error about a missing CUDA driver, which follows every other one.
     if not refused.reason or re.search("out of memory|bad_alloc|OutOfMemory", refused.reason):
         raise RuntimeError(refused.reason or "it gave no reason but the absence of a GPU")
     return replace(unbuilt, left_out=left_out, refusal=_explained(refused, nodes, job))
@@ -166,7 +170,7 @@ def _explained(refused: Refused, nodes: list[Any], job: BuildJob) -> Refusal:
     # One node's name may be part of another's, so the longest is the one meant.
     node = max(named, key=lambda node: len(node.name), default=None)
     node = node or next((node for node in nodes if node.op_type == refused.operator), None)
-    modules = editing.modules_of(node, job.own_export) if node else []
+    modules = editing.modules_of(node, job.is_qualifys_export) if node else []
     return Refusal(
         node=editing.label(node) if node else "",
         module=modules[-1] if modules else "",
@@ -187,8 +191,11 @@ def _added(first: EngineBuild, second: EngineBuild) -> EngineBuild:
             first.plan.fused_attentions + second.plan.fused_attentions,
         )
     in_fp16 = None
-    if first.in_fp16 or second.in_fp16:  # A file without Q/DQ pairs counts as it is.
-        in_fp16 = _added(*(replace(side.in_fp16 or side, in_fp16=None) for side in (first, second)))
+    if first.in_fp16 or second.in_fp16:
+        # A file without Q/DQ pairs has no build for comparison, and counts as it is.
+        first_fp16 = replace(first.in_fp16 or first, in_fp16=None)
+        second_fp16 = replace(second.in_fp16 or second, in_fp16=None)
+        in_fp16 = _added(first_fp16, second_fp16)
     return replace(
         first,
         engine_bytes=0 if refusal else first.engine_bytes + second.engine_bytes,
@@ -207,13 +214,13 @@ def _main(folder: Path) -> None:
     end_with_parent()
     jobs = [BuildJob(**job) for job in json.loads((folder / "job.json").read_bytes())]
     builds = [build(job, folder) for job in jobs]
-    # What follows is only a comparison, so this stands if that crashes.
+    # Saved now, so that the parent still has a result if the FP16 builds below crash.
     write_json(folder / "own.json", asdict(reduce(_added, builds)))
     for at, (job, built) in enumerate(zip(jobs, builds)):
         if job.has_pairs and built.engine_bytes and not built.left_out:
             builds[at] = replace(built, in_fp16=_in_fp16(job, folder))
     write_json(folder / "result.json", asdict(reduce(_added, builds)))
-    os._exit(0)
+    os._exit(0)  # Nothing is left to save, so skip the library's slow teardown.
 
 
 if __name__ == "__main__":

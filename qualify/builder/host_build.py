@@ -63,7 +63,7 @@ class HostBuild:
                 "profile": part.profile,
                 "gpu": builder_gpu(self._entry, file.precision),
                 "plugins": target.plugins,
-                "own_export": not self._entry.onnx,
+                "is_qualifys_export": not self._entry.onnx,
                 "has_pairs": part.graph.has_qdq,
             }
             for name, part in file.parts.items()

@@ -52,7 +52,7 @@ def cut(model: ir.Model, plugins: Collection[str]) -> list[str]:
             ends += read
     graph.outputs.clear()
     for value in dict.fromkeys(ends):
-        dtype = dtypes.get(value.name, editing.FULL)
+        dtype = dtypes.get(value.name, editing.FLOAT32)
         computed = value.producer() and editing.constant(value) is None
         # An integer may be a shape, which TensorRT treats apart.
         if value not in lost and computed and (dtype.is_floating_point() or dtype.name == "BOOL"):

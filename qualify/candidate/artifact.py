@@ -125,7 +125,7 @@ class ExportJob:
         if "error" in result:
             # A checkpoint that does not load, or refuses the example, has a better message.
             facts, runs = self.reference.facts, self.reference.runs
-            runs.expect(runs.batch(facts.space.traced), whole=True)
+            runs.expectation_for(runs.batch(facts.space.traced), whole=True)
             if "No space left" in result["error"] or "File too large" in result["error"]:
                 raise self._no_room()
             raise_if_the_machines_fault(result["error"])

@@ -34,7 +34,7 @@ class Candidate:
         parts: Every file, by its name in the bundle.
         artifact: The files that ship, with their hashes and where they came from.
         variant: The files as they are, ready to run.
-        unrounded: The same without their Q/DQ pairs, if they have any that can be taken out.
+        without_qdq: The same without their Q/DQ pairs, if they have any that can be taken out.
     """
 
     def __init__(self, reference: Reference, artifact: Artifact, parts: dict[str, Part]) -> None:
@@ -46,21 +46,21 @@ class Candidate:
         self._last = list(parts.values())[-1]
         self.path = self._last.path
         self.graph = self._last.graph
-        self.variant = self._variant(unrounded=False)
+        self.variant = self._variant(without_qdq=False)
         self.policy = self.variant.policy
-        has_pairs = self.policy.quantised and any(part.graph.unrounded for part in parts.values())
-        self.unrounded = self._variant(unrounded=True) if has_pairs else None
+        has_pairs = self.policy.quantised and any(part.graph.without_qdq for part in parts.values())
+        self.without_qdq = self._variant(without_qdq=True) if has_pairs else None
 
-    def _variant(self, unrounded: bool) -> GraphVariant:
+    def _variant(self, without_qdq: bool) -> GraphVariant:
         script = None
         # The test that needs the signature reports the failure.
         with giving_up("matching the file's tensors with the task's", Failure):
             script = self.script
         graphs = {name: part.graph for name, part in self.parts.items()}
         paths = {name: part.path for name, part in self.parts.items()}
-        arithmetic = arithmetic_of(graphs, script, unrounded)
+        arithmetic = arithmetic_of(graphs, script, without_qdq)
         engine, hashes = self._entry.engine, self.artifact.hashes
-        return GraphVariant(paths, arithmetic, engine, self._run, hashes, script, unrounded)
+        return GraphVariant(paths, arithmetic, engine, self._run, hashes, script, without_qdq)
 
     @computed_once
     def script(self) -> Script:

@@ -1,7 +1,7 @@
 """Opens a model's ONNX files in onnxruntime, in the variant that is to be judged.
 
 Every file is judged as it is, with FP16's rounding simulated, since a CPU would hide it. A
-quantised file is also judged with its Q/DQ pairs taken out. That "unrounded" variant must match
+quantised file is also judged with its Q/DQ pairs taken out. That variant must match
 PyTorch closely, which shows whether the graph is right apart from its rounding.
 """
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def arithmetic_of(
-    graphs: dict[str, Outline], script: Script | None, unrounded: bool
+    graphs: dict[str, Outline], script: Script | None, without_qdq: bool
 ) -> dict[str, Arithmetic]:
     """The reduced precision on the way to each output, by the task's name for that output.
 
@@ -38,7 +38,7 @@ def arithmetic_of(
     Without a `script`, the files' own names are used.
     """
     by_part = {
-        part: graph.unrounded if unrounded and graph.unrounded else graph.arithmetic
+        part: graph.without_qdq if without_qdq and graph.without_qdq else graph.arithmetic
         for part, graph in graphs.items()
     }
     by_output: dict[str, Arithmetic] = {}
@@ -67,7 +67,7 @@ def _coarsest(of_output: Arithmetic, others: list[Arithmetic]) -> Arithmetic:
 
 
 class GraphVariant:
-    """A model's files as they are or, if `unrounded`, without their Q/DQ pairs.
+    """A model's files as they are or, if `without_qdq`, without their Q/DQ pairs.
 
     Attributes:
         policy: What the precision of the variant as a whole is allowed.
@@ -83,25 +83,25 @@ class GraphVariant:
         run: Run,
         hashes: dict[str, str],
         script: Script | None,
-        unrounded: bool = False,
+        without_qdq: bool = False,
     ) -> None:
         self._paths = paths
         self._threads = run.threads
-        self.unrounded = unrounded
+        self.without_qdq = without_qdq
         # A step of a loop has too large a state to keep, so only the whole loop's outputs are.
         self._looping = {step.part for step in script.steps} if script and script.loops else set()
         self.policy = policy_for(arithmetic.values(), engine)
         self.policies: dict[str, Policy] = {
             output: policy_for([of_output], engine) for output, of_output in arithmetic.items()
         }
-        self.kept = KeptResults(hashes, run, unrounded, repr(self.policy))
+        self.kept = KeptResults(hashes, run, without_qdq, repr(self.policy))
 
     def graph(self, part: str, simulated: bool = True) -> tuple[ir.Model, list[Rounded]]:
         """A copy of one part's graph, and the tensors that the simulation rounds to FP16 in it."""
         from qualify.graph import editing, simulation, unrounding, unsigned
 
         model = editing.load(self._paths[part])
-        if self.unrounded:
+        if self.without_qdq:
             unrounding.remove_pairs(model)
         unrounding.round_weights(model)
         unsigned.make_weights_unsigned(model)
@@ -135,7 +135,7 @@ class GraphVariant:
         return self._lazily("plain" if optimise else "unoptimised", session)
 
     def _open(self, part: str, optimise: bool) -> Runner:
-        if self.unrounded or (self.policy.quantised and not optimise):
+        if self.without_qdq or (self.policy.quantised and not optimise):
             return self.open_copy(self.graph(part, simulated=False)[0])
         options = session_options(self._threads, optimise)
         if not optimise:  # It serves two small cases, so arranging its weights would not pay.
@@ -162,7 +162,7 @@ class GraphVariant:
     def _sessions(self) -> dict[str, Runner]:
         if not self.policy.half:
             return {part: self._open(part, optimise=True) for part in self._paths}
-        if not self.unrounded:
+        if not self.without_qdq:
             for part in self._paths:
                 self._open(part, optimise=True)  # The saved bytes must load too.
         require_live_rounding()

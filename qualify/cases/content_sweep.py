@@ -88,7 +88,7 @@ def _share_of_limit(result: Result) -> float:
 
     A quantised file's is taken without its Q/DQ pairs, since the samples judge its rounding.
     """
-    return max(deviation.ratio for deviation in result.unrounded or result.deviations)
+    return max(deviation.ratio for deviation in result.without_qdq or result.deviations)
 
 
 def _largest_shape(space: Space) -> dict[str, int]:

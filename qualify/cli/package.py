@@ -11,7 +11,7 @@ from qualify.handoff import triton
 from qualify.portable.files import INTERFACE, read_signoff
 from qualify.portable.replay.report import Engine, engine_file, engines_of
 from qualify.portable.runners.tensorrt import without_metadata
-from qualify.report.device_results import DeviceResult, other_jetpack, own_results
+from qualify.report.device_results import DeviceResult, jetpack_problem, results_for_bundle
 from qualify.report.gate import HOW_TO_REPLAY, engine_problems
 from qualify.report.stored import Signoff
 
@@ -64,10 +64,10 @@ def _signer(
     fleet = [module] if module else signoff.get("modules")
     found = [
         result
-        for result in own_results(bundle, signoff)
+        for result in results_for_bundle(bundle, signoff)
         if result.report["verdict"] == "qualified"
         and engines_of(result.report)
-        and not other_jetpack(signoff, result.report)
+        and not jetpack_problem(signoff, result.report)
         and (not fleet or result.module in fleet)
         and not (engine and engine_problems(engine, result.report))
     ]

@@ -16,13 +16,13 @@ def work_ahead(reference: Reference) -> Generator[object]:
     plan = Plan(reference)
     reference.model.threads = max(1, reference.run.threads - 1)  # The exporter keeps one core.
     try:
-        yield reference.facts
+        yield reference.facts  # Reading this property loads the model, and probes its tensors.
         cases = plan.standard_cases()
-        yield plan.group("branches")
+        yield plan.group("branches")  # This searches for inputs that turn the model's branches.
         for case in cases:
-            # The test that needs the case reports its failure.
+            # This caches PyTorch's outputs. If it fails, the test that needs the case says so.
             with giving_up("running a case in PyTorch ahead of its test", Failure):
-                reference.runs.expect(reference.runs.batch(case))
+                reference.runs.expectation_for(reference.runs.batch(case))
             yield case
     finally:
         reference.model.threads = reference.run.threads

@@ -76,7 +76,7 @@ class CaseRunner:
         # Values that are this close, as a share of their size, count as tied.
         self._tie_width = max(policy.widest_tie for policy in policies)
 
-    def expect(
+    def expectation_for(
         self, case: Case, sample: bool = False, drawn: bool = False
     ) -> tuple[Batch, Expectation]:
         """Return the case's batch, and PyTorch's outputs with the limits for this case.
@@ -96,14 +96,15 @@ class CaseRunner:
             name: self.evaluator.limit(name, unusual=unusual, by_rate=by_rate, sample=sample)
             for name in self.evaluator.rules
         }
-        return batch, replace(self._runs.expect(batch), limits=limits)
+        return batch, replace(self._runs.expectation_for(batch), limits=limits)
 
     def run(
         self, case: Case, sample: bool = False, runners: Sessions | None = None, drawn: bool = False
     ) -> CaseRun:
         """Run and judge a case, allowing for ties, noise and chance.
 
-        `runners` take the place of the evaluator's own. `sample` and `drawn` are as for `expect`.
+        `runners` take the place of the evaluator's own. `expectation_for` explains `sample`
+        and `drawn`.
         """
         case_run = self._run_once(case, sample, runners, drawn)
         if not case_run.result.worst.measured:
@@ -117,7 +118,7 @@ class CaseRunner:
     ) -> CaseRun:
         """Run and judge a case, allowing only for ties among picked indices."""
         evaluator = self.evaluator
-        batch, expectation = self.expect(case, sample, drawn)
+        batch, expectation = self.expectation_for(case, sample, drawn)
         # The file decides what a loop's later calls are fed, so `axes` does not bound those.
         profiles = self._profiles if self._facts.space.holds(batch.shape) else None
         try:
@@ -126,11 +127,13 @@ class CaseRunner:
         except RuntimeFault as fault:
             raise_if_the_machines_fault(str(fault))
             # If PyTorch cannot run the batch either, this raises, and `axes` takes the blame.
-            expectation = replace(self._runs.expect(batch, whole=True), limits=expectation.limits)
+            expectation = replace(
+                self._runs.expectation_for(batch, whole=True), limits=expectation.limits
+            )
             return CaseRun(evaluator, batch, expectation, {}, Result.of_crash(str(fault)))
         # Running PyTorch row by row is only a shortcut, which must never condemn a file.
         if case_run.result.fault and self._runs.runs_row_by_row(batch):
-            case_run = case_run.against(self._runs.expect(batch, whole=True))
+            case_run = case_run.against(self._runs.expectation_for(batch, whole=True))
         deviations = case_run.result.deviations
         has_misses = any(deviation.fault or deviation.misses for deviation in deviations)
         if self._graph_picks and has_misses:

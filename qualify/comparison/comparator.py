@@ -85,7 +85,7 @@ class Comparator:
             id=id_of_case,
             sample=is_sample,
             inside=self.reference.space.holds(batch.shape) and not has_stray_nan,
-            unrounded=list(without_pairs.result.deviations) if without_pairs else [],
+            without_qdq=list(without_pairs.result.deviations) if without_pairs else [],
         )
         script = whole.evaluator.script
         if script.loops:

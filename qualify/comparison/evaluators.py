@@ -41,19 +41,19 @@ def make_evaluators(
     runs = reference.runs
 
     def evaluator_of(variant: GraphVariant) -> Evaluator:
-        rules = rules_for(facts.outputs, reference.entry, variant.policies, variant.unrounded)
+        rules = rules_for(facts.outputs, reference.entry, variant.policies, variant.without_qdq)
         first = next(iter(rules))
         rules[first] = replace(rules[first], labels=facts.labels)
         for name, rule in rules.items():
             # Only limits that go by rates or by whole rows need to know the samples.
             if rule.limit.flips_allowed or rule.limit.row:
-                expected = (runs.expect(runs.batch(case)) for case in samples)
+                expected = (runs.expectation_for(runs.batch(case)) for case in samples)
                 rules[name] = with_sample_statistics(name, rule, expected)
         return Evaluator(variant, candidate.script, rules, {})
 
     as_it_is = evaluator_of(candidate.variant)
-    if candidate.unrounded and not facts.rounds:
-        without_pairs = evaluator_of(candidate.unrounded)
+    if candidate.without_qdq and not facts.rounds:
+        without_pairs = evaluator_of(candidate.without_qdq)
         probe = facts.space.ragged(facts.space.example(_PROBE_ROWS, _PROBE_TOKENS))
         cases = [probe, *samples[:_PROBE_SAMPLE_BATCHES]]
         if _pairs_only_round(as_it_is, without_pairs, runs, cases):
@@ -67,7 +67,7 @@ def _deviations(evaluator: Evaluator, runs: Runs, cases: list[Case]) -> Iterator
         batch = runs.batch(case)
         # The test of that case reports a crash.
         with giving_up("measuring the file's rounding on a case", RuntimeFault):
-            result = compare(runs.expect(batch), evaluator.outputs(batch), evaluator.rules)
+            result = compare(runs.expectation_for(batch), evaluator.outputs(batch), evaluator.rules)
             yield from (deviation for deviation in result.deviations if deviation.measured)
 
 

@@ -55,7 +55,7 @@ def _peaks_of_part(part: str, evaluator: Evaluator, batches: list[Batch]) -> lis
     if not rounded:
         return []
     # Each tensor gets three more outputs: its maximum, its minimum and its sum.
-    tap_names = tap_extremes(model, [tensor.unrounded for tensor in rounded])
+    tap_names = tap_extremes(model, [tensor.without_qdq for tensor in rounded])
     tapped_runners = {part: evaluator.variant.open_copy(model)}
     del model  # The runner has its own copy of the weights.
     taps_by_call = []

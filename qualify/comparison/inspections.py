@@ -54,7 +54,7 @@ def jumps_at_windows(comparator: Comparator, windows: dict[str, int]) -> Iterato
     for case in comparator.plan.cases("shortest", "config"):
         result = comparator.result(case)
         # INT8's rounding would hide the jump, so the run without it counts, if there is one.
-        result = replace(result, deviations=result.unrounded or result.deviations, unrounded=[])
+        result = replace(result, deviations=result.without_qdq or result.deviations, without_qdq=[])
         if not comparator.entry.sets_limit(result.worst.output):
             results.append(result)
     for axis, window in windows.items():
@@ -136,7 +136,8 @@ def moves_with_batch_mates(comparator: Comparator, case_run: CaseRun) -> float:
     if not in_file.fault:
         return 0.0
     in_pytorch = change_in_first_row(
-        runs.expect(batch, whole=True).outputs, runs.expect(copies, whole=True).outputs
+        runs.expectation_for(batch, whole=True).outputs,
+        runs.expectation_for(copies, whole=True).outputs,
     )
     return 0.0 if in_pytorch.fault else in_file.error
 

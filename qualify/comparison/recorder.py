@@ -100,7 +100,7 @@ class Recorder:
 
     def leave_to_device(self, case: Case) -> None:
         """Put a case in the bundle with PyTorch's outputs, without running the file on the host."""
-        batch, expected = self.comparator.case_runners[0].expect(case)
+        batch, expected = self.comparator.case_runners[0].expectation_for(case)
         self.bundle(case, "device-only", batch, expected)
 
     def bundle(self, case: Case, group: str, batch: Batch, expected: Expectation) -> None:

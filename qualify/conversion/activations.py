@@ -92,7 +92,7 @@ def _open_with_outputs(
         for index, tensor in enumerate(tensors)
     }
     for tap in taps.values():
-        tap.dtype = editing.FULL
+        tap.dtype = editing.FLOAT32
         model.graph.outputs.append(tap)
     runner = open_copy(model, threads)
     # The session has its own copy, so the additions can be taken out again.

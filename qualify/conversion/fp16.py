@@ -16,7 +16,7 @@ from qualify.conversion.mixed_graph import MixedGraph
 from qualify.conversion.search import Block, Search
 from qualify.graph import editing, half
 from qualify.graph.sessions import open_copy
-from qualify.graph.simulation import EXACT, mask_tensors
+from qualify.graph.simulation import EXACT_OPERATORS, mask_tensors
 from qualify.graph.taps import tap_extremes
 from qualify.portable.arrays import HALF_MAX
 from qualify.run import Run
@@ -84,7 +84,7 @@ def _too_large(source: Path, kept: set[str], calibration: Calibration, run: Run)
 def _computed_floats(node: ir.Node, dtypes: dict[str | None, ir.DataType]) -> list[ir.Value]:
     """Return the node's FP32 inputs and outputs, apart from constants."""
     tensors = [value for value in (*node.inputs, *node.outputs) if value is not None]
-    floats = [value for value in tensors if dtypes.get(value.name) == editing.FULL]
+    floats = [value for value in tensors if dtypes.get(value.name) == editing.FLOAT32]
     return [value for value in floats if editing.constant(value) is None]
 
 
@@ -132,7 +132,7 @@ def _accumulators(model: ir.Model, state: dict[str, str], work: dict[str, int]) 
     next_state = [value for value in model.graph.outputs if value.name in state.values()]
     on_the_way = from_state & editing.feeding(next_state)
     producers = [value.producer() for value in on_the_way]
-    return {node for node in producers if node and node.op_type not in EXACT}
+    return {node for node in producers if node and node.op_type not in EXACT_OPERATORS}
 
 
 def _split_into_blocks(
@@ -168,7 +168,7 @@ def _mixed_graph(
                 if enters_block and editing.constant(value) is None:
                     mixed.convert_input(block, node, index, _add_rounding)
             # Moving values rounds nothing, but a table would itself be stored in FP16.
-            if node.op_type not in EXACT or _table_size(node):
+            if node.op_type not in EXACT_OPERATORS or _table_size(node):
                 for value in node.outputs:
                     if value.name in floats:
                         mixed.convert_output(block, value, _add_rounding)
@@ -180,8 +180,8 @@ def _mixed_graph(
 
 def _add_rounding(value: ir.Value, name: str) -> ir.Value:
     """Add casts of `value` to FP16 and back, and return their result, which is called `name`."""
-    in_fp16 = editing.derive(value, f"{name}/half", "Cast", to=int(editing.HALF))
-    return editing.derive(in_fp16, name, "Cast", to=int(editing.FULL))
+    in_fp16 = editing.derive(value, f"{name}/half", "Cast", to=int(editing.FLOAT16))
+    return editing.derive(in_fp16, name, "Cast", to=int(editing.FLOAT32))
 
 
 def _rounded_weight(weight: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from qualify.graph import editing
-from qualify.graph.editing import FULL, HALF
+from qualify.graph.editing import FLOAT16, FLOAT32
 from qualify.portable.runners.script import Script
 
 
@@ -62,7 +62,7 @@ def _narrow_output(wide: ir.Value) -> None:
     graph.outputs[list(graph.outputs).index(wide)] = narrow
     wide.name = f"{name}/full"
     narrow.name = name
-    narrow.dtype = HALF
+    narrow.dtype = FLOAT16
     narrow.shape = wide.shape
     if not wide.uses():
         graph.remove(cast, safe=True)
@@ -71,15 +71,15 @@ def _narrow_output(wide: ir.Value) -> None:
 def _narrow_input(value: ir.Value) -> None:
     """Make an FP32 input FP16. Its casts to FP16 go, and a reader that needs FP32 gets a cast."""
     for node in list(value.consumers()):
-        if node.op_type == "Cast" and node.attributes.get_int("to") == HALF and node.graph:
+        if node.op_type == "Cast" and node.attributes.get_int("to") == FLOAT16 and node.graph:
             if node.outputs[0].is_graph_output():
                 continue
             node.outputs[0].replace_all_uses_with(value)
             node.graph.remove(node, safe=True)
         elif node.op_type not in ("Cast", "Shape"):
             name = f"{value.name}/full/{editing.name_of(node)}"
-            wide = editing.derive(value, name, "Cast", to=int(FULL))
+            wide = editing.derive(value, name, "Cast", to=int(FLOAT32))
             indices = [index for index, operand in enumerate(node.inputs) if operand is value]
             for index in indices:
                 node.replace_input_with(index, wide)
-    value.dtype = HALF
+    value.dtype = FLOAT16

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from qualify.graph.editing import FULL, derive
+from qualify.graph.editing import FLOAT32, derive
 
 # Given a tensor and an unused name, it adds nodes that round the tensor, and returns their result.
 AddRounding = Callable[[ir.Value, str], ir.Value]
@@ -63,7 +63,7 @@ class MixedGraph:
         """
         name = self._unused_name()
         shape = ir.Shape(original.shape)
-        lazy = ir.LazyTensor(lambda: ir.tensor(rounded_weight()), FULL, shape, name=name)
+        lazy = ir.LazyTensor(lambda: ir.tensor(rounded_weight()), FLOAT32, shape, name=name)
         rounded = ir.val(name, const_value=lazy)
         self.model.graph.register_initializer(rounded)
 
@@ -79,7 +79,7 @@ class MixedGraph:
     def _branch(self, layer: ir.Node, weight: ir.Value | None) -> ir.Graph:
         """Return a subgraph that holds only a copy of the layer, with this weight."""
         inputs = [layer.inputs[0], weight, *layer.inputs[2:]]
-        output = ir.val(self._unused_name(), FULL)
+        output = ir.val(self._unused_name(), FLOAT32)
         copy = ir.Node("", layer.op_type, inputs, layer.attributes.values(), outputs=[output])
         return ir.Graph([], [output], nodes=[copy], name=self._unused_name())
 

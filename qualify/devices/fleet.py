@@ -9,12 +9,12 @@ from pathlib import Path
 
 from qualify.devices.connection import Connection, DeviceTrouble
 from qualify.devices.session import ReplaySettings, Shipment, checks_of, replay_over
-from qualify.portable.judge.verdict import decide, of_test
+from qualify.portable.judge.verdict import decide, unmet_by_test
 from qualify.portable.junit import Check, Suite, printable
 from qualify.portable.replay.history import copy_result, result_folders
 from qualify.portable.replay.report import DeviceReport
 from qualify.report import device_rows, terminal
-from qualify.report.device_results import DeviceResult, device_folders, other_jetpack
+from qualify.report.device_results import DeviceResult, device_folders, jetpack_problem
 from qualify.report.stored import Signoff
 
 _FILING_ORDER = ("incomplete", "qualified", "rejected")
@@ -37,7 +37,7 @@ class DeviceRun:
         name = f"{model} on {self.destination}"
         failed = (check for check in self.checks if check.outcome != "passed")
         verdict = decide(
-            of_test(check.outcome, f"{check.name}: {check.message}") for check in failed
+            unmet_by_test(check.outcome, f"{check.name}: {check.message}") for check in failed
         )
         checks = [replace(check, classname=name) for check in self.checks]
         caveats = self.report["caveats"] if self.report else []
@@ -51,12 +51,12 @@ class DeviceRun:
 def replay_on(
     destinations: list[str],
     bundle: Path,
-    host: Signoff,
+    host_signoff: Signoff,
     settings: ReplaySettings,
     show: Callable[[str], None],
 ) -> list[DeviceRun]:
     """Replay the bundle on each device. `show` gets each line of progress, from several threads."""
-    shipment = Shipment(bundle, host, settings)
+    shipment = Shipment(bundle, host_signoff, settings)
     results: dict[str, DeviceResult] = {}
 
     def run(destination: str, connection: Connection, inbox: Path) -> DeviceRun:
@@ -68,11 +68,12 @@ def replay_on(
             with contextlib.closing(connection):
                 results[destination] = replay_over(connection, shipment, inbox, show_line)
         except (DeviceTrouble, OSError, EOFError) as trouble:
+            # An EOFError has no text. It means that a file was shorter than its listed size.
             cause = str(trouble) or "the bundle changed while it was sent"
             show_line(cause)
             return DeviceRun.without_result(destination, cause)
         report = results[destination].report
-        return DeviceRun(destination, list(_checks(host, report)), report)
+        return DeviceRun(destination, list(_checks(host_signoff, report)), report)
 
     for folder in filter(Path.is_dir, device_folders(bundle)):
         # This raises now if the folder is read-only. Later, a result would be lost.
@@ -80,7 +81,7 @@ def replay_on(
     # These end in the reverse order, so an interrupt still files what has come back.
     with contextlib.ExitStack() as stack:
         inboxes = stack.enter_context(tempfile.TemporaryDirectory(prefix=".replay-", dir=bundle))
-        stack.callback(_file_results, results, destinations, bundle, host)
+        stack.callback(_file_results, results, destinations, bundle, host_signoff)
         threads = stack.enter_context(ThreadPoolExecutor(len(destinations)))
         futures = []
         for number, destination in enumerate(destinations):
@@ -92,22 +93,26 @@ def replay_on(
 
 
 def _file_results(
-    results: dict[str, DeviceResult], destinations: list[str], bundle: Path, host: Signoff
+    results: dict[str, DeviceResult], destinations: list[str], bundle: Path, host_signoff: Signoff
 ) -> None:
-    """Copy the results into the bundle. Of two from one module, a rejection goes in last."""
+    """Copy the results into the bundle, which keeps the last one for each kind of Jetson.
+
+    If two devices are of one kind, a rejection is copied last, so that no pass hides it.
+    """
     found = [results[destination] for destination in destinations if destination in results]
     for result in sorted(found, key=lambda result: _FILING_ORDER.index(result.report["verdict"])):
-        for folder in result_folders(bundle, host, result.module):
-            is_on_target = not other_jetpack(host, result.report)
+        for folder in result_folders(bundle, host_signoff, result.module):
+            # A result from another JetPack is kept, but does not replace the last one.
+            is_on_target = not jetpack_problem(host_signoff, result.report)
             copy_result(result.report, result.folder, folder, displaces=is_on_target)
 
 
-def _checks(host: Signoff, report: DeviceReport) -> Iterator[Check]:
+def _checks(host_signoff: Signoff, report: DeviceReport) -> Iterator[Check]:
     """The replay's checks, and one more: that it finished, on a device that the entry is for."""
     checks = checks_of(report)
     yield from checks
-    module, fleet = report["machine"].get("module_name"), host.get("modules")
-    problem = other_jetpack(host, report)
+    module, fleet = report["machine"].get("module_name"), host_signoff.get("modules")
+    problem = jetpack_problem(host_signoff, report)
     if fleet and module not in fleet and report["verdict"] != "incomplete":
         found = device_rows.machine_name(report)
         problem = f"this is {found}, and `modules` has {' and '.join(fleet)}"
@@ -122,7 +127,9 @@ def table(runs: dict[str, list[DeviceRun]]) -> Iterator[tuple[str, str]]:
     rows = [("device", verdict, module, *others)]
     for model, of_model in runs.items():
         for run in of_model:
-            module, verdict, *others = device_rows.cells(None, run.verdict, run.report)
+            module, verdict, *others = device_rows.cells(
+                module=None, verdict=run.verdict, report=run.report
+            )
             rows.append((f"{model} on {run.destination}", verdict, module, *others))
     yield from ((verdict, printable(line)) for verdict, line in terminal.aligned(rows))
 

@@ -32,9 +32,9 @@ class ReplaySettings:
 class Shipment:
     """What every device is sent for one bundle."""
 
-    def __init__(self, bundle: Path, host: Signoff, settings: ReplaySettings) -> None:
-        self.host = host
-        self.paths = {name: bundle / name for name in (*host["files"], "signoff.json")}
+    def __init__(self, bundle: Path, host_signoff: Signoff, settings: ReplaySettings) -> None:
+        self.host_signoff = host_signoff
+        self.paths = {name: bundle / name for name in (*host_signoff["files"], "signoff.json")}
         options = settings.options
         if engine := options.engine:
             if engine.is_dir():
@@ -43,11 +43,14 @@ class Shipment:
                 self.paths["given"] = engine
             options = options._replace(engine=Path("given"))
         self.files: dict[str, Any] = {
-            name: {"sha256": host["files"].get(name) or sha256(path), "bytes": path.stat().st_size}
+            name: {
+                "sha256": host_signoff["files"].get(name) or sha256(path),
+                "bytes": path.stat().st_size,
+            }
             for name, path in self.paths.items()
         }
         self.request = {
-            "folder": re.sub(r"[^A-Za-z0-9_-]", "_", host.get("model") or "model"),
+            "folder": re.sub(r"[^A-Za-z0-9_-]", "_", host_signoff.get("model") or "model"),
             "files": self.files,
             "arguments": options.as_arguments(),
             "variables": {REJECTIONS_VARIABLE: " ".join(rejections_in(bundle / "device"))},
@@ -84,7 +87,7 @@ def replay_over(
                 _receive(connection, shipment, message, inbox)
         if message["status"] not in (0, 1) or not (inbox / "signoff.json").exists():
             raise DeviceTrouble(f"the replay ended with status {message['status']}: {last_line}")
-        return _checked(shipment.host, inbox)
+        return _checked(shipment.host_signoff, inbox)
     except (KeyError, TypeError, ValueError, AttributeError, BundleError) as error:
         raise DeviceTrouble(f"what came back is damaged ({error})") from None
 
@@ -110,19 +113,19 @@ def _receive(connection: Connection, shipment: Shipment, message: Any, inbox: Pa
     connection.receive_file(inbox / name, size)
 
 
-def _checked(host: Signoff, inbox: Path) -> DeviceResult:
+def _checked(host_signoff: Signoff, inbox: Path) -> DeviceResult:
     """The result in `inbox`. Raises `ValueError` unless it is whole, and is for this bundle."""
     result = DeviceResult(inbox, read_report(inbox))
     report = result.report
-    is_for_this_signoff = report.get("host_signoff", hash_of(host)) == hash_of(host)
-    if report["files"] != host["files"] or not is_for_this_signoff:
+    is_for_this_signoff = report.get("host_signoff", hash_of(host_signoff)) == hash_of(host_signoff)
+    if report["files"] != host_signoff["files"] or not is_for_this_signoff:
         raise ValueError("it is the result of another bundle")
     if result.module not in (None, *MODULES):  # It names a folder.
         raise ValueError(f"there is no module {result.module!r}")
     if report["verdict"] not in ("qualified", "rejected", "incomplete"):
         raise ValueError(f"there is no verdict {report['verdict']!r}")
     has_passed = report["verdict"] == "qualified"
-    if not (inbox / "junit.xml").exists() or (has_passed and inconsistency(host, result)):
+    if not (inbox / "junit.xml").exists() or (has_passed and inconsistency(host_signoff, result)):
         raise ValueError("its tests and its JUnit do not bear out its verdict")
     arrived = {file.name: sha256(file) for file in inbox.glob(ENGINES)}
     for part, engine in engines_of(report).items():

@@ -49,7 +49,7 @@ class Causes:
         case_run, variant = self.case_run, self.case_run.evaluator.variant
         if case_run.result.fault in ("crash", "shape"):
             return ""
-        if self.comparator.result(self.smallest.case).unrounded and not variant.unrounded:
+        if self.comparator.result(self.smallest.case).without_qdq and not variant.without_qdq:
             return (
                 "the file is right with its Q/DQ pairs taken out. Calibrate on inputs like this "
                 "one, name the sensitive layers in `keep_fp32`, or use FP16."

@@ -8,15 +8,15 @@ from qualify.portable.judge.result import Result
 
 def title_of(result: Result, precision: str) -> str:
     """The first line of a failed result's message."""
-    shape = result.where
     if result.fault == "crash":
-        return f"The file crashes at {shape}"
+        return f"The file crashes at {result.where}"
+    title = f"The file differs from PyTorch at {result.where}"
+    # A quantised file was also run without its Q/DQ pairs, which tells its graph from its rounding.
     if result.graph_is_wrong:
-        return f"The file differs from PyTorch at {shape}: its graph is wrong, rounding apart"
-    if result.unrounded:
-        why = f"its {precision.upper()} rounding is too coarse"
-        return f"The file differs from PyTorch at {shape}: {why}"
-    return f"The file differs from PyTorch at {shape}"
+        return f"{title}: its graph is wrong, rounding apart"
+    if result.without_qdq:  # That run passed.
+        return f"{title}: its {precision.upper()} rounding is too coarse"
+    return title
 
 
 class Mismatch(Failure):

@@ -89,7 +89,7 @@ def locate(reference: Reference, case_run: CaseRun) -> Location | None:
     module = reference.model.module.get_submodule(location.first_wrong)
     location.has_weights = bool(module.state_dict())
     # A quantiser may have moved a factor from a layer's input into its weights.
-    if not (variant.policy.quantised or variant.unrounded or any(module.children())):
+    if not (variant.policy.quantised or variant.without_qdq or any(module.children())):
         earlier = map(reference.model.module.get_submodule, reversed(right))
         healthy = next((other for other in earlier if type(other) is type(module)), None)
         graph, _ = variant.graph(MODEL, simulated=False)

@@ -183,7 +183,7 @@ class Shrinker:
         """Whether the error jumps between two neighbouring sizes, rather than creeping up."""
         results = [self.comparator.result(case) for case in (passing, failing)]
         if results[1].graph_is_wrong:
-            results = [replace(result, deviations=result.unrounded) for result in results]
+            results = [replace(result, deviations=result.without_qdq) for result in results]
         below, above = results[0].worst, results[1].worst
         # In low precision an error near the limit comes and goes with the values.
         is_exact = self.comparator.case_runners[-1].evaluator.variant.policy.exact

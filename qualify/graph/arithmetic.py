@@ -10,16 +10,17 @@ import onnx_ir as ir
 
 from qualify.graph import editing
 from qualify.graph.qdq import int8_nodes
-from qualify.graph.simulation import EXACT, size_arithmetic
+from qualify.graph.simulation import EXACT_OPERATORS, size_arithmetic
 from qualify.portable.judge.constants import LEAST_VALUES
 from qualify.portable.judge.policy import Arithmetic, narrowest
 
 # The names of the quantised operators of ONNX and of onnxruntime.
 _QUANTISING = re.compile(r"uantize|Integer|^Q(Linear|Attention|Gemm|Ordered|MoE)|NBits|Bnb4|Q4$")
-# How many FP16 roundings a rounding to each type is worth. bfloat16 has three bits fewer.
-_ROUNDINGS = {editing.HALF: 1, ir.DataType.BFLOAT16: 64}
-_HOLDS_EXACTLY = (editing.HALF, ir.DataType.BOOL)  # A cast from one of these rounds nothing.
-_LEAST_WEIGHT = LEAST_VALUES + 1  # Smaller constants are axes, factors and the like.
+# How many FP16 roundings give as much error as one to each type. bfloat16 has three bits fewer,
+# so 8 times the error. Errors add as a square root, which makes that 64 roundings.
+_ROUNDINGS = {editing.FLOAT16: 1, ir.DataType.BFLOAT16: 64}
+_HOLDS_EXACTLY = (editing.FLOAT16, ir.DataType.BOOL)  # A cast from one of these rounds nothing.
+_LEAST_WEIGHT = LEAST_VALUES + 1  # Elements. A smaller constant is an axis or a factor.
 
 _Dtypes = dict[str | None, ir.DataType]  # The element type of each tensor, by its name.
 
@@ -34,12 +35,12 @@ def arithmetic(model: ir.Model, dtypes: _Dtypes) -> dict[str, Arithmetic]:
             node = tensor.producer()
             if node and _is_quantising(node):
                 formats |= _formats(node, dtypes)
-        fp32_tensors = [tensor for tensor in tensors if dtypes.get(tensor.name) == editing.FULL]
+        fp32_tensors = [tensor for tensor in tensors if dtypes.get(tensor.name) == editing.FLOAT32]
         by_output[str(output.name)] = Arithmetic(
             roundings=sum(_roundings(tensor, dtypes) for tensor in tensors),
             quantised=bool(formats),
-            floats=len(fp32_tensors),
-            on_a_grid=_is_dequantised(output),
+            floats=len(fp32_tensors),  # A build with --fp16 may round these too.
+            on_a_grid=_is_dequantised(output),  # The output itself has only a few levels.
             quantised_to=narrowest(formats),
         )
     return by_output
@@ -61,14 +62,14 @@ def full_nodes(model: ir.Model, dtypes: _Dtypes) -> list[str]:
     The list is empty for a file that has no FP16. Constants, arithmetic on sizes and the nodes that
     TensorRT fuses into INT8 kernels are left out.
     """
-    if editing.HALF not in dtypes.values():
+    if editing.FLOAT16 not in dtypes.values():
         return []
     sizes = size_arithmetic(model)
     fused = set(int8_nodes(model.graph))
     names = []
     for node in model.graph.all_nodes():
         gives_fp32_data = all(
-            dtypes.get(output.name) == editing.FULL and output not in sizes
+            dtypes.get(output.name) == editing.FLOAT32 and output not in sizes
             for output in node.outputs
         )
         if gives_fp32_data and editing.constant(node.outputs[0]) is None and node not in fused:
@@ -99,7 +100,7 @@ def _formats(node: ir.Node, dtypes: _Dtypes) -> set[str]:
 
 
 def _roundings(value: ir.Value, dtypes: _Dtypes) -> int:
-    """Return how many FP16 roundings it is worth to compute or store this one tensor."""
+    """Return how many FP16 roundings this one tensor adds, by being computed or stored."""
     node = value.producer()
     stored = editing.constant(value)
     if stored is not None:
@@ -107,12 +108,12 @@ def _roundings(value: ir.Value, dtypes: _Dtypes) -> int:
         if is_original and stored.size >= _LEAST_WEIGHT:
             return _ROUNDINGS.get(stored.dtype, 0)
         return 0
-    if node and node.op_type in EXACT:
+    if node and node.op_type in EXACT_OPERATORS:
         return 0
     cast_from = node.inputs[0] if node and node.op_type == "Cast" else None
     if cast_from and dtypes.get(cast_from.name) in _HOLDS_EXACTLY:
         return 0
-    return _ROUNDINGS.get(dtypes.get(value.name, editing.FULL), 0)
+    return _ROUNDINGS.get(dtypes.get(value.name, editing.FLOAT32), 0)
 
 
 def _is_dequantised(value: ir.Value | None) -> bool:
@@ -125,5 +126,5 @@ def _is_dequantised(value: ir.Value | None) -> bool:
         return False
     if node.op_type == "DequantizeLinear":
         return True
-    keeps_values = node.op_type in EXACT or node.op_type == "Cast"
+    keeps_values = node.op_type in EXACT_OPERATORS or node.op_type == "Cast"
     return keeps_values and _is_dequantised(node.inputs[0])

@@ -17,8 +17,8 @@ from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from qualify.portable.logs import giving_up
 
-HALF = ir.DataType.FLOAT16
-FULL = ir.DataType.FLOAT
+FLOAT16 = ir.DataType.FLOAT16
+FLOAT32 = ir.DataType.FLOAT
 # The most bytes of a tensor that is saved inside the model's file, and the most elements of one
 # that is cheap enough to read freely.
 SMALL_TENSOR = 1024
@@ -244,7 +244,7 @@ def element_types(model: ir.Model) -> dict[str | None, ir.DataType]:
 
 def fp32_names(model: ir.Model) -> set[str | None]:
     """Return the names of the model's FP32 tensors."""
-    return {name for name, dtype in element_types(model).items() if dtype == FULL}
+    return {name for name, dtype in element_types(model).items() if dtype == FLOAT32}
 
 
 def _keeps_float_type(node: ir.Node) -> bool:

@@ -40,7 +40,7 @@ def suspect_tokens(model: ir.Model, wanted: np.ndarray, width: int) -> list[int]
     distance = np.full(len(wanted), np.inf)
     distance[: len(actual)] = np.nan_to_num(differences, nan=np.inf)
 
-    rounding = _FP32_ROUNDING if table.dtype == editing.FULL else _OTHER_ROUNDING
+    rounding = _FP32_ROUNDING if table.dtype == editing.FLOAT32 else _OTHER_ROUNDING
     tolerance = rounding * np.abs(wanted).mean()
     worst_first = np.argsort(-distance, kind="stable")
     return worst_first[distance[worst_first] > tolerance].tolist()

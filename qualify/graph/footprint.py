@@ -148,7 +148,7 @@ def multiply_adds(model: ir.Model, inputs: dict[str, list[int]]) -> list[Work]:
         operands = node.input[:2]
         if "Integer" in node.op_type or all(name in formats for name in operands):
             precision = narrowest(formats.get(name, "int8") for name in operands)
-        elif walk.element_type(operands[0]) == editing.HALF:
+        elif walk.element_type(operands[0]) == editing.FLOAT16:
             precision = "fp16"
         else:
             precision = "fp32"

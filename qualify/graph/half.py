@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from qualify.graph import editing
-from qualify.graph.editing import FULL, HALF
+from qualify.graph.editing import FLOAT16, FLOAT32
 from qualify.graph.qdq import QDQ
 from qualify.portable.arrays import HALF_MASK, HALF_MAX
 
@@ -54,11 +54,11 @@ def to_half(model: ir.Model, kept: set[str]) -> None:
                 continue
             # Every reader gets a cast to FP32 for now. A converted reader then skips it, and a cast
             # that is left without readers is removed at the end.
-            widened = editing.cast_for_readers(value, suffix, FULL)
+            widened = editing.cast_for_readers(value, suffix, FLOAT32)
             in_fp16[widened] = value
             value.meta["is_half"] = True
             if node.op_type == "Cast":
-                node.attributes["to"] = ir.AttrInt64("to", HALF)
+                node.attributes["to"] = ir.AttrInt64("to", FLOAT16)
     RemoveUnusedNodesPass()(model)
 
 
@@ -83,7 +83,7 @@ def largest_constant(node: ir.Node) -> float:
     largest = 0.0
     for value in node.inputs:
         tensor = editing.constant(value)
-        if tensor is not None and tensor.dtype == FULL:
+        if tensor is not None and tensor.dtype == FLOAT32:
             values = tensor.numpy()
             is_a_number = (values > _MEANS_MASKED) & (values < _MEANS_NO_LIMIT)
             largest = max(largest, float(np.abs(values).max(initial=0, where=is_a_number)))
@@ -103,7 +103,7 @@ def _add_fp16_copy(model: ir.Model, value: ir.Value, name: str) -> ir.Value:
     """Return `value` in FP16: a new initializer if it is a constant, and otherwise a new Cast."""
     tensor = editing.constant(value)
     if tensor is None:
-        return editing.derive(value, name, "Cast", to=int(HALF))
+        return editing.derive(value, name, "Cast", to=int(FLOAT16))
     copy = ir.val(name, const_value=_as_half(tensor, name))
     model.graph.register_initializer(copy)
     return copy
@@ -193,10 +193,10 @@ def _make_masks_safe(model: ir.Model) -> None:
 
 def _with_safe_masks(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """Return a small FP32 tensor with each value that means "masked" changed to fit FP16."""
-    if tensor.dtype != FULL or tensor.size >= _LEAST_WEIGHT:
+    if tensor.dtype != FLOAT32 or tensor.size >= _LEAST_WEIGHT:
         return tensor
     values = tensor.numpy()
-    return ir.tensor(np.where(values < _MEANS_MASKED, HALF_MASK, values), FULL, tensor.name)
+    return ir.tensor(np.where(values < _MEANS_MASKED, HALF_MASK, values), FLOAT32, tensor.name)
 
 
 def _as_half(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:

@@ -128,7 +128,7 @@ def _outline(
     inputs = [value for value in graph.inputs if not value.is_initializer()]
     reaching_an_output = editing.feeding(graph.outputs)
     has_qdq = any(node.op_type in QDQ for node in graph.all_nodes())
-    unrounded = _arithmetic_without_pairs(model) if has_qdq else {}
+    without_qdq = _arithmetic_without_pairs(model) if has_qdq else {}
     attentions = [node for node in graph.all_nodes() if _is_attention(node)]
     return Outline(
         inputs={str(value.name): _declared(value) for value in inputs},
@@ -136,7 +136,7 @@ def _outline(
         opset=graph.opset_imports.get("") or graph.opset_imports.get("ai.onnx", 0),
         ir_version=model.ir_version,
         arithmetic=arithmetic(model, dtypes),
-        unrounded=unrounded,
+        without_qdq=without_qdq,
         picks=bool(pickers(model, dtypes)),
         attentions=len(attentions),
         dtypes=sorted({dtype.name for dtype in dtypes.values()}),
@@ -189,7 +189,7 @@ def _declared(value: ir.Value) -> Declared:
 
 def _is_minus_infinity(tensor: ir.TensorProtocol) -> bool:
     """Return whether a stored tensor is the single number minus infinity."""
-    is_float = tensor.dtype in (editing.FULL, editing.HALF)
+    is_float = tensor.dtype in (editing.FLOAT32, editing.FLOAT16)
     readable = is_float and not isinstance(tensor, ir.ExternalTensor)
     return readable and tensor.size == 1 and bool(np.isneginf(tensor.numpy()).all())
 

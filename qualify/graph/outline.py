@@ -25,7 +25,9 @@ class Outline:
     opset: int
     ir_version: int
     arithmetic: dict[str, Arithmetic]  # The reduced precision on the way to each output.
-    unrounded: dict[str, Arithmetic]  # That precision without the Q/DQ pairs. Empty if it has none.
+    without_qdq: dict[
+        str, Arithmetic
+    ]  # That precision without the Q/DQ pairs. Empty if it has none.
     picks: bool  # It has a TopK, or an ArgMax or ArgMin of floats.
     attentions: int  # How many attention layers it has.
     dtypes: list[str]  # The types of all its tensors, by ONNX's names.

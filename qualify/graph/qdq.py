@@ -55,7 +55,7 @@ def refusals(node: ir.Node, dtype: ir.DataType | None, target: Target) -> Iterat
     if not has_zero_point and target.before("9.0"):
         yield "a missing zero point", "an explicit zero point"
     # The parser of 8.x takes any scale's bytes for FP32.
-    if scale is not None and scale.dtype != editing.FULL and target.before("9.0"):
+    if scale is not None and scale.dtype != editing.FLOAT32 and target.before("9.0"):
         yield "a scale that is not FP32", 'FP32 scales (ModelOpt: high_precision_dtype="fp32")'
     if scale is None or (has_zero_point and zero_point is None):
         # From 10.8 a block's scales may themselves be quantised, or worked out from the data.

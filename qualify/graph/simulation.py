@@ -11,16 +11,16 @@ import numpy as np
 import onnx_ir as ir
 
 from qualify.graph import editing
-from qualify.graph.editing import FULL, HALF
+from qualify.graph.editing import FLOAT16, FLOAT32
 from qualify.portable.arrays import HALF_MAX
 
 # Operators that only move, pick or negate values, so that their results need no rounding.
-EXACT = {
+EXACT_OPERATORS = {
     *("Constant", "ConstantOfShape", "Identity", "Reshape", "Transpose", "Slice", "Split", "Neg"),
     *("Concat", "Squeeze", "Unsqueeze", "Gather", "Expand", "Flatten", "Where", "Relu", "Tile"),
 }
 # Operators that may lie between an attention mask and its softmax.
-_BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Cast", "Max", "Min", "Clip", *EXACT}
+_BEFORE_SOFTMAX = {"Add", "Sub", "Mul", "Div", "Cast", "Max", "Min", "Clip", *EXACT_OPERATORS}
 
 # From this index on, an operator's inputs are sizes, scales or other settings, and not data.
 FIRST_SIZE_OPERAND = {
@@ -43,7 +43,7 @@ class Rounded:
     """A tensor that the simulation rounds to FP16."""
 
     node: str  # Where it is made.
-    unrounded: ir.Value  # Its FP32 value, just before the rounding.
+    without_qdq: ir.Value  # Its FP32 value, just before the rounding.
     is_mask: bool  # It feeds a softmax, where a hugely negative value only means "masked".
 
 
@@ -76,23 +76,23 @@ def simulate_half(model: ir.Model, any_layer: bool = False) -> list[Rounded]:
     if any_layer:
         never_narrowed = {value.name for value in size_arithmetic(model)}
         for name, dtype in list(dtypes.items()):
-            if dtype == FULL and name not in never_narrowed:
-                dtypes[name] = HALF
+            if dtype == FLOAT32 and name not in never_narrowed:
+                dtypes[name] = FLOAT16
     half_inputs = [
         value
         for value in model.graph.inputs
-        if dtypes.get(value.name) == HALF and not value.is_initializer()
+        if dtypes.get(value.name) == FLOAT16 and not value.is_initializer()
     ]
 
     _widen(model, dtypes)
     for value in half_inputs:
-        editing.cast_for_readers(value, "rounded", HALF, FULL)
+        editing.cast_for_readers(value, "rounded", FLOAT16, FLOAT32)
     rounded = []
     for node in original_nodes:
         place = editing.place_of(node)
         for value in node.outputs:
-            if dtypes.get(value.name) == HALF and node.op_type not in EXACT:
-                editing.cast_for_readers(value, "unrounded", HALF, FULL)
+            if dtypes.get(value.name) == FLOAT16 and node.op_type not in EXACT_OPERATORS:
+                editing.cast_for_readers(value, "unrounded", FLOAT16, FLOAT32)
                 if node.graph is model.graph:
                     rounded.append(Rounded(place, value, value in masks))
     return rounded
@@ -120,12 +120,12 @@ def _widen(model: ir.Model, dtypes: dict[str | None, ir.DataType]) -> None:
     """Make all of the model's FP16 into FP32. Constants that `dtypes` calls FP16 are rounded."""
     for graph in model.graphs():
         for value in ir.convenience.create_value_mapping(graph).values():
-            if value.const_value is not None and dtypes.get(value.name) == HALF:
+            if value.const_value is not None and dtypes.get(value.name) == FLOAT16:
                 value.const_value = _rounded_in_fp32(value.const_value)
-            if value.dtype == HALF:
-                value.dtype = FULL
+            if value.dtype == FLOAT16:
+                value.dtype = FLOAT32
         for node in graph:
-            gives_half = bool(node.outputs) and dtypes.get(node.outputs[0].name) == HALF
+            gives_half = bool(node.outputs) and dtypes.get(node.outputs[0].name) == FLOAT16
             _widen_attributes(node, gives_half)
 
 
@@ -138,10 +138,10 @@ def _widen_attributes(node: ir.Node, gives_half: bool) -> None:
         node.attributes["value"] = ir.AttrTensor("value", constant)
     for name, attribute in list(node.attributes.items()):
         is_tensor = attribute.type == ir.AttributeType.TENSOR
-        if is_tensor and (gives_half or attribute.value.dtype == HALF):
+        if is_tensor and (gives_half or attribute.value.dtype == FLOAT16):
             node.attributes[name] = ir.AttrTensor(name, _rounded_in_fp32(attribute.value))
-        elif name in ("to", "dtype", "output_dtype") and attribute.value == HALF:
-            node.attributes[name] = ir.AttrInt64(name, FULL)
+        elif name in ("to", "dtype", "output_dtype") and attribute.value == FLOAT16:
+            node.attributes[name] = ir.AttrInt64(name, FLOAT32)
 
 
 def _rounded_in_fp32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -149,12 +149,12 @@ def _rounded_in_fp32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
     def compute() -> ir.TensorProtocol:
         stored = tensor.numpy()
-        if tensor.dtype == FULL:  # TensorRT clamps a finite weight that FP16 cannot hold.
+        if tensor.dtype == FLOAT32:  # TensorRT clamps a finite weight that FP16 cannot hold.
             stored = np.where(np.isinf(stored), stored, stored.clip(-HALF_MAX, HALF_MAX))
         return ir.tensor(stored.astype(np.float16).astype(np.float32))
 
     # It is lazy, so that the widened weights are never all in memory.
-    return ir.LazyTensor(compute, FULL, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+    return ir.LazyTensor(compute, FLOAT32, ir.Shape(tensor.shape.numpy()), name=tensor.name)
 
 
 def mask_tensors(graph: ir.Graph) -> set[ir.Value]:

@@ -17,7 +17,7 @@ def holds(model: ir.Model, weights: np.ndarray) -> bool:
     """
     wanted = np.sort(weights, axis=None)
     for tensor in editing.tensors(model):
-        if tensor.size == wanted.size and tensor.dtype in (editing.FULL, editing.HALF):
+        if tensor.size == wanted.size and tensor.dtype in (editing.FLOAT32, editing.FLOAT16):
             stored = np.sort(tensor.numpy(), axis=None)
             if np.allclose(stored, wanted.astype(stored.dtype), rtol=_RTOL, atol=_ATOL):
                 return True

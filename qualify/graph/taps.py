@@ -7,7 +7,7 @@ Each `tap_` function changes the model in place, and returns the names of its ne
 import numpy as np
 import onnx_ir as ir
 
-from qualify.graph.editing import FULL, derive, element_types
+from qualify.graph.editing import FLOAT32, derive, element_types
 
 SAMPLED_VALUES = 8192  # A sample of a tensor has at most this many values.
 _PAST_ANY_END = 2**62
@@ -26,7 +26,7 @@ def tap_extremes(model: ir.Model, values: list[ir.Value]) -> list[str]:
     for value in values:
         for op in ("ReduceMax", "ReduceMin", "ReduceSum"):
             reduced = derive(value, f"{value.name}/{op}", op, keepdims=0)
-            names.append(_expose(model, reduced, FULL))
+            names.append(_expose(model, reduced, FLOAT32))
     return names
 
 
@@ -38,7 +38,7 @@ def pickers(model: ir.Model, dtypes: dict[str | None, ir.DataType]) -> list[ir.N
     nodes = []
     for node in model.graph:
         if node.op_type in ("TopK", "ArgMax", "ArgMin") and node.inputs[0]:
-            takes_floats = dtypes.get(node.inputs[0].name, FULL).is_floating_point()
+            takes_floats = dtypes.get(node.inputs[0].name, FLOAT32).is_floating_point()
             if takes_floats or node.op_type == "TopK":
                 nodes.append(node)
     return nodes
@@ -76,7 +76,7 @@ def tap_samples(model: ir.Model) -> list[str]:
 
     names = []
     for value in computed:
-        if dtypes.get(value.name) != FULL:
+        if dtypes.get(value.name) != FLOAT32:
             continue
         flat = derive(value, f"{value.name}/flat", "Reshape", flat_shape)
         size = derive(flat, f"{value.name}/size", "Shape")
@@ -86,7 +86,7 @@ def tap_samples(model: ir.Model) -> list[str]:
         stride = derive(doubled, f"{value.name}/step/Add", "Add", one)
         sample = derive(flat, f"{value.name}/sample", "Slice", zero, end, zero, stride)
         names.append(_expose(model, size, ir.DataType.INT64))
-        names.append(_expose(model, sample, FULL))
+        names.append(_expose(model, sample, FLOAT32))
     model.graph.sort()
     return names
 

@@ -340,12 +340,12 @@ class TargetChecks:
     def _takes_integers(self, node: ir.Node) -> bool:
         """Return whether the node's first input is known to be of a type that is no float."""
         name = node.inputs[0].name if node.inputs[0] else None
-        return not self._types.get(name, editing.FULL).is_floating_point()
+        return not self._types.get(name, editing.FLOAT32).is_floating_point()
 
     def _touches_floats(self, node: ir.Node) -> bool:
         """Return whether any input or output of the node is a float, or of an unknown type."""
         names = [value.name for value in (*node.inputs, *node.outputs) if value]
-        return any(self._types.get(name, editing.FULL).is_floating_point() for name in names)
+        return any(self._types.get(name, editing.FLOAT32).is_floating_point() for name in names)
 
     def _needs_floats(self, node: ir.Node) -> Finding:
         label = editing.label(node)

@@ -11,7 +11,11 @@ from qualify.tasks._module.layout import Layout
 
 
 def summary(name: str, calls: Calls, found: Findings, table: Mapping[str, Any]) -> Iterator[str]:
-    """`table` is the entry that will run, whose own words stand over what was learnt."""
+    """Yield the lines to print: each input, axis and output, and then advice.
+
+    `found` is what was learnt from the `calls`. `table` holds the keys of the entry in models.toml.
+    Where a user wrote one of those, it is shown in place of what was learnt.
+    """
     options = table.get("options", {})
     layout = Layout(options.get("inputs") or found.layout.dims)
     axes = {axis: Axis.of(written) for axis, written in table.get("axes", {}).items()}
@@ -58,6 +62,19 @@ def _shared_by(axis: str, layout: Layout) -> str:
     return f", together in {', '.join(users[:-1])} and {users[-1]}" if len(users) > 1 else ""
 
 
+def _how_to_widen(layout: Layout, index: int, size: int) -> Iterator[str]:
+    """An example that turns the dimension at `index`, which is fixed at `size`, into an axis."""
+    inputs = {
+        name: [*dims[:index], "size", *dims[index + 1 :]]
+        for name, dims in layout.dims.items()
+        if index < len(dims) and dims[index] == size
+    }
+    if inputs:
+        ranges = {"size": {"min": size, "max": 2 * size, "step": size}}
+        yield "A size that no call changed is fixed. To widen one, add such calls, or name it:"
+        yield f"  options={json.dumps({'inputs': inputs})}, axes={json.dumps(ranges)}"
+
+
 def _advice(
     layout: Layout, axes: Mapping[str, Axis], found: Findings, decisions: Mapping[str, Any]
 ) -> Iterator[str]:
@@ -65,14 +82,8 @@ def _advice(
     if batch and (batch.low > 1 or batch.high == 1):
         wider = json.dumps({"batch": [1, batch.high if batch.high > 1 else 8]})
         yield f"The engine will take only these batches. To widen that, pass axes={wider}"
-    at, size = found.widenable or (0, 0)
-    if names := [name for name, dims in layout.dims.items() if dims[at : at + 1] == [size]]:
-        inputs = {
-            name: [*layout.dims[name][:at], "size", *layout.dims[name][at + 1 :]] for name in names
-        }
-        ranges = {"size": {"min": size, "max": 2 * size, "step": size}}
-        yield "A size that no call changed is fixed. To widen one, add such calls, or name it:"
-        yield f"  options={json.dumps({'inputs': inputs})}, axes={json.dumps(ranges)}"
+    if found.widenable:
+        yield from _how_to_widen(layout, *found.widenable)
     if not decisions:
         options = json.dumps({"decisions": {next(iter(found.outputs)): "argmax"}})
         yield f"To judge a decision too, name it, as in options={options}"

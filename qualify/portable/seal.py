@@ -11,7 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from .files import hash_of, sha256
-from .judge.verdict import decide, of_test
+from .judge.verdict import decide, unmet_by_test
 from .junit import printable
 
 _HASH_DIGITS = 16
@@ -65,7 +65,7 @@ def _verdict_of(suite: ElementTree.Element) -> str:
     if not tests:
         outcomes.append("error")
     not_passed = {"failure", "error", "skipped"}.intersection(outcomes)
-    return decide(of_test(outcome, outcome) for outcome in not_passed).name
+    return decide(unmet_by_test(outcome, outcome) for outcome in not_passed).name
 
 
 def _changed_keys_without_a_seal(suite: ElementTree.Element, signoff: Any) -> list[str]:

@@ -27,7 +27,8 @@ _GENERAL_GATES = {"min_accuracy", "min_metric", "max_metric"}
 def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
     """Raise `Unjudged` if the samples or config.json show that a gate cannot be judged."""
     if entry.metric:
-        own_metric(entry.metric, "", entry.file.parent)  # It raises if that cannot be imported.
+        # Only to see that the user's function can be imported, so its gate needs no key yet.
+        own_metric(entry.metric, key="", home=entry.file.parent)
     if entry.gates or entry.baseline:
         _require_greedy_decoding(entry, checkpoint)
     keys = sorted(entry.gates.keys() - _GENERAL_GATES)
@@ -38,7 +39,8 @@ def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
     task = task_class(entry)
     config = read_json(checkpoint.path / "config.json")
     samples = list(every_sample(entry, task.sample_form))
-    id2label = config.get("id2label", {}) if entry.task in TASKS else {}
+    is_built_in = entry.task in TASKS  # A custom task may not be a transformers model.
+    id2label = config.get("id2label", {}) if is_built_in else {}
     classes = task.labels or [id2label[number] for number in sorted(id2label, key=int)]
     class_names = list(map(str, classes))
     is_yolo = issubclass(task, TASKS["yolo"])
@@ -46,7 +48,7 @@ def check_gates(entry: Entry, checkpoint: Checkpoint) -> None:
         class_names = read_checkpoint(checkpoint.path).names
     for key in keys:
         kind_name = _likely_answer_kind(entry, key, config, samples)
-        if not (is_yolo and kind_name == "objects"):
+        if not (is_yolo and kind_name == "objects"):  # YOLO's own mAP needs no library.
             _require_libraries(entry, kind_name)
         reader = kind_named(kind_name)(entry, checkpoint, class_names, samples)
         # All are read, since `label_of` raises for one that does not fit the model.
@@ -93,8 +95,8 @@ def _likely_answer_kind(entry: Entry, key: str, config: Any, samples: list[Sampl
     is_multi_label = config.get("problem_type") == "multi_label_classification"
     has_one_logit = len(config.get("id2label", ())) == 1
     if is_multi_label or has_one_logit or entry.task not in TASKS:
-        return "classes"
-    return "class"
+        return "classes"  # Any number of them for each sample.
+    return "class"  # Exactly one.
 
 
 def _require_libraries(entry: Entry, kind_name: str) -> None:

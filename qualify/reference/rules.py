@@ -20,18 +20,18 @@ _WIDEST_CONSTANT = MARGIN * MOST_POSITIONS  # For a wider output, zeros serve as
 
 
 def rules_for(
-    outputs: dict[str, Tensor], entry: Entry, policies: dict[str, Policy], unrounded: bool = False
+    outputs: dict[str, Tensor], entry: Entry, policies: dict[str, Policy], without_qdq: bool = False
 ) -> dict[str, Rule]:
     """Return a rule for each output, from its precision's policy and the entry's `tolerance`.
 
-    `unrounded` is for a run of an INT8 file without its Q/DQ pairs. An output that only holds the
+    `without_qdq` is for a run of an INT8 file without its Q/DQ pairs. An output that only holds the
     indices of another's values is judged with those, and gets no rule.
     """
     rules = {}
     for name, tensor in outputs.items():
         policy = policies[name]
         # A rate of misses that the entry allows its rounding is no excuse for the graph.
-        keeps_defaults = unrounded and not (entry.sets_limit(name) or policy.quantised)
+        keeps_defaults = without_qdq and not (entry.sets_limit(name) or policy.quantised)
         if not keeps_defaults:
             policy = entry.amend(policy, name)
         # Integers must be exact, unless `tolerance` names that very output.

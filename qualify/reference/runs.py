@@ -52,7 +52,7 @@ class Runs:
         extra_calls = len(batch.rows) - 1
         return self._facts.rows_independent and saved_tokens > extra_calls * _CALL_TOKENS
 
-    def expect(self, batch: Batch, whole: bool = False) -> Expectation:
+    def expectation_for(self, batch: Batch, whole: bool = False) -> Expectation:
         """Return PyTorch's outputs. Rows run alone where that is quicker, unless `whole` is set."""
         if self.runs_row_by_row(batch) and not whole:
             return self.masked(batch, row_by_row(self._facts, batch, self._cached_forward))
@@ -123,7 +123,7 @@ class Runs:
         follow_the_file = partial(ties.follow, list(picks.values()), width)
         around = partial(ties.choosing, follow_the_file)
         outputs = self._disturbed(batch, around, "ties", width, digest(picks))
-        return self.masked(batch, outputs) if outputs else self.expect(batch, whole=True)
+        return self.masked(batch, outputs) if outputs else self.expectation_for(batch, whole=True)
 
     def undecided(self, batch: Batch, width: float) -> Arrays:
         """Return masks of the outputs' elements that depend on how a tie of `width` is broken."""

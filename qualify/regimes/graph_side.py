@@ -152,7 +152,7 @@ class _Walk:
             for value, tensor in zip(node.inputs, visit.inputs):
                 if value is None or tensor is None:
                     continue
-                dtype = self._dtypes.get(value.name, editing.FULL)
+                dtype = self._dtypes.get(value.name, editing.FLOAT32)
                 onnx_dims = _to_onnx_dims(tensor.dims, expressions)
                 types[value.name] = helper.make_tensor_type_proto(dtype, onnx_dims)
                 if tensor.whole and tensor.items is not None and not tensor.expressions:

@@ -69,27 +69,29 @@ def all_results(bundle: Path) -> list[DeviceResult]:
     return list(_readable(list(dict.fromkeys([*last, *earlier, *others]))))
 
 
-def own_results(bundle: Path, host: Signoff) -> list[DeviceResult]:
+def results_for_bundle(bundle: Path, host_signoff: Signoff) -> list[DeviceResult]:
     """The last results that are for these very files, cases and limits."""
-    return [result for result in last_results(bundle) if not mismatch(host, result.report)]
+    return [result for result in last_results(bundle) if not mismatch(host_signoff, result.report)]
 
 
-def mismatch(host: Signoff, report: DeviceReport) -> str:
+def mismatch(host_signoff: Signoff, report: DeviceReport) -> str:
     """Why a result is not this bundle's, or an empty string if it is."""
-    if report.get("host_terms") == terms_of(host):
+    if report.get("host_terms") == terms_of(host_signoff):
         return ""
-    if report["files"] != host["files"]:
+    if report["files"] != host_signoff["files"]:
         return "the device result is for other files, cases or limits: replay this bundle"
-    if report.get("host_signoff", hash_of(host)) != hash_of(host):
+    if report.get("host_signoff", hash_of(host_signoff)) != hash_of(host_signoff):
         return "the device result is for another signoff.json: replay this bundle"
     return ""
 
 
-def inconsistency(host: Signoff, result: DeviceResult) -> str:
+def inconsistency(host_signoff: Signoff, result: DeviceResult) -> str:
     """Why a pass is not borne out by its own tests and its JUnit, or an empty string."""
     tests, junit = result.report["tests"], result.folder / "junit.xml"
     passed = [printable(str(test.get("name"))) for test in tests if test.get("outcome") == "passed"]
-    cases = {f"case[{Path(name).stem}]" for name in host["files"] if name.startswith("cases/")}
+    cases = {
+        f"case[{Path(name).stem}]" for name in host_signoff["files"] if name.startswith("cases/")
+    }
     if len(passed) < len(tests) or not cases <= set(passed):
         return "the device's verdict is qualified, but its tests did not all pass"
     if _passes_in(junit) != [*passed, "signoff"]:
@@ -106,20 +108,20 @@ def _passes_in(junit: Path) -> list[str | None]:
     return [case.get("name") for case in cases if all(part.tag == "system-out" for part in case)]
 
 
-def other_jetpack(host: Signoff, report: DeviceReport) -> str:
+def jetpack_problem(host_signoff: Signoff, report: DeviceReport) -> str:
     """Says so if the machine is a Jetson with another JetPack than the target. Else it is empty."""
-    target, l4t = host.get("target") or {}, str(report["machine"].get("l4t"))
+    target, l4t = host_signoff.get("target") or {}, str(report["machine"].get("l4t"))
     listed = target.get("l4t", ())
-    if not (listed and report["machine"].get("jetson")) or has_later_patch(host, report):
+    if not (listed and report["machine"].get("jetson")) or has_later_patch(host_signoff, report):
         return ""
     if any(is_release(l4t, prefix) for prefix in listed):
         return ""
     return f"the Jetson has L4T {l4t}, and {target['name']} is {' or '.join(listed)}"
 
 
-def has_later_patch(host: Signoff, report: DeviceReport) -> bool:
+def has_later_patch(host_signoff: Signoff, report: DeviceReport) -> bool:
     """Whether the Jetson runs a patch release of the target that is later than those listed."""
-    target, l4t = host.get("target") or {}, str(report["machine"].get("l4t"))
+    target, l4t = host_signoff.get("target") or {}, str(report["machine"].get("l4t"))
     listed = target.get("l4t", ()) if target.get("later_patches", True) else ()
     later = any(is_later_patch(l4t, prefix) for prefix in listed)
     return later and not any(is_release(l4t, prefix) for prefix in listed)

@@ -20,9 +20,9 @@ from qualify.report.device_results import (
     device_folders,
     has_later_patch,
     inconsistency,
+    jetpack_problem,
     last_results,
     mismatch,
-    other_jetpack,
     read_report,
 )
 from qualify.report.rejections import Rejections, as_stored, describe
@@ -63,14 +63,18 @@ class DeviceGate:
     """
 
     def __init__(
-        self, bundle: Path, host: Signoff, engine: Path | None = None, module: str | None = None
+        self,
+        bundle: Path,
+        host_signoff: Signoff,
+        engine: Path | None = None,
+        module: str | None = None,
     ) -> None:
         self._bundle = bundle
-        self._host = host
+        self._host_signoff = host_signoff
         self._engine = engine
-        self._fleet = _fleet(host, module)
+        self._fleet = _fleet(host_signoff, module)
         self._results = last_results(bundle)
-        self._rejections = Rejections(host, [bundle])
+        self._rejections = Rejections(host_signoff, [bundle])
         counted = [
             result for result in self._results if not self._fleet or result.module in self._fleet
         ]
@@ -113,14 +117,14 @@ class DeviceGate:
     def caveats(self) -> Iterator[str]:
         for status in self.statuses:
             if status.result and status.is_in_fleet:
-                yield from map(status.about, _caveats(self._host, status.result.report))
+                yield from map(status.about, _caveats(self._host_signoff, status.result.report))
 
     def _counts(self, module: str | None) -> bool:
         """Whether this module's results count. Those of a machine of no known module do."""
         return not (self._fleet and module) or module in self._fleet
 
     def _status(self, result: DeviceResult) -> ModuleStatus:
-        gaps = list(filter(None, [mismatch(self._host, result.report)]))
+        gaps = list(filter(None, [mismatch(self._host_signoff, result.report)]))
         objections = list(self._against(result))
         if result.report["verdict"] == "incomplete":
             gaps.append("the device's verdict is incomplete")
@@ -128,7 +132,7 @@ class DeviceGate:
             gaps.append("its last replay did not pass")
         if self._engine and result in self._held_to_engine:
             gaps += engine_problems(self._engine, result.report)
-        gaps += target_problems(self._host, result.report)
+        gaps += target_problems(self._host_signoff, result.report)
         return ModuleStatus(result.module, result, objections, gaps, self._counts(result.module))
 
     def _objections(self) -> Iterator[str]:
@@ -147,7 +151,7 @@ class DeviceGate:
     def _is_own_rejection(self, result: DeviceResult) -> bool:
         """Whether it rejects this very bundle, and no later pass has answered it."""
         report = result.report
-        is_own = report["verdict"] == "rejected" and not mismatch(self._host, report)
+        is_own = report["verdict"] == "rejected" and not mismatch(self._host_signoff, report)
         return is_own and not self._rejections.is_lifted(as_stored(report))
 
     def _against_other_folder(self, folder: Path) -> Iterator[str]:
@@ -170,12 +174,12 @@ class DeviceGate:
         folder, report = result
         if folder.name in MODULES and folder.name != result.module:
             yield f"{folder} holds the result of another machine. Move it away."
-        if mismatch(self._host, report) or report["verdict"] == "incomplete":
+        if mismatch(self._host_signoff, report) or report["verdict"] == "incomplete":
             yield from self._unsigned(folder)
         elif report["verdict"] != "qualified":
             if report["verdict"] != "rejected" or self._is_own_rejection(result):
                 yield f"the device's verdict is {report['verdict']} ({folder})"
-        elif problem := inconsistency(self._host, result):
+        elif problem := inconsistency(self._host_signoff, result):
             yield problem
         else:
             signed = {
@@ -197,17 +201,17 @@ class DeviceGate:
             yield f"no passing replay of this bundle signed {file}"
 
 
-def _fleet(host: Signoff, module: str | None) -> list[str]:
-    named = host.get("modules", [])
+def _fleet(host_signoff: Signoff, module: str | None) -> list[str]:
+    named = host_signoff.get("modules", [])
     if module and module not in (named or MODULES):
         advice = suggest(module, named or MODULES)
         raise ConfigError(f"--module: this bundle is not for {module!r}. {advice}")
     return [module] if module else named
 
 
-def target_problems(host: Signoff, report: DeviceReport) -> Iterator[str]:
+def target_problems(host_signoff: Signoff, report: DeviceReport) -> Iterator[str]:
     """How the replay's machine and provider differ from those that the entry names."""
-    machine, target = report["machine"], host.get("target")
+    machine, target = report["machine"], host_signoff.get("target")
     if not machine.get("jetson"):
         yield "the replay did not run on a Jetson"
     if not target:
@@ -215,16 +219,17 @@ def target_problems(host: Signoff, report: DeviceReport) -> Iterator[str]:
         return
     if machine.get("jetson") and not target["l4t"]:
         yield f"{target['name']} gives no L4T to hold the Jetson to: set its `l4t`"
-    yield from filter(None, [other_jetpack(host, report)])
+    yield from filter(None, [jetpack_problem(host_signoff, report)])
     if report.get("provider") != target["provider"]:
         yield f"the replay used {report.get('provider')}, not {target['provider']}"
 
 
-def _caveats(host: Signoff, report: DeviceReport) -> Iterator[str]:
-    if has_later_patch(host, report):
+def _caveats(host_signoff: Signoff, report: DeviceReport) -> Iterator[str]:
+    if has_later_patch(host_signoff, report):
         yield (
             f"The Jetson has L4T {report['machine']['l4t']}, a later patch release than "
-            f"{host['target']['name']} lists. The host's target checks assumed the earlier one. "
+            f"{host_signoff['target']['name']} lists. The host's target checks assumed the "
+            "earlier one. "
             "[later-patch]"
         )
     if report["machine"].get("jetson"):

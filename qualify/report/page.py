@@ -13,7 +13,7 @@ from qualify.portable.junit import printable
 from qualify.portable.logs import giving_up
 from qualify.portable.replay.report import engines_of
 from qualify.report import charts, device_rows, precisions, scores, terminal
-from qualify.report.device_results import own_results
+from qualify.report.device_results import results_for_bundle
 from qualify.report.gate import DeviceGate
 from qualify.report.stages import stages
 from qualify.report.stored import Signoff
@@ -89,6 +89,6 @@ def write_index(reports: Path) -> None:
         with giving_up(f"listing {path.parent} in the index", BundleError, KeyError):
             signoff = read_signoff(path.parent)
             row = {"cells": terminal.cells(signoff), "page": (path.parent / "report.html").exists()}
-            row["choice"] = precisions.cells(signoff, own_results(path.parent, signoff))
+            row["choice"] = precisions.cells(signoff, results_for_bundle(path.parent, signoff))
             signoffs.append(signoff | row | {"folder": path.parent.name})
     _write(reports / "index.html", signoffs=signoffs)

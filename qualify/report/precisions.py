@@ -10,7 +10,9 @@ from qualify.report.stored import Signoff
 HEADINGS = ("precision", "verdict", "accuracy", "agreement", "kernels", "engine", "latency")
 KERNELS = "Kernel counts are evidence of speed, not a measure of it."
 NOTE = f"Agreement is on the samples. {KERNELS}"
-_LEAST_SHARE = 0.5  # INT8 at best halves a layer's time, so less could save only a quarter.
+# Of the multiply-adds. INT8 at best halves a layer's time, so with half of the work in INT8 the
+# whole model gains a quarter at most.
+_LEAST_SHARE = 0.5
 
 
 def families(signoffs: list[Signoff]) -> dict[str, list[Signoff]]:
@@ -23,6 +25,7 @@ def families(signoffs: list[Signoff]) -> dict[str, list[Signoff]]:
 
 
 def _precision(signoff: Signoff) -> str:
+    """The precision that the entry asked for. A run that failed early has found no other."""
     return str(dict(signoff.get("entry", ())).get("precision", "fp32"))
 
 
@@ -46,7 +49,7 @@ def cells(signoff: Signoff, replays: list[DeviceResult]) -> tuple[str, ...]:
 
 
 def unlike(family: list[Signoff]) -> str:
-    """A warning where their runs were not on the same samples and checkpoint."""
+    """A warning if one entry's precisions were not run on the same samples and checkpoint."""
     bases = {
         (s["samples"]["used"], s["samples"].get("sha256"), s["checkpoint"]["content_hash"])
         for s in family
@@ -58,7 +61,7 @@ def unlike(family: list[Signoff]) -> str:
 
 
 def against_int8(signoff: Signoff) -> str:
-    """Why FP16 is the better choice, or nothing."""
+    """Advice to use FP16 in place of this INT8 file, or an empty string."""
     reasons = list(_shortcomings(signoff)) if signoff.get("precision") == "int8" else []
     advice = 'Use precision = "fp16", unless a replay of both shows otherwise.'
     return f"INT8 is not worth it here: {'; '.join(reasons)}. {advice}" if reasons else ""
@@ -67,7 +70,7 @@ def against_int8(signoff: Signoff) -> str:
 def _shortcomings(signoff: Signoff) -> Iterator[str]:
     """Each way in which the INT8 file's engine is no better than the same file's in FP16."""
     shares = (signoff.get("multiply_adds") or {}).get("shares")
-    share = shares.get("int8", 0) if shares else 1
+    share = shares.get("int8", 0) if shares else 1  # Unknown work is not held against it.
     if share < _LEAST_SHARE:
         yield f"only {share:.0%} of the multiply-adds are in INT8"
     int8_build = signoff.get("engine_build") or {}
@@ -77,6 +80,7 @@ def _shortcomings(signoff: Signoff) -> Iterator[str]:
     int8, fp16 = int8_build["plan"], fp16_build["plan"]
     if int8["fused_attentions"] < fp16["fused_attentions"]:
         yield "it fuses fewer attentions than FP16"
+    # "products" counts the matrix multiplications and convolutions in each precision.
     in_fp32 = int8["products"].get("fp32", 0)
     if in_fp32 > fp16["products"].get("fp32", 0):
         yield f"{in_fp32} matmuls and convolutions run in FP32"

@@ -15,7 +15,7 @@ from qualify.portable.logs import giving_up
 from qualify.portable.replay.history import id_of
 from qualify.portable.replay.plan import ReplayPlan, SavedCase
 from qualify.portable.replay.report import DeviceReport
-from qualify.report.device_results import all_results, other_jetpack
+from qualify.report.device_results import all_results, jetpack_problem
 from qualify.report.ownership import signoff_in
 from qualify.report.stored import Signoff, StoredRejection
 
@@ -27,28 +27,28 @@ _KEYS_OF_THE_ENTRY = ("task", "options", "names", "tolerance")
 
 
 class Rejections:
-    """What some bundles know of Jetsons' verdicts on the network that `host` signs."""
+    """What some bundles know of Jetsons' verdicts on the network that `host_signoff` signs."""
 
-    def __init__(self, host: Signoff, bundles: Sequence[Path]) -> None:
-        self._host, self._bundles = host, bundles
+    def __init__(self, host_signoff: Signoff, bundles: Sequence[Path]) -> None:
+        self._host_signoff, self._bundles = host_signoff, bundles
         reports = (result.report for bundle in bundles for result in all_results(bundle))
         self._reports = list(filter(self._counts, reports))
 
     def _counts(self, report: DeviceReport) -> bool:
         """Whether it judged this network, on a Jetson with the target's JetPack and provider."""
-        provider = (self._host.get("target") or {}).get("provider")
+        provider = (self._host_signoff.get("target") or {}).get("provider")
         return (
             bool(report["machine"].get("jetson"))
             and provider in (None, report["provider"])
-            and not other_jetpack(self._host, report)
-            and _network(report["files"]) == _network(self._host["files"])
+            and not jetpack_problem(self._host_signoff, report)
+            and _network(report["files"]) == _network(self._host_signoff["files"])
         )
 
     def standing(self) -> list[StoredRejection]:
         """The rejections that no pass has lifted."""
-        found = list(self._host.get("rejections", ()))
+        found = list(self._host_signoff.get("rejections", ()))
         for signoff in map(signoff_in, self._bundles):
-            if _network(signoff.get("files", {})) == _network(self._host["files"]):
+            if _network(signoff.get("files", {})) == _network(self._host_signoff["files"]):
                 found += signoff.get("rejections", ())
         rejecting = [report for report in self._reports if report["verdict"] == "rejected"]
         found += map(as_stored, reversed(rejecting))
@@ -77,7 +77,7 @@ class Rejections:
         for bundle in self._bundles:
             before: Any = signoff_in(bundle)
             with giving_up(f"reading the cases of {bundle}", KeyError, TypeError):
-                if before["format"] != FORMAT or _terms(before) != _terms(self._host):
+                if before["format"] != FORMAT or _terms(before) != _terms(self._host_signoff):
                     continue
                 for case in ReplayPlan.read(before["replay"]).cases:
                     has_failed = f"case[{Path(case.file).stem}]" in names

@@ -11,7 +11,7 @@ from qualify.metrics._metric import heading as heading
 from qualify.metrics._own import own_metric
 from qualify.metrics._texts import normalised
 from qualify.portable.files import read_answers
-from qualify.report.device_results import own_results
+from qualify.report.device_results import results_for_bundle
 
 
 def figures(signoff: Any) -> list[Any]:
@@ -41,7 +41,7 @@ def host_lines(signoff: Any) -> Iterator[str]:
 
 def engine_lines(bundle: Path, signoff: Any) -> Iterator[str]:
     """Each device's figures on the bundle's labelled samples, beside the file's on the same."""
-    for result in own_results(bundle, signoff):
+    for result in results_for_bundle(bundle, signoff):
         answers = result.report.get("answers") or {}
         yield from _engine_lines(bundle, signoff, answers, result.module or "the device")
 
@@ -52,15 +52,17 @@ def _engine_lines(bundle: Path, signoff: Any, answers: dict[str, Any], where: st
     labels = read_answers(bundle, signoff, "labels") or {}
     host_scores = read_answers(bundle, signoff, "marks") or {}
     for figure in figures(signoff):
-        host = host_scores.get(figure["name"], {})
-        ids = sorted(answers.keys() & labels.keys() & host.keys())
+        host_signoff = host_scores.get(figure["name"], {})
+        ids = sorted(answers.keys() & labels.keys() & host_signoff.keys())
         try:
             normaliser = read_answers(bundle, signoff, "normaliser")
             metric = normalised(_metric(figure, signoff), normaliser)
             decoded = _decoded(bundle, signoff, answers)
             on_device = [metric.score_sample(labels[key], decoded[key]) for key in ids]
             sides = [
-                metric.figure(side) for side in (on_device, [host[key][1] for key in ids]) if ids
+                metric.figure(side)
+                for side in (on_device, [host_signoff[key][1] for key in ids])
+                if ids
             ]
         except (ImportError, Unjudged):
             needs = "the project's module" if figure["name"] == "own" else "the extra [metrics]"

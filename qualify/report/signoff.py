@@ -132,8 +132,8 @@ def _details(evidence: Evidence) -> dict[str, object]:
             "tolerances": _tolerances(criteria.plan.rules),
             "replay": plan,
         }
-        if criteria.unrounded:
-            found["graph_tolerances"] = _tolerances(criteria.unrounded)
+        if criteria.without_qdq:
+            found["graph_tolerances"] = _tolerances(criteria.without_qdq)
         found["trtexec"] = criteria.plan.trtexec(criteria.plan.tensorrt)
     total = Agreement.over(r.agreement for r in evidence.results if r.sample or not on_samples_only)
     found["agreement"] = asdict(total) | {"rate": total.rate, "summary": str(total)}
@@ -156,7 +156,7 @@ def _details(evidence: Evidence) -> dict[str, object]:
 
 def _by_step(results: list[Result]) -> list[list[float]]:
     """For each stretch of a loop: its first call, from 1, and its worst share of the limit."""
-    each = [d.by_stretch for result in results for d in (*result.deviations, *result.unrounded)]
+    each = [d.by_stretch for result in results for d in (*result.deviations, *result.without_qdq)]
     worst = map(max, zip_longest(*each, fillvalue=0.0))
     return [[int(start) + 1, ratio] for start, ratio in zip(STRETCHES, worst)]
 

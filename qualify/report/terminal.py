@@ -9,7 +9,7 @@ from typing import Any
 from qualify.portable.judge.result import MEASURED
 from qualify.portable.junit import printable
 from qualify.report import precisions, scores
-from qualify.report.device_results import own_results
+from qualify.report.device_results import results_for_bundle
 from qualify.report.stored import Signoff
 
 HEADINGS = ("model", "verdict", "worst error", "limit", "agreement", "inputs", "shapes", "accuracy")
@@ -144,7 +144,7 @@ def table(signoffs: list[Signoff], reports: str) -> Iterator[tuple[str, str]]:
 
 def precision_table(family: list[Signoff], reports: Path) -> Iterator[tuple[str, str]]:
     """The table of one entry's precisions, with each line after its verdict."""
-    rows = [precisions.cells(s, own_results(reports / s["model"], s)) for s in family]
+    rows = [precisions.cells(s, results_for_bundle(reports / s["model"], s)) for s in family]
     yield from aligned([(family[0]["family"], *precisions.HEADINGS[1:]), *rows])
 
 

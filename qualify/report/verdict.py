@@ -5,7 +5,13 @@ from itertools import islice
 
 from qualify.evidence import Criteria, Evidence, FileUnderTest, Gap, OneWayBranch, RequiredPath
 from qualify.portable.arrays import describe_shape
-from qualify.portable.judge.verdict import Requirement, UnmetRequirement, Verdict, decide, of_test
+from qualify.portable.judge.verdict import (
+    Requirement,
+    UnmetRequirement,
+    Verdict,
+    decide,
+    unmet_by_test,
+)
 from qualify.portable.replay.plan import SavedCase
 from qualify.report.inputs import count_inputs
 
@@ -42,7 +48,7 @@ def _tests_with(outcome: str, evidence: Evidence) -> list[UnmetRequirement]:
     unmet = []
     for test in [test for test in tests if not test.told_before] or tests:
         title = test.message.partition("\n")[0]
-        unmet.append(of_test(outcome, f"{prefix}{_short(test.id)}: {title}"))
+        unmet.append(unmet_by_test(outcome, f"{prefix}{_short(test.id)}: {title}"))
     return unmet
 
 

@@ -31,7 +31,7 @@ _MOST_SOURCES = 48  # Of the samples, from which new pictures are made.
 
 class Yolo(Task):
     inputs = {"images": ("batch", None, *_SIDES)}
-    axes = {"batch": (1, 1)} | dict.fromkeys(_SIDES, Axis(1, 1))  # The checkpoint sets the sides.
+    axes = dict.fromkeys(("batch", *_SIDES), Axis(1, 1))  # The checkpoint sets the sides.
     option_types = {
         "head": Literal["raw", "nms", "end2end"],
         "conf": Annotated[float, Field(gt=0, lt=1)],
@@ -61,6 +61,7 @@ class Yolo(Task):
         self._suppression = Suppression(**given)
         self._settle_sides(model)
         if self._is_classifier:
+            # Probabilities. An error in a tiny one is measured against an even share.
             self.outputs = {"output0": Output(least_scale=1 / len(self.labels))}
         else:
             self._settle_head(head)
@@ -99,13 +100,13 @@ class Yolo(Task):
         is_raw, settings = self._head == "raw", self._suppression
         extras = f"output0[{4 + len(self.labels) if is_raw else 6}:]"
         decision: dict[str, Any] = {"boxes": "output0[0:4]", "threshold": settings.conf}
-        if is_raw:
+        if is_raw:  # The caller will suppress overlapping boxes, after the graph.
             decision |= {"scores": f"output0[4:{4 + len(self.labels)}]", "nms_after": settings.iou}
-        else:
+        else:  # The graph has suppressed them, or an end-to-end head has none to suppress.
             overlap = settings.iou if self._head == "nms" else 1.0
             decision |= {"scores": "output0[4]", "classes": "output0[5]", "nms": overlap}
         decision["box_format"] = "cxcywh" if is_raw or model.task == "obb" else "xyxy"
-        decision["pixels"] = float(model.stride.min()) / 2  # Half of the finest cell.
+        decision["pixels"] = float(model.stride.min()) / 2  # How far a joint may move.
         if model.task == "obb":
             decision["angle"] = extras
         if model.task == "pose":
@@ -118,7 +119,9 @@ class Yolo(Task):
         else:
             outputs = {"output0": Output(("batch", "objects"), objects)}
         if model.task == "segment":
-            outputs["output1"] = Output(("batch", None, "mask_height", "mask_width"), "none")
+            outputs["output1"] = Output(
+                ("batch", None, "mask_height", "mask_width"), decision="none"
+            )
         return outputs
 
     def forward(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
@@ -132,23 +135,26 @@ class Yolo(Task):
         import torch
 
         batch, *both_sides = (Axis.of(self.axes[name]) for name in ("batch", *_SIDES))
-        has_sizes = any(axis.low < axis.high for axis in both_sides)
+        has_dynamic_sides = any(axis.low < axis.high for axis in both_sides)
         suppresses = self._head == "nms" and not self._is_classifier
-        library.ready_for_export(model, has_sizes, suppresses)
+        library.ready_for_export(model, has_dynamic_sides, suppresses)
         model(torch.from_numpy(example["images"]))  # At one size, its anchors become constants.
         exported = model
         if suppresses:
-            has_batches = batch.low < batch.high
-            exported = library.with_suppression(model, self._suppression, batch.high, has_batches)
+            has_dynamic_batch = batch.low < batch.high
+            exported = library.with_suppression(
+                model, self._suppression, batch.high, has_dynamic_batch
+            )
             # It loops over the rows, so the trace must see the most.
             example = {
                 "images": np.resize(example["images"], (batch.high, *example["images"].shape[1:]))
             }
         (call,) = super().calls(model, example)
         outputs = dict(call.outputs)
-        if not has_sizes or suppresses:
+        # These outputs have a fixed size in the file, so only their batch axis is left dynamic.
+        if not has_dynamic_sides or suppresses:
             outputs["output0"] = ("batch",)
-        if not has_sizes and "output1" in outputs:
+        if not has_dynamic_sides and "output1" in outputs:
             outputs["output1"] = ("batch",)
         return [replace(call, outputs=outputs, forward=lambda _, given: exported(given["images"]))]
 
@@ -191,6 +197,7 @@ class Yolo(Task):
         ]
 
     def box_placement(self, sample: Any) -> Sequence[float]:
+        """The x and y scales and shifts that take a box from the letterbox back to the picture."""
         height, width = self._read(sample).shape[:2]
         box = pictures.Letterbox.of((height, width), self._canvas)
         across, down = width / box.width, height / box.height
@@ -215,7 +222,7 @@ class Yolo(Task):
         return steps | levels | {"channels_last": False, "input": "images"}
 
     def known_input(self) -> tuple[str, bytes, Any]:
-        """A built-in picture in which the model finds something, or failing that, a sample."""
+        """The picture for the bundle's known answer: one in which the model finds something."""
         from PIL import Image
 
         candidates = [*self.samples(), *self.entry_samples[:_BUILT_IN_PICTURES]]

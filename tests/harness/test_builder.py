@@ -20,7 +20,7 @@ TARGET = {"target": "jetpack-6.2", "runtime": "tensorrt"}
 
 
 def built(path, plugins=(), **profile):
-    job = {"path": str(path), "gpu": "SM86", "plugins": plugins, "own_export": False}
+    job = {"path": str(path), "gpu": "SM86", "plugins": plugins, "is_qualifys_export": False}
     running = process.BuilderProcess([job | {"profile": profile}])
     try:
         return running.result()

@@ -58,7 +58,7 @@ class Result:
     sample: bool = False  # Whether its rows are real inputs that the user gave.
     inside: bool = True  # Whether the file must serve it: `axes` holds it, and it has no NaN.
     # For a quantised file: the deviations of its graph with the Q/DQ pairs taken out.
-    unrounded: list[Deviation] = field(default_factory=list)
+    without_qdq: list[Deviation] = field(default_factory=list)
     # The model's branches on values that only this case sends the other way.
     turns: list[str] = field(default_factory=list)
     place: str = ""  # In a loop: the step and the ONNX file at which a fault first shows.
@@ -78,12 +78,12 @@ class Result:
     @property
     def graph_is_wrong(self) -> bool:
         """Whether a fault stays when the rounding is taken out."""
-        return any(deviation.fault for deviation in self.unrounded)
+        return any(deviation.fault for deviation in self.without_qdq)
 
     @property
     def worst(self) -> Deviation:
         """The deviation to report. A fault of the graph comes before any that rounding causes."""
-        deviations = self.unrounded if self.graph_is_wrong else self.deviations
+        deviations = self.without_qdq if self.graph_is_wrong else self.deviations
         return max(deviations, key=_severity)
 
     @property
@@ -96,7 +96,7 @@ class Result:
         """Whether the case counts: it failed, or no output was too noisy to judge."""
         if self.fault:
             return True
-        return all(deviation.judged for deviation in (*self.deviations, *self.unrounded))
+        return all(deviation.judged for deviation in (*self.deviations, *self.without_qdq))
 
     @property
     def error(self) -> float:

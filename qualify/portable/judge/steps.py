@@ -38,7 +38,7 @@ def located(result: Result, place: Callable[[str, int], tuple[int, str]]) -> Res
     The function `place` takes an output's name and a step. It returns a number that says when
     that output is made, and the same in words.
     """
-    deviations = result.unrounded if result.graph_is_wrong else result.deviations
+    deviations = result.without_qdq if result.graph_is_wrong else result.deviations
     places = [
         place(deviation.output, deviation.first_step)
         for deviation in deviations

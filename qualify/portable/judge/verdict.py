@@ -34,7 +34,7 @@ class UnmetRequirement(NamedTuple):
     facts: Sequence[str] = ()  # Further lines of evidence or advice.
 
 
-def of_test(outcome: str, title: str) -> UnmetRequirement:
+def unmet_by_test(outcome: str, title: str) -> UnmetRequirement:
     """Return the unmet requirement for a test whose outcome is "failure", "error" or "skipped".
 
     Only a failure rejects. A test that was skipped, or broke, says nothing of the file.

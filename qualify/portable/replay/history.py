@@ -28,18 +28,20 @@ REJECTIONS_VARIABLE = "QUALIFY_REJECTIONS"
 _NUMBERED_FOLDER = re.compile(r"[0-9]+_[0-9-]{10}_[0-9]{6}")  # A number, a date and a time.
 
 
-def terms_of(host: Any) -> str:
+def terms_of(host_signoff: Any) -> str:
     """Return a hash of what a replay rests on in the host's sign-off.
 
     An unchanged rerun on the host gives the same hash, so the device's result stays valid.
     """
     # junit.xml has each test's time, and the replay reads neither file.
     ignored = ("junit.xml", "answers.json")
-    files = {name: digest for name, digest in host["files"].items() if name not in ignored}
-    return hash_of([host.get("model"), host["verdict"], files, host.get("replay")])
+    files = {name: digest for name, digest in host_signoff["files"].items() if name not in ignored}
+    return hash_of(
+        [host_signoff.get("model"), host_signoff["verdict"], files, host_signoff.get("replay")]
+    )
 
 
-def result_folders(bundle: Path, host: Any, module: str | None) -> list[Path]:
+def result_folders(bundle: Path, host_signoff: Any, module: str | None) -> list[Path]:
     """Return the folders that get the result of a replay on this Jetson module.
 
     A module has one of its own, so that several devices' results can be copied into one bundle.
@@ -49,7 +51,7 @@ def result_folders(bundle: Path, host: Any, module: str | None) -> list[Path]:
     device = bundle / "device"
     if not module:
         return [device]
-    if host.get("modules") and _module_in(device) != module:
+    if host_signoff.get("modules") and _module_in(device) != module:
         return [device / module]
     return [device, device / module]
 

@@ -2,7 +2,7 @@
 
 # The docstring above is also the text of --help.
 #
-# The bundle is the folder that replay.pyz lies in, and `host` is always its signoff.json. A replay
+# The bundle is the folder that replay.pyz lies in, and `host_signoff` is its sign-off. A replay
 # moves the last result aside and writes an `incomplete` one at once, so that a crash cannot leave
 # an old pass standing. It then runs the checks, and writes the real result. Whatever needs numpy
 # is imported late, so that a device without it still gets a report that says so.
@@ -23,7 +23,7 @@ from typing import Any
 from .. import junit
 from ..files import FORMAT, BundleError, hash_of, read_signoff, tampering, write_atomic, write_json
 from ..jetson import Machine, identify
-from ..judge.verdict import Requirement, UnmetRequirement, decide, of_test
+from ..judge.verdict import Requirement, UnmetRequirement, decide, unmet_by_test
 from ..junit import Check
 from ..modules import MODULES
 from ..power import power_mode
@@ -73,20 +73,20 @@ def _replay(bundle: Path, options: Options) -> int:
     """Replay one bundle, write and print its result, and return the exit status."""
     machine = _machine(options.module)
     try:
-        host = read_signoff(bundle)
+        host_signoff = read_signoff(bundle)
     except BundleError:
         shelve_result(bundle / "device")  # So that the last pass is not taken for this replay's.
         raise
-    folder, *other_folders = result_folders(bundle, host, machine["module_name"])
+    folder, *other_folders = result_folders(bundle, host_signoff, machine["module_name"])
     engine = options.engine.resolve() if options.engine else None
     moved = shelve_result(folder)
     if engine in moved:  # The user named the last result's own engine.
         engine = moved[engine]
     if moved:
         print(junit.printable(f"moved the last result to {min(moved.values()).parent}"))
-    report = _first_report(host, bundle, machine, options)
+    report = _first_report(host_signoff, bundle, machine, options)
     _write_result(folder, report, [], "The replay did not finish.")
-    results, why_unfinished = _run_checks(bundle, folder, host, report, engine)
+    results, why_unfinished = _run_checks(bundle, folder, host_signoff, report, engine)
     _write_result(folder, report, results, why_unfinished)
     record_rejection(report, folder)
     if report["verdict"] == "qualified":
@@ -112,18 +112,20 @@ def _machine(named: str | None) -> Machine:
     return {**machine, "module": module.family, "module_name": named}
 
 
-def _first_report(host: Any, bundle: Path, machine: Machine, options: Options) -> DeviceReport:
+def _first_report(
+    host_signoff: Any, bundle: Path, machine: Machine, options: Options
+) -> DeviceReport:
     """Return a report of what is known before any check has run."""
-    plan = host.get("replay") or {}
+    plan = host_signoff.get("replay") or {}
     report: DeviceReport = {
         "format": FORMAT,
-        "model": host.get("model", bundle.name),
-        "host_verdict": host["verdict"],
-        "files": host["files"],
-        "host_signoff": hash_of(host),
-        "host_terms": terms_of(host),
+        "model": host_signoff.get("model", bundle.name),
+        "host_verdict": host_signoff["verdict"],
+        "files": host_signoff["files"],
+        "host_signoff": hash_of(host_signoff),
+        "host_terms": terms_of(host_signoff),
         "retried": [
-            *(rejection["id"] for rejection in host.get("rejections", ())),
+            *(rejection["id"] for rejection in host_signoff.get("rejections", ())),
             *rejections_in(bundle / "device"),
             *os.environ.get(REJECTIONS_VARIABLE, "").split(),
         ],
@@ -143,21 +145,21 @@ def _first_report(host: Any, bundle: Path, machine: Machine, options: Options) -
         add_caveat(report, "module-named", f"--module says that this is {options.module}.")
     if not report["machine"]["jetson"]:
         add_caveat(report, "not-a-jetson", "This machine is not a Jetson.")
-    if host["verdict"] != "qualified":
-        text = f"The host's verdict is {host['verdict']}: do not deploy this file."
+    if host_signoff["verdict"] != "qualified":
+        text = f"The host's verdict is {host_signoff['verdict']}: do not deploy this file."
         add_caveat(report, "host-verdict", text)
     return report
 
 
 def _run_checks(
-    bundle: Path, folder: Path, host: Any, report: DeviceReport, engine: Path | None
+    bundle: Path, folder: Path, host_signoff: Any, report: DeviceReport, engine: Path | None
 ) -> tuple[list[Check], str]:
     """Return the checks' results, and why some could not run, which is empty if all did."""
-    changed = "; ".join(tampering(bundle, host["files"]))
+    changed = "; ".join(tampering(bundle, host_signoff["files"]))
     results = [Check("replay", "hashes", "failure" if changed else "passed", changed)]
     needed = ("numpy", "onnxruntime") if report.get("runtime") == "onnxruntime" else ("numpy",)
     missing = [name for name in needed if not importlib.util.find_spec(name)]
-    cases = (host.get("replay") or {}).get("cases")
+    cases = (host_signoff.get("replay") or {}).get("cases")
     if missing:
         return results, f"Install {' and '.join(missing)} for {sys.executable}."
     if not cases:
@@ -165,7 +167,7 @@ def _run_checks(
     if changed:
         return results, ""  # The failed check of the hashes is reason enough.
     machine = report["machine"]
-    if host.get("modules") and machine["jetson"] and not machine["module_name"]:
+    if host_signoff.get("modules") and machine["jetson"] and not machine["module_name"]:
         return results, "This Jetson does not tell its module. Name it with the replay's --module."
     from ..upgrade import upgrade
     from .child import checks_in_child
@@ -173,9 +175,9 @@ def _run_checks(
 
     print(f"replaying {len(cases)} cases on {report['provider']}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        plan = ReplayPlan.read(upgrade(host, bundle, Path(scratch))["replay"])
+        plan = ReplayPlan.read(upgrade(host_signoff, bundle, Path(scratch))["replay"])
         results += checks_in_child(bundle, folder, plan, report, engine)
-    if report.get("agreement") == "-" and host["agreement"]["total"]:
+    if report.get("agreement") == "-" and host_signoff["agreement"]["total"]:
         return results, "The saved cases hold no decision. Run the whole suite on the host."
     return results, ""
 
@@ -185,7 +187,7 @@ def _write_result(
 ) -> None:
     """Put the results and their verdict into the report, and write signoff.json and junit.xml."""
     unmet = [
-        of_test(result.outcome, f"{result.name}: {result.message}")
+        unmet_by_test(result.outcome, f"{result.name}: {result.message}")
         for result in results
         if result.outcome != "passed"
     ]

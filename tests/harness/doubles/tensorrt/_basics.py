@@ -84,7 +84,7 @@ _first_logger = []
 
 def register(logger):
     """TensorRT logs to the first logger that it is given, and does not keep it alive."""
-    expect(logger, ILogger)
+    expectation_for(logger, ILogger)
     if not _first_logger:
         _first_logger.append(weakref.ref(logger))
 
@@ -98,7 +98,7 @@ def fail(message, result=False):
     return result
 
 
-def expect(value, kind):
+def expectation_for(value, kind):
     if not isinstance(value, kind) or not getattr(value, "_initialised", True):
         raise TypeError(f"incompatible function arguments: {value!r} is no {kind.__name__}")
 

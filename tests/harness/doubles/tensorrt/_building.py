@@ -12,7 +12,7 @@ from ._basics import (
     Closed,
     DataType,
     NetworkDefinitionCreationFlag,
-    expect,
+    expectation_for,
     fail,
     refusable,
     register,
@@ -37,11 +37,11 @@ class IBuilderConfig(Closed):
         self._flags, self._profiles = {"TF32"}, []
 
     def set_flag(self, flag):
-        expect(flag, BuilderFlag)
+        expectation_for(flag, BuilderFlag)
         self._flags.add(flag.name)
 
     def clear_flag(self, flag):
-        expect(flag, BuilderFlag)
+        expectation_for(flag, BuilderFlag)
         self._flags.discard(flag.name)
 
     @refusable(-1)

@@ -3,7 +3,18 @@
 import weakref
 from pathlib import Path
 
-from ._basics import MAJOR, Closed, DataType, Dims, ILogger, expect, fail, log, register, switch
+from ._basics import (
+    MAJOR,
+    Closed,
+    DataType,
+    Dims,
+    ILogger,
+    expectation_for,
+    fail,
+    log,
+    register,
+    switch,
+)
 from ._model import Model
 
 
@@ -32,7 +43,7 @@ class ILayer(Closed):
         precision = None
 
         def set_output_type(self, index, dtype):
-            expect(dtype, DataType)
+            expectation_for(dtype, DataType)
             self._output_types[index] = dtype
 
 
@@ -73,7 +84,7 @@ class OnnxParser(Closed):
         return _ParserError(self._errors[index])
 
     def parse_from_file(self, model):
-        expect(model, str)
+        expectation_for(model, str)
         network, path = self._network, Path(model)
         if not path.is_file():
             return fail(f"Failed to parse ONNX model from file: {model}")

@@ -15,7 +15,7 @@ from ._basics import (
     TensorIOMode,
     TensorLocation,
     __version__,
-    expect,
+    expectation_for,
     fail,
     refusable,
     register,
@@ -140,7 +140,7 @@ class IExecutionContext(Closed):
 
     @refusable(False)
     def set_tensor_address(self, name, memory):
-        expect(memory, int)
+        expectation_for(memory, int)
         if name not in self._model.tensors or memory % 256:
             return fail(f"{name} is no tensor, or its address is not aligned to 256 bytes")
         self._addresses[name] = memory
@@ -148,7 +148,7 @@ class IExecutionContext(Closed):
 
     @refusable(False)
     def set_output_allocator(self, name, output_allocator):
-        expect(output_allocator, IOutputAllocator)
+        expectation_for(output_allocator, IOutputAllocator)
         if name not in self._model.outputs:
             return fail(f"Given invalid tensor name: {name}")
         self._allocators[name] = output_allocator
@@ -156,7 +156,7 @@ class IExecutionContext(Closed):
 
     @refusable(False)
     def execute_async_v3(self, stream_handle):
-        expect(stream_handle, int)
+        expectation_for(stream_handle, int)
         try:
             if _cudart.cudaStreamSynchronize(stream_handle):
                 raise ValueError("invalid stream")
