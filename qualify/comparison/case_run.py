@@ -6,6 +6,11 @@ A healthy file can miss its limit in four ways, and each is ruled out before a m
 2. A value within rounding of a threshold falls on its other side.
 3. The model amplifies rounding on this input, so that PyTorch's own outputs are unsteady.
 4. INT8's rounding throws one row far off, by chance.
+
+Each is tested by running PyTorch again: with the file's picks, with its thresholds moved a little,
+or with noise added to its layers. For the last, the file is run again on other content.
+
+A `Deviation` is the outcome for one output, and its `ratio` is the worst error over its limit.
 """
 
 from dataclasses import dataclass, replace
@@ -66,7 +71,10 @@ class CaseRunner:
     def __init__(
         self, evaluator: Evaluator, reference: Reference, picks: bool, profiles: dict[str, Profile]
     ) -> None:
-        """`picks` says whether the graph has a TopK or an ArgMax. `profiles` has one a part."""
+        """`picks` says whether the graph has a TopK or an ArgMax.
+
+        `profiles` has the engine's range of shapes for each of the model's files.
+        """
         self.evaluator = evaluator
         self._graph_picks = picks
         self._profiles = profiles
@@ -86,9 +94,10 @@ class CaseRunner:
         batch = self._runs.batch(case)
         content_name = case.content.partition(":")[0]
         is_stress_content = content_name not in (*self._facts.space.contents, "tokens")
-        # No calibration covers inputs beyond the processor's, or the rare ones among hundreds of
-        # draws. So in INT8 they are there to show the graph right, and a row that rounding throws
-        # off counts only against a rate.
+        # `by_rate` matters only for a quantised file. It lets a row miss its limit without failing
+        # the case, as long as few rows do so in the whole run. Samples are always judged so. So
+        # are inputs that calibration cannot have covered, provided that the run without Q/DQ pairs
+        # checks the graph on them. If that is not possible, `on_samples` is set.
         beyond_calibration = drawn or is_stress_content
         by_rate = sample or (beyond_calibration and not self.evaluator.on_samples)
         unusual = case.content != "natural"
@@ -119,7 +128,7 @@ class CaseRunner:
         """Run and judge a case, allowing only for ties among picked indices."""
         evaluator = self.evaluator
         batch, expectation = self.expectation_for(case, sample, drawn)
-        # The file decides what a loop's later calls are fed, so `axes` does not bound those.
+        # For a case inside `axes`, each call of a loop must stay inside the engine's profile.
         profiles = self._profiles if self._facts.space.holds(batch.shape) else None
         try:
             actual = evaluator.outputs(batch, runners, profiles)
@@ -138,6 +147,7 @@ class CaseRunner:
         has_misses = any(deviation.fault or deviation.misses for deviation in deviations)
         if self._graph_picks and has_misses:
             actual, picks = evaluator.outputs_and_picks(batch)
+            # PyTorch takes the file's picks wherever they tie with its own.
             with_the_files_picks = self._runs.following(batch, picks, self._tie_width)
             case_run = case_run.against(with_the_files_picks, actual)
         return case_run
@@ -202,7 +212,7 @@ class CaseRunner:
         """
         noises = {}
         for deviation in case_run.result.deviations:
-            # A case that is near its limit here could cross it on the device's processor.
+            # A case that uses over a quarter of its limit here could cross it on a Jetson.
             is_near_limit = MARGIN * deviation.ratio > 1
             if not (deviation.fault or is_near_limit):
                 continue
@@ -232,6 +242,7 @@ class CaseRunner:
             return None
 
         def measure(seed: int) -> Noise | None:
+            """Run PyTorch with one rounding's worth of noise, and multiply up the change."""
             jittered = self._runs.jittered(case_run.batch, rule.policy.noise / NOISE_MARGIN, seed)
             if jittered is None:
                 return None
@@ -243,7 +254,8 @@ class CaseRunner:
         first = measure(0)
         if not first or first.ratio <= self.evaluator.limit(name, noise=first).noise_multiple:
             return first
-        # So much noise comes from rounding that turns a comparison, and one run turns only some.
+        # That is more than a limit may be widened by. So much noise means that rounding flips
+        # some comparison inside the model. One run flips only some, so the worst of several counts.
         noises = [first]
         for seed in range(1, REDRAWS + 1):
             if another := measure(seed):
@@ -258,7 +270,9 @@ class CaseRunner:
         """
         always_missed: dict[str, set[int]] = {}  # By output: the rows that missed in every draw.
         for deviation in case_run.result.deviations:
-            is_quantised_fault = deviation.fault and deviation.by_row
+            is_quantised_fault = (
+                deviation.fault and deviation.by_row
+            )  # Only INT8 is judged by rows.
             if is_quantised_fault and deviation.misses and case.shape:
                 always_missed[deviation.output] = self._missed_rows(deviation)
         for draw in range(1, REDRAWS + 1):

@@ -45,7 +45,7 @@ class SampleResults:
     """How the file and PyTorch compare on the entry's samples. `Export.compare_samples` gives it.
 
     Attributes:
-        decisions: How many decisions were compared.
+        decisions: How many classes, tokens or objects were compared.
     """
 
     def __init__(self, recorder: Recorder) -> None:
@@ -110,7 +110,7 @@ class SampleResults:
                 deviation.output for deviation in result.deviations if deviation.agreement.flips
             ]
             # Where flips are allowed, only their rate over all the samples counts.
-            if not all(rules[name].limit.flips_allowed for name in flipped):
+            if any(not rules[name].limit.flips_allowed for name in flipped):
                 assert_case_agrees(rules, result)
         assert_right_together(self._recorder.criteria, self._results)
 
@@ -158,7 +158,8 @@ class SampleResults:
         if count and not comparator.entry.samples:
             text = f"{name} was judged on the task's built-in samples only. Set `samples` to yours."
             yield Caveat("int8-samples", text)
-        # The first case of samples has only one row, so the next two are taken.
+        # To see whether rows affect each other, it takes batches of several. The first case of
+        # samples has only one row, so the next two are used, and the generated padded batches.
         cases = [*comparator.plan.group("samples")[1:3], *comparator.plan.group("ragged")]
         moved = max(
             moves_with_batch_mates(comparator, comparator.outcome(case).whole) for case in cases

@@ -1,8 +1,9 @@
-"""Finds the first PyTorch module whose output the graph no longer holds.
+"""Finds the first PyTorch module whose output matches no tensor in the ONNX file.
 
 Tensors are matched by value, so it works on files whose names say nothing.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,7 +89,8 @@ def locate(reference: Reference, case_run: CaseRun) -> Location | None:
     location.first_wrong = outputs[wrong].module
     module = reference.model.module.get_submodule(location.first_wrong)
     location.has_weights = bool(module.state_dict())
-    # A quantiser may have moved a factor from a layer's input into its weights.
+    # Weights are looked for only in a leaf module, and only in a file that was never quantised,
+    # since a quantiser may have moved a factor from a layer's input into its weights.
     if not (variant.policy.quantised or variant.without_qdq or any(module.children())):
         earlier = map(reference.model.module.get_submodule, reversed(right))
         healthy = next((other for other in earlier if type(other) is type(module)), None)
@@ -105,6 +107,7 @@ def _graph_tensors(case_run: CaseRun) -> dict[int, list[np.ndarray]]:
     (called,) = case_run.evaluator.calls(case_run.batch, {MODEL: variant.open_copy(model)})
     fetched = [called.fetched[name] for name in names]
     tensors: dict[int, list[np.ndarray]] = {}
+    # `tap_samples` gives two outputs for each tensor: its size, and then the sample.
     for size, values in zip(fetched[::2], fetched[1::2]):
         tensors.setdefault(int(size[0]), []).append(values)
     return tensors
@@ -181,6 +184,10 @@ def _module_outputs(reference: Reference, case_run: CaseRun) -> tuple[list[_Outp
 
         return keep
 
+    def with_gradients(inputs: Any, forward: Callable[[], Any]) -> Any:
+        with torch.enable_grad():
+            return forward()
+
     named = [(name, module) for name, module in model.named_modules() if name]
     named = [(name, module) for name, module in named if takes_hooks(module)]
     named = [pair for pair in named if "parametrizations" not in pair[0]]  # They return weights.
@@ -188,11 +195,11 @@ def _module_outputs(reference: Reference, case_run: CaseRun) -> tuple[list[_Outp
     try:
         # Only the graph's links are wanted, so nothing is saved for a backward pass.
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda saved: saved):
-            results = reference.model.tensors(
-                batch.inputs, lambda _, run: torch.enable_grad()(run)()
-            )
+            results = reference.model.tensors(batch.inputs, with_gradients)
     finally:
         for handle in handles:
             handle.remove()
     used = _sources([tensor.grad_fn for tensor in results])
-    return [out for out in outputs if out.origin in used or not (used and out.origin)], outputs
+    if not used:  # Autograd cannot tell which of them the result needs.
+        return outputs, outputs
+    return [output for output in outputs if not output.origin or output.origin in used], outputs

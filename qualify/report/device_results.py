@@ -1,4 +1,8 @@
-"""Reads the replays' results in a bundle's device/ folder."""
+"""Reads the replays' results in a bundle's device/ folder.
+
+Each kind of Jetson, called a module, has its last result in device/<module>/, and its older ones
+in earlier/ below that. A machine of no known module uses device/ itself in the same way.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,8 +80,10 @@ def results_for_bundle(bundle: Path, host_signoff: Signoff) -> list[DeviceResult
 
 def mismatch(host_signoff: Signoff, report: DeviceReport) -> str:
     """Why a result is not this bundle's, or an empty string if it is."""
+    # This hash covers the files, cases and limits, so it outlasts an unchanged rerun on the host.
     if report.get("host_terms") == terms_of(host_signoff):
         return ""
+    # An older replay recorded no such hash, and is held to the very sign-off that it ran under.
     if report["files"] != host_signoff["files"]:
         return "the device result is for other files, cases or limits: replay this bundle"
     if report.get("host_signoff", hash_of(host_signoff)) != hash_of(host_signoff):
@@ -100,6 +106,7 @@ def inconsistency(host_signoff: Signoff, result: DeviceResult) -> str:
 
 
 def _passes_in(junit: Path) -> list[str | None]:
+    """The names of the test cases that passed, which are those with no failure, error or skip."""
     try:
         cases = ElementTree.parse(junit).iter("testcase")
     except (OSError, ElementTree.ParseError) as error:
@@ -112,7 +119,9 @@ def jetpack_problem(host_signoff: Signoff, report: DeviceReport) -> str:
     """Says so if the machine is a Jetson with another JetPack than the target. Else it is empty."""
     target, l4t = host_signoff.get("target") or {}, str(report["machine"].get("l4t"))
     listed = target.get("l4t", ())
-    if not (listed and report["machine"].get("jetson")) or has_later_patch(host_signoff, report):
+    if not listed or not report["machine"].get("jetson"):
+        return ""
+    if has_later_patch(host_signoff, report):
         return ""
     if any(is_release(l4t, prefix) for prefix in listed):
         return ""

@@ -13,7 +13,8 @@ class TokenClassification(ScoresTask, TextTask):
 
     def load(self) -> Any:
         model = self._load_model("AutoModelForTokenClassification")
-        self._read_tokenizer(model)
+        self._read_tokenizer(model)  # It sets `inputs` and `axes`.
         self._read_labels()
+        # As declared above, but now with any `activation` that the entry's options add.
         self.outputs = {"logits": self._scores(TOKENS)}
         return model

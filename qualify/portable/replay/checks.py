@@ -50,7 +50,7 @@ def run_checks(job: Job) -> Iterator[Check]:
     yield check("load")
     ready = backend.after_load()
     yield ready
-    if ready.message:
+    if ready.message:  # Only a check that did not pass has one.
         return
     failed = False
     for result in _check_cases(job, backend):
@@ -79,6 +79,7 @@ def _check_cases(job: Job, backend: Backend) -> Iterator[Check]:
                 case_answers = _answers(plan, backend.runners, case, inputs, outputs, unpadded)
                 answers_by_sample.update(case_answers)
             if plan.script.loops:
+                # Name the step and the file at which it first differs.
                 result = located(result, plan.script.place)
         except RuntimeFault as fault:
             result = Result.of_crash(str(fault))
@@ -127,10 +128,11 @@ def _answers(
 
     `qualify verify` works out the engine's own metrics from them.
     """
-    sample_ids = [row[0] for row in case.rows]
+    sample_ids = [sample_id for sample_id, _ in case.rows]
     if plan.script.decoding:
         return dict(zip(sample_ids, plan.script.generate(runners, inputs)))
-    contexts = [row[1] for row in case.rows]
+    # A context puts an output in its label's terms. It holds a picture's size, for example.
+    contexts = [context for _, context in case.rows]
     by_row = answers.read(plan.kind or "", plan.rules, outputs, unpadded, contexts)
     return dict(zip(sample_ids, by_row))
 
@@ -171,6 +173,7 @@ def _measure_latency(
     return {
         "shape": case.shape,
         "runs": len(runs),
+        # A loop's first step reads the whole prompt, so it is reported apart.
         "ms": _percentiles_in_ms(later_steps or first_steps),
         "first_ms": _percentiles_in_ms(first_steps) if script.loops else {},
     }
@@ -180,7 +183,7 @@ def _time_steps(script: Script, runners: Runners, inputs: Arrays) -> list[float]
     """Run a case once, and return the seconds of each step. The first includes any encoder's."""
     times = [time.perf_counter()]
     for call in script.calls(runners, inputs):
-        if call.step >= 0:
+        if call.step >= 0:  # An encoder's call comes before step 0.
             times.append(time.perf_counter())
     return np.diff(times).tolist()
 
