@@ -122,6 +122,7 @@ class ExportJob:
     def _result(self, partial: Path) -> Origin:
         """Where the file came from, as the child reported it. Raises if it made no file."""
         result = json.loads((partial / "result.json").read_bytes())
+        self.reference.model.usage.add(set(result.pop("used")) - self.checkpoint.files)
         if "error" in result:
             # A checkpoint that does not load, or refuses the example, has a better message.
             facts, runs = self.reference.facts, self.reference.runs
@@ -130,7 +131,6 @@ class ExportJob:
                 raise self._no_room()
             raise_if_the_machines_fault(result["error"])
             raise ExportError(result["error"])
-        self.reference.model.usage.add(set(result.pop("used")) - self.checkpoint.files)
         return Origin(**result)
 
 

@@ -9,6 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+_DESCRIPTIONS = ("shape", "size", "ndim", "dim", "device")
+_REARRANGEMENTS = ("view", "reshape", "unsqueeze", "expand", "transpose", "permute", "to")
+
 
 @dataclass
 class ComplexPair:
@@ -23,18 +26,29 @@ class ComplexPair:
             self.real * other.imag + self.imag * other.real,
         )
 
+    __rmul__ = __mul__
+
+    def __add__(self, other: ComplexPair) -> ComplexPair:
+        return ComplexPair(self.real + other.real, self.imag + other.imag)
+
+    def conj(self) -> ComplexPair:
+        return ComplexPair(self.real, -self.imag)
+
     def __getitem__(self, index: Any) -> ComplexPair:
         return ComplexPair(self.real[index], self.imag[index])
 
-    def unsqueeze(self, dim: int) -> ComplexPair:
-        return ComplexPair(self.real.unsqueeze(dim), self.imag.unsqueeze(dim))
+    def __getattr__(self, name: str) -> Any:
+        """Pass on whatever only describes or rearranges a tensor."""
+        if name in _DESCRIPTIONS:
+            return getattr(self.real, name)
+        if name not in _REARRANGEMENTS:
+            raise AttributeError(f"the exporter cannot trace `.{name}` of a complex tensor")
 
-    def to(self, device: Any) -> ComplexPair:
-        return ComplexPair(self.real.to(device=device), self.imag.to(device=device))
+        def on_both(*args: Any, **keys: Any) -> ComplexPair:
+            parts = (getattr(part, name)(*args, **keys) for part in (self.real, self.imag))
+            return ComplexPair(*parts)
 
-    @property
-    def device(self) -> Any:
-        return self.real.device
+        return on_both
 
 
 def polar(magnitude: Any, angle: Any) -> ComplexPair:
@@ -42,7 +56,7 @@ def polar(magnitude: Any, angle: Any) -> ComplexPair:
 
 
 def view_as_complex(pairs: Any) -> ComplexPair:
-    return ComplexPair(pairs[..., 0], pairs[..., 1])
+    return ComplexPair(pairs[..., 0].contiguous(), pairs[..., 1].contiguous())
 
 
 def view_as_real(numbers: Any) -> Any:

@@ -6,8 +6,7 @@ changed the results would be rejected like any other wrong export.
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -17,11 +16,14 @@ _DENSE_EXPERTS = "qualify_dense"
 _MOST_WINDOW_ELEMENTS = 100_000  # TensorRT's limit for a pool.
 
 
-def make_exportable(model: Any) -> list[str]:
-    """Change the model in place. Returns what a user should know of the changes."""
+def make_exportable(model: Any, run_largest: Callable[[], object]) -> list[str]:
+    """Change the model in place. Returns what a user should know of the changes.
+
+    `run_largest` runs the model on one row of the largest size that the file must serve.
+    """
     _fold_parametrizations(model)
-    _shrink_global_pools(model)
-    if not _use_dense_experts(model):
+    _replace_global_pools(model, run_largest)
+    if not use_dense_experts(model):
         return []
     return [
         "The file runs every expert on every token, and keeps the chosen ones' results. That "
@@ -38,26 +40,38 @@ def _fold_parametrizations(model: Any) -> None:
             parametrize.remove_parametrizations(module, name)
 
 
-def _shrink_global_pools(model: Any) -> None:
-    """Replace a pool whose window is larger than its input by the mean that it computes.
+def _replace_global_pools(model: Any, run_largest: Callable[[], object]) -> None:
+    """Replace each huge pool whose window covers even the largest input by the mean that it is.
 
     TensorRT refuses the huge window with which some networks spell a global pool.
     """
+    longest_sides = {pool: 0 for pool in model.modules() if _is_huge_pool(pool)}
+    if not longest_sides:
+        return
+
+    def note_sides(pool: Any, inputs: Any) -> None:
+        longest_sides[pool] = max(longest_sides[pool], *inputs[0].shape[-2:])
+
+    with contextlib.ExitStack() as hooks:
+        for pool in longest_sides:
+            hooks.enter_context(pool.register_forward_pre_hook(note_sides))
+        run_largest()
+    for pool, side in longest_sides.items():
+        if 0 < side <= pool.kernel_size:
+            pool.forward = lambda values: values.mean((-2, -1), keepdim=True)
+
+
+def _is_huge_pool(module: Any) -> bool:
+    """Whether it is a plain average pool with a window that TensorRT refuses."""
     import torch
 
-    def forward(pool: Any, values: Any) -> Any:
-        if all(int(side) < pool.kernel_size for side in values.shape[-2:]):
-            return values.mean((-2, -1), keepdim=True)
-        return type(pool).forward(pool, values)
-
-    for module in model.modules():
-        if type(module) is torch.nn.AvgPool2d and isinstance(module.kernel_size, int):
-            is_huge = module.kernel_size**2 >= _MOST_WINDOW_ELEMENTS
-            if is_huge and module.ceil_mode and not (module.padding or module.divisor_override):
-                module.forward = partial(forward, module)
+    if type(module) is not torch.nn.AvgPool2d or not isinstance(module.kernel_size, int):
+        return False
+    is_plain = module.ceil_mode and not (module.padding or module.divisor_override)
+    return is_plain and module.kernel_size**2 >= _MOST_WINDOW_ELEMENTS
 
 
-def _use_dense_experts(model: Any) -> bool:
+def use_dense_experts(model: Any) -> bool:
     """Switch transformers' mixtures of experts to `_dense_experts`. Returns whether any exist."""
     library = sys.modules.get("transformers.integrations.moe")
     experts = [module for module in model.modules() if hasattr(module, "_apply_gate")]

@@ -15,12 +15,14 @@ from qualify.candidate.exportable import make_exportable, torchscript_substitute
 from qualify.candidate.local_paths import strip_paths
 from qualify.candidate.output_sizes import settle
 from qualify.cases.batches import build_batch
+from qualify.cases.case import Case
 from qualify.cases.space import Space
 from qualify.config.entry import Entry
 from qualify.errors import Failure, brief
 from qualify.evidence import Origin
 from qualify.graph import bfloat16, editing
 from qualify.memory import long_lived
+from qualify.model_state import restored
 from qualify.portable.arrays import Shape
 from qualify.reference.call_facts import Tensor
 from qualify.reference.checkpoint import Checkpoint
@@ -37,8 +39,14 @@ def export(entry: Entry, checkpoint: Checkpoint, settings: ExportSettings, folde
         import torch
 
         task, model = load(entry, checkpoint)
-    notes = make_exportable(model)
     space = Space.of(task)
+
+    def run_largest() -> None:
+        batch = build_batch(task, Case(space.largest | {"batch": space.batch.low}))
+        with torch.no_grad(), restored(model):
+            task.forward(model, {name: torch.from_numpy(a) for name, a in batch.inputs.items()})
+
+    notes = make_exportable(model, run_largest)
     exporter = settings.exporter or task.preferred_exporter
     with torch.no_grad():
         calls = task.calls(model, build_batch(task, space.traced).inputs)
@@ -174,13 +182,14 @@ def _main() -> None:
     try:
         with watching():
             result = asdict(export(entry, checkpoint, settings, folder / "model"))
-        own = entry.task.partition(":")[0] if entry.runs_own_code else None
-        result["used"] = [file for file in used_files(own) if not file.startswith(str(folder))]
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ and not isinstance(cause, Failure):
             cause = cause.__cause__
         result = {"error": str(cause) if isinstance(cause, Failure) else brief(cause)}
+    # After a failure too, since that is remembered only until one of these files changes.
+    own_module = entry.task.partition(":")[0] if entry.runs_own_code else None
+    result["used"] = [file for file in used_files(own_module) if not file.startswith(str(folder))]
     (folder / "result.json").write_text(json.dumps(result))
     os._exit(0)  # Tearing PyTorch down takes a second.
 

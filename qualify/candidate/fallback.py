@@ -35,7 +35,8 @@ def export_with_fallback(reference: Reference, meanwhile: Iterator[object]) -> E
     settings = export_settings(entry)
     # Noted once the other exporter has succeeded, so that a warm run does not fail again first.
     note = about_file("failed export", ExportJob(reference, settings).key)
-    if not entry.exporter and reference.memo.holds(note):
+    failed_before = not entry.exporter and reference.memo.holds(note)
+    if failed_before:
         first = Attempt(*reference.memo.value(note, tuple[str, str], lambda: ("", "")))
     else:
         first = attempt(reference, settings, meanwhile)
@@ -45,7 +46,8 @@ def export_with_fallback(reference: Reference, meanwhile: Iterator[object]) -> E
     attempts = [first]
     other = None if entry.exporter else other_settings(entry, first.exporter)
     if other:
-        reference.run.progress(f"{first.exporter} gave no valid file, so trying {other.exporter}")
+        if not failed_before:
+            reference.run.progress(f"{first.exporter} gave no valid file: trying {other.exporter}")
         second = attempt(reference, other, meanwhile)
         if second.files and not second.problem:
             reference.memo.value(note, tuple[str, str], lambda: (first.exporter, first.problem))

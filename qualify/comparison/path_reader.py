@@ -9,6 +9,7 @@ import pickle
 
 import numpy as np
 
+from qualify.candidate.exportable import use_dense_experts
 from qualify.memory import long_lived
 from qualify.portable.children import Bounds, Child
 from qualify.reference.facts import probe_batch
@@ -43,6 +44,7 @@ def _main() -> None:
     entry, checkpoint, sizes, allowed, result_file = take_job()
     with long_lived():
         task, model = load(entry, checkpoint)
+    use_dense_experts(model)  # The usual form splits tokens by value, which symbols cannot follow.
     with quiet():
         reading = read_model(task, model, probe_batch(task).inputs, Grid(sizes), allowed)
     result_file.write_bytes(pickle.dumps((reading.conditions, reading.gaps)))

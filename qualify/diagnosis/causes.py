@@ -26,6 +26,7 @@ from qualify.diagnosis.shrinking import Smallest
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.rule import Expectation
+from qualify.portable.logs import log_giving_up
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.facts import same
 
@@ -84,7 +85,8 @@ class Causes:
         batch = self.case_run.batch
         try:
             actual = self.outputs(replace(batch, inputs=batch.inputs | changes), runners)
-        except RuntimeFault:
+        except RuntimeFault as fault:
+            log_giving_up("an experiment on the file", fault)
             return False
         return self._close(wanted, actual)
 

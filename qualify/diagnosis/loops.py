@@ -11,6 +11,7 @@ from qualify.comparison.comparator import Comparator
 from qualify.portable.arrays import Arrays
 from qualify.portable.judge.compare import compare
 from qualify.portable.judge.rule import Expectation
+from qualify.portable.logs import log_giving_up
 from qualify.portable.runners.decoding import LOGITS, NEXT
 from qualify.portable.runners.runner import RuntimeFault
 from qualify.reference.unrolled import Unrolled
@@ -103,7 +104,8 @@ def _right_uncached(case_run: CaseRun) -> bool:
         actual = evaluator.outputs(
             replace(case_run.batch, inputs=inputs | longer | {NEXT: inputs[NEXT][:, :0]})
         )
-    except RuntimeFault:
+    except RuntimeFault as fault:
+        log_giving_up("an experiment on the file", fault)
         return False
     wanted = case_run.expectation
     at_step = [

@@ -34,6 +34,10 @@ class _Output:
         near = rtol * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted, dtype=float))))
         return bool((np.abs(got - wanted) <= near).all())
 
+    def is_like(self, array: np.ndarray, rtol: float) -> bool:
+        """Whether a whole array is this output, going by its size and the sample."""
+        return self.size == array.size and self.matches(sampled(array), rtol)
+
 
 @dataclass
 class Location:
@@ -73,11 +77,12 @@ def locate(reference: Reference, case_run: CaseRun) -> Location | None:
     ]
     wrong = _first_wrong(outputs, is_in_graph)
     right = [output.module for output, matched in zip(outputs[:wrong], is_in_graph) if matched]
-    returned = next(iter(case_run.actual.values()))
+    name, returned = next(iter(case_run.actual.items()))
+    wanted = case_run.expectation.outputs.get(name, returned)
     returned_by = [
         output.module
         for output in all_outputs
-        if output.size == returned.size and output.matches(sampled(returned), rtol)
+        if output.is_like(returned, rtol) and not output.is_like(wanted, rtol)
     ]
     location = Location(
         last_right=right[-1] if right else None,

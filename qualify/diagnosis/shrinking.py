@@ -8,6 +8,7 @@ from qualify.cases.case import Case, case_id, sample_id
 from qualify.comparison.comparator import Comparator
 from qualify.errors import Unjudged
 from qualify.portable.arrays import Shape
+from qualify.portable.logs import log_giving_up
 
 MOST_RUNS = 64
 _JUMP = 5  # An error that grows this many times from one size to the next is sudden.
@@ -48,7 +49,8 @@ class Shrinker:
             return None
         try:
             return bool(self.comparator.result(case).fault)
-        except Unjudged:
+        except Unjudged as error:
+            log_giving_up("a smaller case", error)
             return None
 
     def shrink(self, start: Case) -> Smallest:

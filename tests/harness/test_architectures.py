@@ -133,7 +133,7 @@ def test_complex_pairs_rotate_as_complex_numbers_do():
 
     def rotated(library):
         turn = library.polar(torch.ones(4), angles) * 0.5
-        return library.view_as_real(library.view_as_complex(values) * turn[None])
+        return library.view_as_real(library.view_as_complex(values) * turn.view(1, 4).conj())
 
     torch.testing.assert_close(rotated(complex_pairs), rotated(torch))
 
@@ -165,3 +165,47 @@ def test_init_warns_of_each_architecture_that_the_manual_lists(project):
         assert f"`{name}`" in manual
         project.write("config.json", f'{{"model_type": "{name}"}}')
         assert "did not qualify" in guess(project.root, "m", "text-generation").notes[0]
+
+
+POOLING = """
+    import numpy as np
+    import torch
+    from qualify import Output, Task
+
+    class Own(Task):
+        inputs = {"x": ("batch", None, "height", None)}
+        outputs = {"y": Output(("batch", None, "rows"), "none")}
+        axes = {"batch": (1, 1), "height": (8, 400)}
+
+        def load(self):
+            return torch.nn.Sequential(torch.nn.AvgPool2d(320, ceil_mode=True))
+
+        def generate(self, sizes, content, rng):
+            return {"x": rng.normal(rng.normal(), size=(2, sizes["height"], 8)).astype(np.float32)}
+"""
+
+
+@pytest.mark.slow
+def test_huge_pool_stays_a_pool_if_some_input_is_larger_than_its_window(project):
+    project.write("own.py", POOLING)
+    project.write("saved/empty.txt", "")
+    project.models({"m": {"checkpoint": "saved", "task": "own:Own"}}).pytest()
+    project.assert_qualified("m")
+
+
+@pytest.mark.slow
+def test_default_exporter_is_tried_again_once_the_code_that_stopped_it_changes(project):
+    while_tracing = '__import__("traced").act(y) if torch.jit.is_tracing() else torch.asinh(y)'
+    project.write("traced.py", "def act(y): return y.asinh()")
+    run_own(project, while_tracing)
+    assert project.signoff("m")["export"]["exporter"] == "dynamo"
+    project.write("traced.py", "def act(y): return (y.abs() + (y * y + 1).sqrt()).log() * y.sign()")
+    project.pytest()
+    assert project.signoff("m")["export"]["exporter"] == "torchscript"
+
+
+@pytest.mark.slow
+def test_right_layer_is_not_called_wrong_under_too_tight_a_tolerance(project):
+    run_own(project, "y", tolerance={"atol": 1e-12, "rtol": 1e-12})
+    project.assert_rejected("m", "differs from PyTorch")
+    assert "wrong layer" not in project.told("m")

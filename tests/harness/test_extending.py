@@ -233,3 +233,10 @@ def test_task_that_exits_is_told_so_and_spoils_no_other_model(project, when):
     project.models(entries).pytest()
     assert project.verdict("a") == "incomplete" and EXITS[when][1] in project.told("a")
     project.assert_qualified("b")
+
+
+def test_every_file_of_the_suite_is_collected():
+    from qualify.plugin.collection import _MODULES
+
+    names = {file.stem.removeprefix("test_") for file in REPOSITORY.glob("qualify/suite/test_*.py")}
+    assert names == {*_MODULES, "saved_case"}

@@ -58,7 +58,7 @@ def signature_of(model: Any) -> inspect.Signature:
         return inspect.Signature([_parameter(argument) for argument in schema.arguments[1:]])
     try:
         return inspect.signature(model.forward)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # A built-in function has no signature.
         return _ANY_ARGUMENTS
 
 
