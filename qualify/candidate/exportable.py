@@ -114,8 +114,11 @@ def torchscript_substitutes() -> Iterator[None]:
     import torch
 
     repeat_interleave = _with_positive_dim(torch.repeat_interleave)
+    cumsum = _with_booleans_as_integers(torch.cumsum)
     with (
         mock.patch.object(torch, "rms_norm", _rms_norm),
+        mock.patch.object(torch, "cumsum", cumsum),
+        mock.patch.object(torch.Tensor, "cumsum", cumsum),
         mock.patch.object(torch, "polar", complex_pairs.polar),
         mock.patch.object(torch, "view_as_complex", complex_pairs.view_as_complex),
         mock.patch.object(torch, "view_as_real", complex_pairs.view_as_real),
@@ -145,3 +148,13 @@ def _with_positive_dim(original: Any) -> Any:
         return original(input, repeats, dim if dim is None else dim % input.ndim, **keys)
 
     return repeat_interleave
+
+
+def _with_booleans_as_integers(original: Any) -> Any:
+    """PyTorch sums booleans as integers, but the exporter writes no cast, and ONNX refuses that."""
+    import torch
+
+    def cumsum(input: Any, *args: Any, **keys: Any) -> Any:
+        return original(input.long() if input.dtype == torch.bool else input, *args, **keys)
+
+    return cumsum

@@ -6,6 +6,7 @@ Its config is the library's default, with every size that a rule knows made smal
 import inspect
 import json
 import re
+from copy import deepcopy
 from dataclasses import dataclass
 
 import tiny
@@ -65,7 +66,12 @@ VARIANTS = {
 }
 # What no rule gives: sizes that must agree with each other.
 _FOUR_STAGES = {"num_hidden_layers": 4, "out_indices": [1, 2, 3, 4], "patch_size": 8}
+_BERT = {"model_type": "bert", "vocab_size": tiny.VOCABULARY, "num_hidden_layers": 2, **tiny.SIZES}
 BY_HAND = {
+    "encoder-decoder": {
+        "encoder": _BERT,
+        "decoder": _BERT | {"is_decoder": True, "add_cross_attention": True},
+    },
     "beit": _FOUR_STAGES,
     "data2vec-vision": _FOUR_STAGES,
     "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
@@ -141,11 +147,11 @@ def _small_model(architecture, rules):
     classes = _model_types(architecture.task)[architecture.model_type]
     keys["architectures"] = [classes if isinstance(classes, str) else classes[0]]
     with torch.device("meta"):
-        parameters = auto_class.from_config(kind(**keys)).num_parameters()
+        parameters = auto_class.from_config(kind(**deepcopy(keys))).num_parameters()
     if parameters > MOST_PARAMETERS:
         raise ValueError(f"it still has {parameters:,} parameters")
     torch.manual_seed(0)
-    model = auto_class.from_config(kind(**keys)).eval()
+    model = auto_class.from_config(kind(**deepcopy(keys))).eval()
     _enliven(model)
     return model
 

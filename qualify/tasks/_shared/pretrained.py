@@ -77,7 +77,9 @@ class PretrainedTask(Task):
         return model
 
     def _read_labels(self) -> None:
-        self.labels = [str(name) for _, name in sorted(self._config.id2label.items())]
+        unnamed = {number: f"LABEL_{number}" for number in range(self._config.num_labels)}
+        by_number = self._config.id2label or unnamed
+        self.labels = [str(name) for _, name in sorted(by_number.items())]
 
     def forward(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
         return model(**inputs, return_dict=True).logits
