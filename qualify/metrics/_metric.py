@@ -107,3 +107,22 @@ def mean_over(by_class: Callable[[list[Any]], dict[str, float]]) -> Callable[[li
         return float(np.mean(values)) if values else 0.0
 
     return figure
+
+
+def for_each_labelled_class(
+    figure: Callable[[list[Any]], float],
+) -> Callable[[list[Any]], dict[str, float]]:
+    """Make a detector's `by_class` from the figure of one class.
+
+    Each picture's score maps a class to its count of labelled objects, and then its detections.
+    Classes that no picture has a label for are left out.
+    """
+
+    def by_class(pictures: list[Any]) -> dict[str, float]:
+        names = {name for picture in pictures for name, (count, *_) in picture.items() if count}
+        return {
+            name: figure([picture[name] for picture in pictures if name in picture])
+            for name in sorted(names)
+        }
+
+    return by_class

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from qualify.metrics._metric import Metric, mean_over
+from qualify.metrics._metric import Metric, for_each_labelled_class, mean_over
 
 _RECALLS = np.linspace(0, 1, 101)
 _THRESHOLDS = 10  # From 0.5 to 0.95, as pycocotools sets them.
@@ -91,19 +91,7 @@ def _average_precision(pictures: list[Any]) -> float:
     return float(np.mean(curves))
 
 
-def _by_class(sample_scores: list[Any]) -> dict[str, float]:
-    """Return the average precision of each class that has a labelled object."""
-    labelled_classes = set()
-    for picture in sample_scores:
-        for name, (labelled, _, _) in picture.items():
-            if labelled:
-                labelled_classes.add(name)
-    return {
-        name: _average_precision([picture[name] for picture in sample_scores if name in picture])
-        for name in sorted(labelled_classes)
-    }
-
-
+_by_class = for_each_labelled_class(_average_precision)
 METRIC = Metric(
     "mAP",
     "min_map",

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qualify.metrics._metric import Metric, mean_over
+from qualify.metrics._metric import Metric, for_each_labelled_class, mean_over
 from qualify.portable.judge.boxes import are_oriented, overlaps
 
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -109,19 +109,7 @@ def _average_precision(pictures: list[Any]) -> float:
     return float(np.mean(areas))
 
 
-def _by_class(sample_scores: list[Any]) -> dict[str, float]:
-    """Return the average precision of each class that has a labelled object."""
-    labelled_classes = set()
-    for picture in sample_scores:
-        for name, (labelled, _, _) in picture.items():
-            if labelled:
-                labelled_classes.add(name)
-    return {
-        name: _average_precision([picture[name] for picture in sample_scores if name in picture])
-        for name in sorted(labelled_classes)
-    }
-
-
+_by_class = for_each_labelled_class(_average_precision)
 METRIC = Metric(
     "mAP", "min_map", ("objects",), _score_sample, mean_over(_by_class), _by_class, is_for_yolo=True
 )
