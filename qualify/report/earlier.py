@@ -9,10 +9,12 @@ from qualify.report.device_results import last_results
 from qualify.report.ownership import STAGING, is_replaceable, signoff_in
 from qualify.report.stored import Signoff
 
+_EARLIER = "_earlier"
+
 
 def shelf_of(folder: Path) -> Path:
     """The folder for the earlier bundles of the model whose bundle is `folder`."""
-    return folder.parent / "_earlier" / folder.name
+    return folder.parent / _EARLIER / folder.name
 
 
 def bundles_beside(folder: Path) -> list[Path]:
@@ -21,9 +23,18 @@ def bundles_beside(folder: Path) -> list[Path]:
     An entry may have been renamed, or have got a list of precisions, and still have the same file.
     """
     reports = folder.parent
-    replayed = [*reports.glob("*/device"), *reports.glob("_earlier/*/*/device")]
+    replayed = [*reports.glob("*/device"), *reports.glob(f"{_EARLIER}/*/*/device")]
     others = sorted(device.parent for device in replayed)
     return list(dict.fromkeys([*numbered_folders(shelf_of(folder)), *others]))
+
+
+def neighbours_of(bundle: Path) -> list[Path]:
+    """The bundles in the same reports as this one, which may itself be an earlier one."""
+    folder = bundle.resolve()
+    shelf = folder.parent
+    if shelf.parent.name == _EARLIER:
+        folder = shelf.parent.parent / shelf.name
+    return [folder, *bundles_beside(folder)]
 
 
 def set_aside(folder: Path, model_stays: bool) -> Path | None:

@@ -25,6 +25,7 @@ from qualify.report.device_results import (
     mismatch,
     read_report,
 )
+from qualify.report.earlier import neighbours_of
 from qualify.report.rejections import Rejections, as_stored, describe
 from qualify.report.stored import Signoff
 
@@ -147,6 +148,15 @@ class DeviceGate:
         for module, rejection in {item["module_name"]: item for item in standing}.items():
             if self._counts(module) and module not in told:
                 yield describe(rejection)
+        yield from self._rejections_elsewhere({rejection["id"] for rejection in standing})
+
+    def _rejections_elsewhere(self, known: set[str]) -> Iterator[str]:
+        """The rejections of the same file that only other bundles hold, as later ones may."""
+        neighbours = Rejections(self._host_signoff, [self._bundle, *neighbours_of(self._bundle)])
+        for rejection in neighbours.standing():
+            if rejection["id"] not in known and self._counts(rejection["module_name"]):
+                fix = "That was in another bundle. Run the suite again, and replay the new one."
+                yield describe(rejection, fix)
 
     def _is_own_rejection(self, result: DeviceResult) -> bool:
         """Whether it rejects this very bundle, and no later pass has answered it."""

@@ -20,6 +20,7 @@ from qualify.report.ownership import signoff_in
 from qualify.report.stored import Signoff, StoredRejection
 
 _PROCESSOR_FILES = (".json", ".txt", ".model", ".jinja")
+_REPLAY_IT = "Replay it on such a device: over ssh, or from a copy of this whole folder."
 _SAME_MEMORY = 0.2  # Two modules' memories differ by a factor of 2 at least.
 # With other values for these, an earlier case's inputs, outputs or limits may no longer hold.
 _KEYS_OF_THE_SIGNOFF = ("axes", "precision", "engine")
@@ -123,9 +124,8 @@ def _is_on_its_module(report: DeviceReport, rejection: StoredRejection) -> bool:
     return rejection["module"] in (None, machine.get("module"))
 
 
-def describe(rejection: StoredRejection) -> str:
+def describe(rejection: StoredRejection, fix: str = _REPLAY_IT) -> str:
     where = rejection["module_name"] or rejection["module"] or "a Jetson"
     when = f" on {rejection['date'][:10]}" if rejection["date"] else ""
     why = f" ({rejection['reason']})" if rejection["reason"] else ""
-    fix = "Replay it on such a device: over ssh, or from a copy of this whole folder."
     return f"{where} rejected this file{when}{why}. {fix}"

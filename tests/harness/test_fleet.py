@@ -56,8 +56,8 @@ class Team:
         shutil.copytree(there / "device", self.bundle / "device", dirs_exist_ok=True)
         return json.loads((self.bundle / "device" / module / "signoff.json").read_text())
 
-    def run(self, command, *args, status=0):
-        found = main([command, str(self.bundle), *map(str, args)])
+    def run(self, command, *args, status=0, bundle=None):
+        found = main([command, str(bundle or self.bundle), *map(str, args)])
         printed = "".join(self._capsys.readouterr())
         assert found == status, printed
         return " ".join(printed.split())
@@ -117,6 +117,27 @@ def test_rejection_follows_the_file_to_another_name(team, checkpoints):
     team.replay(NANO, status=1, scale=1.01)
     renamed = {"other": classifier(checkpoints["modernbert"], target="jetpack-5.1")}
     assert "rejected this file" in team.project.models(renamed).pytest().stdout
+
+
+@slow
+def test_later_rejection_bars_an_earlier_bundle_of_the_file_until_it_is_lifted(team):
+    team.replay(NANO)
+    team.sign("--sweep-seed=1")
+    (earlier,) = (device.parent for device in team.project.reports.glob("_earlier/*/*/device"))
+    team.run("verify", "--require-device", bundle=earlier)
+    team.replay(NANO, status=1, scale=1.01)
+    assert "in another bundle" in team.run("verify", bundle=earlier, status=1)
+    team.replay(NANO)
+    team.run("verify", "--require-device", bundle=earlier)
+
+
+@slow
+def test_engine_that_does_not_load_says_nothing_of_the_file(team, tmp_path):
+    (tmp_path / "other.engine").write_bytes(b"built for another machine")
+    result = team.replay(NANO, "--engine", tmp_path / "other.engine", status=1)
+    assert result["verdict"] == "incomplete"
+    assert "build it on this device" in result["reasons"][0]
+    team.run("verify")
 
 
 @slow

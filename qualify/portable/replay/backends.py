@@ -24,7 +24,7 @@ from ..runners import tensorrt
 from ..runners.build import TF32_OVERRIDE, Build, release
 from ..runners.onnxruntime import OnnxRuntimeRunner, session_options
 from ..runners.providers import PROVIDERS, node_shares, provider_list
-from ..runners.runner import RuntimeFault
+from ..runners.runner import MachineFault, RuntimeFault
 from ..runners.script import MODEL
 from .apart import run_apart
 from .plan import ReplayPlan
@@ -73,7 +73,7 @@ class TensorRTBackend:
         engines = {}
         for part, path in engine_files.items():
             engine = path.read_bytes()
-            runner = tensorrt.TensorRTRunner(engine)
+            runner = tensorrt.TensorRTRunner(engine, is_supplied=bool(job.engine))
             self.runners[part] = runner
             engines[part] = Engine(
                 sha256=hashlib.sha256(engine).hexdigest(),
@@ -110,7 +110,7 @@ class TensorRTBackend:
         saved = job.folder / engine_file(build.part, passed=False)
         if supplied and supplied.is_file() and len(self._builds) > 1:
             names = ", ".join(map(engine_file, self._builds))
-            raise RuntimeFault(
+            raise MachineFault(
                 f"This model has several parts. Give --engine a folder with {names}."
             )
         if supplied:

@@ -12,7 +12,10 @@ class RuntimeFault(Exception):
 
 
 class MachineFault(RuntimeFault):
-    """The machine lacks what the runtime needs, which says nothing about the file."""
+    """The machine lacks what the runtime needs, or was given the wrong engine.
+
+    That says nothing about the file.
+    """
 
 
 class Runner(Protocol):

@@ -18,7 +18,7 @@ import numpy as np
 from ..arrays import Arrays
 from .build import Profile
 from .cuda import Gpu, OnGpu
-from .runner import RuntimeFault
+from .runner import MachineFault, RuntimeFault
 from .shape_ranges import Range, fitting, refusal, shape_input_refusal, uncovered
 from .tensorrt_builder import build_engine
 from .tensorrt_module import explained, installed_version, load, require
@@ -45,7 +45,8 @@ class TensorRTRunner:
     Outputs have the engine's types, so on TensorRT 8 a file's INT64 comes back as INT32.
     """
 
-    def __init__(self, engine: bytes) -> None:
+    def __init__(self, engine: bytes, is_supplied: bool = False) -> None:
+        """Load the engine. One that the user supplied may just be for another machine."""
         trt, logger = load()
         Gpu().close()  # Or else a missing GPU would be blamed on the engine.
         self.description = f"TensorRT {trt.__version__}"
@@ -53,6 +54,7 @@ class TensorRTRunner:
         with explained(
             f"{self.description} cannot load the engine",
             "An engine suits one TensorRT version and one GPU model: build it on this device.",
+            MachineFault if is_supplied else RuntimeFault,
         ):
             self._runtime = trt.Runtime(logger)  # It must outlive the engine.
             loaded = self._runtime.deserialize_cuda_engine(without_metadata(engine))
