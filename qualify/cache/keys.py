@@ -75,9 +75,11 @@ def export_key(reference: str, settings: object) -> str:
     code = own_code(
         "candidate/exporters.py",
         "candidate/complex_pairs.py",
+        "candidate/delta_rule.py",
         "candidate/exportable.py",
         "candidate/local_paths.py",
         "candidate/output_sizes.py",
+        "candidate/substitutes.py",
         "graph/bfloat16.py",
         "graph/editing.py",
         "graph/footprint.py",

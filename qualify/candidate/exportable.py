@@ -6,14 +6,16 @@ changed the results would be rejected like any other wrong export.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
-from qualify.candidate import complex_pairs
+from qualify.candidate import delta_rule
 
 _DENSE_EXPERTS = "qualify_dense"
 _MOST_WINDOW_ELEMENTS = 100_000  # TensorRT's limit for a pool.
+_DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 
 
 def make_exportable(model: Any, run_largest: Callable[[], object]) -> list[str]:
@@ -23,12 +25,18 @@ def make_exportable(model: Any, run_largest: Callable[[], object]) -> list[str]:
     """
     _fold_parametrizations(model)
     _replace_global_pools(model, run_largest)
-    if not use_dense_experts(model):
-        return []
-    return [
-        "The file runs every expert on every token, and keeps the chosen ones' results. That "
-        "gives it fixed shapes, at the cost of more arithmetic than PyTorch does."
-    ]
+    notes = []
+    if use_dense_experts(model):
+        notes.append(
+            "The file runs every expert on every token, and keeps the chosen ones' results. That "
+            "gives it fixed shapes, at the cost of more arithmetic than PyTorch does."
+        )
+    if _use_one_chunk(model, run_largest):
+        notes.append(
+            "The file's linear attention takes a whole prompt as one chunk, so that it needs no "
+            "loop. Its cost grows with the cube of the prompt's length."
+        )
+    return notes
 
 
 def _fold_parametrizations(model: Any) -> None:
@@ -71,6 +79,28 @@ def _is_huge_pool(module: Any) -> bool:
     return is_plain and module.kernel_size**2 >= _MOST_WINDOW_ELEMENTS
 
 
+def _use_one_chunk(model: Any, run_largest: Callable[[], object]) -> bool:
+    """Replace transformers' chunked delta rules by `delta_rule.in_one_chunk`.
+
+    Returns whether the model calls any. The largest run shows how many tokens they must serve.
+    """
+    sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    rules = [(source, name) for source in sources for name in _DELTA_RULES if hasattr(source, name)]
+    if not rules:
+        return False
+    with contextlib.ExitStack() as patches:
+        spies = [
+            patches.enter_context(mock.patch.object(source, name, wraps=getattr(source, name)))
+            for source, name in rules
+        ]
+        run_largest()
+    queries = [call.args[0] for spy in spies for call in spy.call_args_list]
+    most_tokens = max((int(query.shape[1]) for query in queries), default=0)
+    for source, name in rules:
+        setattr(source, name, partial(delta_rule.in_one_chunk, most_tokens=most_tokens))
+    return bool(queries)
+
+
 def use_dense_experts(model: Any) -> bool:
     """Switch transformers' mixtures of experts to `_dense_experts`. Returns whether any exist."""
     library = sys.modules.get("transformers.integrations.moe")
@@ -106,55 +136,3 @@ def _dense_experts(experts: Any, hidden_states: Any, top_k_index: Any, top_k_wei
         rows = experts._apply_post_expert_norm(chosen.flatten(0, 1), top_k_index.flatten())
         chosen = rows.reshape_as(chosen)
     return (chosen * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
-
-
-@contextlib.contextmanager
-def torchscript_substitutes() -> Iterator[None]:
-    """Spell out the functions that the TorchScript exporter lacks or gets wrong."""
-    import torch
-
-    repeat_interleave = _with_positive_dim(torch.repeat_interleave)
-    cumsum = _with_booleans_as_integers(torch.cumsum)
-    with (
-        mock.patch.object(torch, "rms_norm", _rms_norm),
-        mock.patch.object(torch, "cumsum", cumsum),
-        mock.patch.object(torch.Tensor, "cumsum", cumsum),
-        mock.patch.object(torch, "polar", complex_pairs.polar),
-        mock.patch.object(torch, "view_as_complex", complex_pairs.view_as_complex),
-        mock.patch.object(torch, "view_as_real", complex_pairs.view_as_real),
-        mock.patch.object(torch, "repeat_interleave", repeat_interleave),
-        mock.patch.object(torch.Tensor, "repeat_interleave", repeat_interleave),
-    ):
-        yield
-
-
-def _rms_norm(
-    input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
-) -> Any:
-    import torch
-
-    axes = list(range(-len(normalized_shape), 0))
-    eps = torch.finfo(input.dtype).eps if eps is None else eps
-    normalised = input * torch.rsqrt(input.pow(2).mean(axes, keepdim=True) + eps)
-    return normalised if weight is None else normalised * weight
-
-
-def _with_positive_dim(original: Any) -> Any:
-    """The exporter miscounts a `dim` that is given from the end."""
-
-    def repeat_interleave(input: Any, repeats: Any = None, dim: Any = None, **keys: Any) -> Any:
-        if repeats is None:
-            return original(input, **keys)
-        return original(input, repeats, dim if dim is None else dim % input.ndim, **keys)
-
-    return repeat_interleave
-
-
-def _with_booleans_as_integers(original: Any) -> Any:
-    """PyTorch sums booleans as integers, but the exporter writes no cast, and ONNX refuses that."""
-    import torch
-
-    def cumsum(input: Any, *args: Any, **keys: Any) -> Any:
-        return original(input.long() if input.dtype == torch.bool else input, *args, **keys)
-
-    return cumsum

@@ -11,9 +11,10 @@ from typing import Any
 from qualify.cache.usage import used_files, watching
 from qualify.calls import Axes, Call, in_order
 from qualify.candidate.export_settings import ExportSettings
-from qualify.candidate.exportable import make_exportable, torchscript_substitutes
+from qualify.candidate.exportable import make_exportable
 from qualify.candidate.local_paths import strip_paths
 from qualify.candidate.output_sizes import settle
+from qualify.candidate.substitutes import torchscript_substitutes
 from qualify.cases.batches import build_batch
 from qualify.cases.case import Case
 from qualify.cases.space import Space

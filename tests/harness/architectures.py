@@ -50,6 +50,12 @@ WIDTHS = {
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|dff|n_inner|hidden_dim": 2 * WIDTH,
     r"head_dim|d_kv|d_head|v_head_dim|kv_channels|\w+_lora_rank": WIDTH // HEADS,
     r"rotary_dim|qk_rope_head_dim|qk_nope_head_dim": WIDTH // HEADS // 2,
+    r"linear_\w*head_dim|(mamba_d_|ssm_)?state(_size)?|index_head_dim": WIDTH // HEADS,
+    r"(linear|index)_\w*heads": HEADS,
+    r"mamba_(n|num)_heads": 8,
+    r"mamba_(d_head|head_dim)": 2 * WIDTH // 8,
+    r"mamba_d_ssm": 2 * WIDTH,
+    r"(mamba_)?n_groups": 1,
 }
 _TOKENS = {"pad": 0, "bos": 2, "cls": 2, "decoder_start": 2, "eos": 3, "sep": 3, "mask": 4}
 _LONG_ROPE = {
@@ -76,6 +82,13 @@ BY_HAND = {
     "data2vec-vision": _FOUR_STAGES,
     "dpt": {"num_hidden_layers": 4, "backbone_out_indices": [0, 1, 2, 3]},
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
+    "mamba2": {"num_heads": 2 * HEADS},
+    "dory": {
+        "num_hidden_layers": 3,
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+        "layer_types": None,
+    },
     "codegen": {"n_head": 4},
     "donut-swin": {"window_size": 2},
     "swin": {"window_size": 2},
@@ -131,6 +144,7 @@ def save_checkpoint(architecture, folder):
             _run_once(architecture.task, model, processors[0])
             for part in (model, *processors):
                 part.save_pretrained(folder)
+            _auto_class(architecture.task).from_pretrained(folder)  # As any user would load it.
             return folder
         except Exception as error:
             problems.append(f"{type(error).__name__}: {' '.join(str(error).split())[:150]}")

@@ -45,8 +45,8 @@ class GenerationTask(PretrainedTask):
         self.rows_ignore_padding = False
         self._cache = kv_cache.CacheLayout(model)
         self.implied_inputs = {
-            name: f"{'zeros' if '.encoder.' in name else 'empty'} at the first step"
-            for name in self._cache.empty(1)
+            name: f"{'zeros' if first.size or '.encoder.' in name else 'empty'} at the first step"
+            for name, first in self._cache.empty(1).items()
         }
         self._keep_followed_settings(model)
 

@@ -3,6 +3,7 @@
 An ONNX file cannot take transformers' cache object. So each layer's keys and values become the
 inputs `past_key_values.N.key` and `.value`, and the outputs `present.N.key` and `.value`, as in
 optimum-onnx. With an encoder, each layer has a pair for `decoder` and a pair for `encoder`.
+A layer's other state is named in the same way: `cache_tensors.py` lists the kinds.
 
 A call's axes are `new` for the tokens that it is given, `past` for those in its cache, `total`
 for both together, and `source` for the length of the encoder's output.
@@ -14,6 +15,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from qualify.calls import STEPS, Axes, Call, Wiring
 from qualify.portable.arrays import Arrays
 from qualify.portable.logs import log_giving_up
 from qualify.portable.runners.decoding import LOGITS
+from qualify.tasks._shared import cache_tensors
 
 _NEW = ("batch", "new")
 _SOURCES = {"input_ids": "new_ids"}
@@ -43,6 +46,7 @@ class CacheLayout:
 
         self._has_encoder = bool(model.config.is_encoder_decoder)
         self._parameters = set(inspect.signature(model.forward).parameters)
+        self._keyword = "cache" if "cache" in self._parameters else "past_key_values"
         self._kinds = ("decoder.", "encoder.") if self._has_encoder else ("",)
         given: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.int64)}
         if self._has_encoder:
@@ -52,15 +56,15 @@ class CacheLayout:
                 results = self._step(model, given)
             self.vocabulary = results.pop(LOGITS).shape[-1]
             self._dims = {
-                name.replace("present", "past_key_values"): (tensor.shape[1], tensor.shape[3])
+                name.replace("present", "past_key_values"): tuple(tensor.shape)
                 for name, tensor in results.items()
             }
         except (AttributeError, TypeError, ValueError, IndexError) as error:
-            log_giving_up("a call with a plain cache", error)
+            log_giving_up("a call with a cache of known kind", error)
             self._dims = {}
         if not self._dims:
             advice = "Write a custom task, and declare its state as `carried`."
-            raise NotImplementedError(f"this model has no plain cache of keys and values. {advice}")
+            raise NotImplementedError(f"this model's cache is of no known kind. {advice}")
 
     def empty(self, batch: int) -> Arrays:
         """The cache before the first step."""
@@ -68,31 +72,27 @@ class CacheLayout:
 
     def _filled(self, batch: int, past: int, source: int) -> Arrays:
         """A cache of zeros for `past` tokens of the decoder, and `source` of the encoder."""
-        return {
-            name: np.zeros(
-                (batch, heads, source if ".encoder." in name else past, width), np.float32
+        sizes = {"batch": batch, "past": past, "source": source}
+        arrays = {}
+        for name, axes in self._axes("past", "source").items():
+            dims = zip_longest(axes, self._dims[name])
+            arrays[name] = np.zeros(
+                [sizes[axis] if axis else dim for axis, dim in dims], np.float32
             )
-            for name, (heads, width) in self._dims.items()
-        }
+        return arrays
 
     def _axes(self, self_attention: str, cross: str) -> dict[str, Axes]:
         """Each tensor's axes, with these names for the decoder's and the encoder's lengths."""
         return {
-            n: ("batch", None, cross if ".encoder." in n else self_attention, None)
-            for n in self._dims
+            name: cache_tensors.axes_of(name, cross if ".encoder." in name else self_attention)
+            for name in self._dims
         }
 
     def _step(self, model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run one call on plain tensors. Returns the last position's logits and the new cache."""
-        from transformers import DynamicCache, EncoderDecoderCache
+        from transformers import EncoderDecoderCache
 
-        # Without a config it keeps every position, and the mask applies any window.
-        caches = {kind: DynamicCache() for kind in self._kinds}
-        for name in inputs:
-            if name.endswith(".key"):
-                stem = name.removesuffix("key")
-                layer, _, kind = stem.removeprefix("past_key_values.").partition(".")
-                caches[kind].update(inputs[name], inputs[f"{stem}value"], int(layer))
+        caches = {kind: _cache_of_kind(model, inputs, kind) for kind in self._kinds}
         keys = {name: inputs[name] for name in inputs if name in self._parameters}
         if self._has_encoder:
             hidden = inputs.get(_ENCODED)
@@ -103,16 +103,19 @@ class CacheLayout:
             keys |= {"encoder_outputs": _encoder_output(model, hidden)}
             if _ENCODER_MASK in inputs:
                 keys["attention_mask"] = inputs[_ENCODER_MASK]
+        elif "attention_mask" in keys and not any(name.endswith(".key") for name in inputs):
+            # Without attention, a model takes the mask of the new tokens alone.
+            keys["attention_mask"] = keys["attention_mask"][:, -inputs["input_ids"].shape[1] :]
         if "logits_to_keep" in self._parameters:
             keys["logits_to_keep"] = 1
-        cache = EncoderDecoderCache(*caches.values()) if self._has_encoder else caches[""]
-        logits = model(**keys, past_key_values=cache, use_cache=True, return_dict=True).logits
+        whole = EncoderDecoderCache(*caches.values()) if self._has_encoder else caches[""]
+        keys[self._keyword] = whole
+        logits = model(**keys, use_cache=True, return_dict=True).logits
         results = {LOGITS: logits[:, -1:]}
         for at in range(len(caches[self._kinds[0]].layers)):
-            for kind, of_kind in caches.items():
-                layer = of_kind.layers[at]
-                results |= {f"present.{at}.{kind}key": layer.keys}
-                results |= {f"present.{at}.{kind}value": layer.values}
+            for kind, cache in caches.items():
+                for name, tensor in cache_tensors.tensors_of(cache.layers[at]).items():
+                    results[f"present.{at}.{kind}{name}"] = tensor
         return results
 
     def _call(
@@ -204,6 +207,19 @@ class CacheLayout:
             self._call(inputs, given | {"input_ids": ids[:, :1]}, self_attention, later),
         ]
         return [encoder, *(replace(call, unexported=call.wiring.optional) for call in calls)]
+
+
+def _cache_of_kind(model: Any, inputs: Mapping[str, Any], kind: str) -> Any:
+    """The cache object for those of a call's inputs that are of one `kind`, such as "encoder."."""
+    tensors = {
+        name.removeprefix("past_key_values.").replace(kind, ""): tensor
+        for name, tensor in inputs.items()
+        if name.startswith("past_key_values.") and kind in name
+    }
+    past = 0
+    if "attention_mask" in inputs:
+        past = inputs["attention_mask"].shape[1] - inputs["input_ids"].shape[1]
+    return cache_tensors.cache_of(tensors, model.config, past)
 
 
 def _encode(model: Any, inputs: dict[str, Any]) -> Any:
