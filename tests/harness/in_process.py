@@ -29,7 +29,7 @@ class Judgement:
 def judge(root, explain=False, **keys):
     """It stops at the first failure, and leaves that undiagnosed, unless it is to `explain`."""
     project, ledgers, add = root / "project", set(), Ledger.add
-    project.mkdir(exist_ok=True)
+    project.mkdir(parents=True, exist_ok=True)
     lines = [f"{key} = {toml(value)}" for key, value in keys.items()]
     (root / "models.toml").write_text("\n".join(["[models.m]", *lines]))
     (project / "pytest.ini").touch()

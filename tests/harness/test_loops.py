@@ -12,6 +12,7 @@ import onnx_ir as ir
 import pytest
 import torch
 import transformers as tf
+from architectures import Architecture, save_checkpoint
 from doubles import tensorrt_environment
 from in_process import judge
 from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -305,6 +306,24 @@ def test_fault_is_rejected_at_its_step_and_part(own, tmp_path, fault):
     found = judge(tmp_path, explain=True, **keys, onnx=supplied)
     assert found.verdict == "rejected" and "could not be diagnosed" not in found.told, found.told
     assert all(phrase in found.told for phrase in phrases), found.told
+
+
+@pytest.mark.slow
+def test_decoder_with_recurrent_state_is_handed_over_and_its_state_is_judged(tmp_path):
+    checkpoint = save_checkpoint(Architecture("qwen3_5_text", "text-generation"), tmp_path / "c")
+    keys = TASKS["gpt2"] | {"checkpoint": checkpoint}
+    healthy = judge(tmp_path / "healthy", **keys, **TARGET)
+    assert healthy.verdict == "qualified", healthy.told
+    interface = json.loads((healthy.bundle / "interface.json").read_text())
+    assert tokens_by_the_sheet(healthy.bundle) == interface["known_answer"]["tokens"]
+    assert replay(healthy.bundle).returncode == 0
+    half = judge(tmp_path / "half", **keys, precision="fp16")
+    assert half.verdict == "qualified", half.told
+    for state in ("conv_0", "recurrent_0"):
+        fading = scaled(f"present.0.{state}", 0.9)
+        supplied = changed(healthy.bundle, tmp_path / state, "model", fading)
+        found = judge(tmp_path / f"run_{state}", explain=True, **keys, onnx=supplied)
+        assert found.verdict == "rejected" and "first at step" in found.told, found.told
 
 
 def test_supplied_folder_qualifies_and_a_missing_part_is_named(own, tmp_path):
