@@ -79,6 +79,7 @@ def export_key(reference: str, settings: object) -> str:
         "candidate/exportable.py",
         "candidate/local_paths.py",
         "candidate/output_sizes.py",
+        "candidate/selective_scan.py",
         "candidate/substitutes.py",
         "graph/bfloat16.py",
         "graph/editing.py",

@@ -8,14 +8,25 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
-from qualify.candidate import delta_rule
+from qualify.candidate import delta_rule, selective_scan
 
 _DENSE_EXPERTS = "qualify_dense"
 _MOST_WINDOW_ELEMENTS = 100_000  # TensorRT's limit for a pool.
-_DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+
+
+class _Scan(NamedTuple):
+    form: Callable[..., Any]  # It gives the same results with no loop.
+    token_axis: int  # Of the function's second argument.
+
+
+_SCANS = {
+    "torch_chunk_gated_delta_rule": _Scan(delta_rule.in_one_chunk, 1),
+    "chunk_kimi_delta_attention": _Scan(delta_rule.in_one_chunk, 1),
+    "mamba_scan_forward": _Scan(selective_scan.by_doubling, 2),
+}
 
 
 def make_exportable(model: Any, run_largest: Callable[[], object]) -> list[str]:
@@ -31,10 +42,10 @@ def make_exportable(model: Any, run_largest: Callable[[], object]) -> list[str]:
             "The file runs every expert on every token, and keeps the chosen ones' results. That "
             "gives it fixed shapes, at the cost of more arithmetic than PyTorch does."
         )
-    if _use_one_chunk(model, run_largest):
+    if _replace_scans(model, run_largest):
         notes.append(
-            "The file's linear attention takes a whole prompt as one chunk, so that it needs no "
-            "loop. Its cost grows with the cube of the prompt's length."
+            "The file's recurrent layers take a whole prompt at once. That needs no loop, at the "
+            "cost of more arithmetic on a long prompt than PyTorch does."
         )
     return notes
 
@@ -79,26 +90,29 @@ def _is_huge_pool(module: Any) -> bool:
     return is_plain and module.kernel_size**2 >= _MOST_WINDOW_ELEMENTS
 
 
-def _use_one_chunk(model: Any, run_largest: Callable[[], object]) -> bool:
-    """Replace transformers' chunked delta rules by `delta_rule.in_one_chunk`.
+def _replace_scans(model: Any, run_largest: Callable[[], object]) -> bool:
+    """Replace transformers' loops over tokens by the forms in `_SCANS`, and say if any is called.
 
-    Returns whether the model calls any. The largest run shows how many tokens they must serve.
+    The largest run shows how many tokens those forms must serve.
     """
     sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    rules = [(source, name) for source in sources for name in _DELTA_RULES if hasattr(source, name)]
-    if not rules:
+    scans = [(source, name) for source in sources for name in _SCANS if hasattr(source, name)]
+    if not scans:
         return False
+    lengths = []
+
+    def measured(name: str, original: Any, *args: Any, **keys: Any) -> Any:
+        lengths.append(int(args[1].shape[_SCANS[name].token_axis]))
+        return original(*args, **keys)
+
     with contextlib.ExitStack() as patches:
-        spies = [
-            patches.enter_context(mock.patch.object(source, name, wraps=getattr(source, name)))
-            for source, name in rules
-        ]
+        for source, name in scans:
+            measuring = partial(measured, name, getattr(source, name))
+            patches.enter_context(mock.patch.object(source, name, measuring))
         run_largest()
-    queries = [call.args[0] for spy in spies for call in spy.call_args_list]
-    most_tokens = max((int(query.shape[1]) for query in queries), default=0)
-    for source, name in rules:
-        setattr(source, name, partial(delta_rule.in_one_chunk, most_tokens=most_tokens))
-    return bool(queries)
+    for source, name in scans:
+        setattr(source, name, partial(_SCANS[name].form, most_tokens=max(lengths, default=0)))
+    return bool(lengths)
 
 
 def use_dense_experts(model: Any) -> bool:

@@ -15,6 +15,7 @@ def torchscript_substitutes() -> Iterator[None]:
     import torch
 
     substitutes = {
+        "batch_norm": _with_own_statistics_spelt_out(torch.batch_norm),
         "cummax": _cummax,
         "cumsum": _with_booleans_as_integers(torch.cumsum),
         "diff": _diff,
@@ -95,6 +96,27 @@ def _rms_norm(
     eps = torch.finfo(input.dtype).eps if eps is None else eps
     normalised = input * torch.rsqrt(input.pow(2).mean(axes, keepdim=True) + eps)
     return normalised if weight is None else normalised * weight
+
+
+def _with_own_statistics_spelt_out(original: Any) -> Any:
+    """A batch norm with no running statistics is exported in training mode, which TensorRT refuses.
+
+    Networks such as BiT standardise their weights with one.
+    """
+
+    def batch_norm(input: Any, weight: Any, bias: Any, running_mean: Any, *rest: Any) -> Any:
+        if running_mean is not None:
+            return original(input, weight, bias, running_mean, *rest)
+        _running_var, _training, _momentum, eps, _cudnn_enabled = rest
+        others = [0, *range(2, input.ndim)]
+        by_channel = [-1] + [1] * (input.ndim - 2)
+        centred = input - input.mean(others, keepdim=True)
+        result = centred * (centred.pow(2).mean(others, keepdim=True) + eps).rsqrt()
+        if weight is not None:
+            result = result * weight.reshape(by_channel)
+        return result if bias is None else result + bias.reshape(by_channel)
+
+    return batch_norm
 
 
 def _with_positive_dim(original: Any) -> Any:

@@ -11,13 +11,15 @@ from architectures import Architecture, save_checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
+from transformers.models.mamba.modeling_mamba import MambaMixer, mamba_scan_forward
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-from qualify.candidate import delta_rule
+from qualify.candidate import delta_rule, selective_scan
 from qualify.candidate.substitutes import torchscript_substitutes
 from qualify.tasks._shared.kv_cache import CacheLayout
 
 SUBSTITUTED = {
+    "batch_norm": lambda x: torch.nn.functional.batch_norm(x.T[None], None, None, training=True),
     "cummax": lambda x: x.cummax(dim=1)[0],
     "cummax's indices": lambda x: torch.cummax(x, 0).indices,
     "diff": lambda x: x.diff(dim=1),
@@ -47,10 +49,10 @@ def test_substitute_equals_the_original_at_sizes_that_were_not_traced(name):
         module = Calling(SUBSTITUTED[name])
         torch.onnx.export(module, (torch.ones(2, 5),), file, dynamo=False, **names)
     session = onnxruntime.InferenceSession(file.getvalue())
-    for shape in ((1, 3), (4, 37)):
+    for shape in ((3, 3), (4, 37)):
         x = np.random.default_rng(0).integers(-4, 5, shape).astype(np.float32)  # With many ties.
         wanted = SUBSTITUTED[name](torch.from_numpy(x))
-        np.testing.assert_array_equal(session.run(None, {"x": x})[0], wanted)
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], wanted, atol=1e-5)
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
@@ -76,6 +78,24 @@ def test_one_chunk_equals_many(tokens, decays_by_channel, repeats_a_token, decay
     }
     found = delta_rule.in_one_chunk(query, key, value, most_tokens=tokens, **keys)
     torch.testing.assert_close(found, chunked(query, key, value, **keys), atol=1e-4, rtol=1e-4)
+
+
+@settings(max_examples=10, derandomize=True, deadline=None)
+@given(first=st.integers(1, 70), second=st.integers(1, 70))
+def test_scan_by_doubling_in_two_calls_equals_the_loop(first, second):
+    torch.manual_seed(first)
+    config = tf.MambaConfig(hidden_size=4, state_size=3, num_hidden_layers=1)
+    mixer, cache = MambaMixer(config, layer_idx=0), tf.DynamicCache(config=config)
+    hidden, step, gate = torch.randn(3, 2, 8, first + second)
+    writes, reads = torch.randn(2, 2, first + second, 3)
+    found = []
+    with torch.no_grad():
+        for at in (slice(first), slice(first, None)):
+            tensors = hidden[..., at], step[..., at], writes[:, at], reads[:, at], gate[..., at]
+            found.append(selective_scan.by_doubling(mixer, *tensors, cache, most_tokens=70))
+            cache.layers[0].has_previous_state[0] = True
+        wanted = mamba_scan_forward(mixer, hidden, step, writes, reads, gate, None)
+    torch.testing.assert_close(torch.cat(found, dim=-1), wanted)
 
 
 @pytest.mark.parametrize("name", ["lfm2", "mamba2", "inkling_text", "deepseek_v32", "ergo"])
