@@ -1,6 +1,7 @@
 """Spells out the functions that the TorchScript exporter lacks or gets wrong."""
 
 import contextlib
+import string
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -19,6 +20,7 @@ def torchscript_substitutes() -> Iterator[None]:
         "cummax": _cummax,
         "cumsum": _with_booleans_as_integers(torch.cumsum),
         "diff": _diff,
+        "einsum": _with_small_letters(torch.einsum),
         "permute": _with_positive_dims(torch.permute),
         "polar": complex_pairs.polar,
         "repeat_interleave": _with_positive_dim(torch.repeat_interleave),
@@ -174,3 +176,18 @@ def _with_slices(original: Any) -> Any:
         return tuple(_sliced(input, dim, start, end) for start, end in bounds)
 
     return tensor_split
+
+
+def _with_small_letters(original: Any) -> Any:
+    """TensorRT refuses capitals in an equation, so each becomes a small letter that is unused."""
+
+    def einsum(equation: Any, *operands: Any) -> Any:
+        # Without an arrow, the result's axes are in the order of their letters.
+        if isinstance(equation, str) and "->" in equation:
+            capitals = sorted(set(equation) & set(string.ascii_uppercase))
+            unused = sorted(set(string.ascii_lowercase) - set(equation))
+            for capital, letter in zip(capitals, unused):
+                equation = equation.replace(capital, letter)
+        return original(equation, *operands)
+
+    return einsum

@@ -24,6 +24,7 @@ SUBSTITUTED = {
     "cummax's indices": lambda x: torch.cummax(x, 0).indices,
     "diff": lambda x: x.diff(dim=1),
     "second diff": lambda x: torch.diff(x, n=2, prepend=x[:, :1] * 2, append=x[:, :2]),
+    "einsum": lambda x: torch.einsum("Aa,Ba->BA", x, x[:2]),
     "permute": lambda x: x[None].permute(-1, 0, -2),
     "permute by a list": lambda x: torch.permute(x, dims=(-1, 0)),
     "scatter": lambda x: (x > 9).scatter_(1, x.argmax(1, keepdim=True), True),
