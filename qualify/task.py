@@ -194,6 +194,10 @@ class TaskOptions(TaskInternals):
         """
         return ()
 
+    def options_that_differ(self, in_file: dict[str, Any]) -> dict[str, Any]:
+        """Those of the options that were read from a file under which this task would differ."""
+        return {}
+
     def token_table_of(self, model: torch.nn.Module) -> torch.Tensor | None:
         """The model's token embeddings, which are compared with the file's. None without tokens.
 

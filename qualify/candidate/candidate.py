@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qualify.cache.keys import versions
 from qualify.calls import DerivedAxes
-from qualify.candidate import processor, target_fit
+from qualify.candidate import processor, target_fit, ultralytics_file
 from qualify.candidate.artifact import Artifact
 from qualify.candidate.converted import converted
 from qualify.candidate.export_settings import final_opset
@@ -112,6 +112,15 @@ class Candidate:
         )
         if problems:
             assert_none(title, [*problems, *self.lines_that_fit()], blocking=True)
+        if self._entry.onnx and self._entry.task == "yolo":
+            self._assert_export_settings()
+
+    def _assert_export_settings(self) -> None:
+        """Reject a YOLO file whose head or suppression is not the one that the entry describes."""
+        if differing := ultralytics_file.differing_options(self._reference, self.artifact):
+            title = f"The file was exported with another {' and '.join(differing)} than the entry's"
+            line = self._entry.line_with("options", differing)
+            raise Failure(title, [f"If the file is meant to be so, write {line}"], blocking=True)
 
     def lines_that_fit(self) -> Iterator[str]:
         """What to write in the entry, if a supplied file is as it was meant to be."""

@@ -1,9 +1,8 @@
 """The entry that `qualify init` writes for an Ultralytics checkpoint. It loads no model."""
 
-import ast
 from pathlib import Path
-from typing import Any
 
+from qualify.candidate.ultralytics_file import read_export
 from qualify.cli.inference import Guess
 from qualify.cli.supplied_file import read_outline
 from qualify.errors import ConfigError
@@ -36,7 +35,8 @@ def guess_yolo(checkpoint: Path, onnx: Path | None, has_samples: bool) -> Guess:
 def _fit(found: Guess, onnx: Path, trained: Trained) -> None:
     """Take the sizes and the form of the head from a file that was exported."""
     dims = next(iter(read_outline(onnx).inputs.values())).dims or []
-    metadata, found.options = _read_export(onnx)
+    metadata, options = read_export(onnx)
+    found.options = {key: value for key, value in options.items() if value}  # False is the default.
     if len(dims) != 4:
         raise ConfigError(f"{onnx} takes {dims}, which is no batch of pictures.")
     names = [str(name) for name in dict(metadata.get("names") or {}).values()]
@@ -53,46 +53,3 @@ def _fit(found: Guess, onnx: Path, trained: Trained) -> None:
             side += -side % stride
             least = max(side // 2 // stride, 1) * stride
             found.axes[name] = {"min": least, "max": side, "step": stride}
-
-
-def _read_export(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The metadata that Ultralytics wrote, and the options of the task that the graph shows."""
-    from qualify.graph import editing
-
-    model = editing.load(path)
-    metadata = {}
-    for key, text in model.metadata_props.items():
-        try:
-            metadata[key] = ast.literal_eval(text)
-        except (ValueError, SyntaxError):  # Plain text, such as the date, which is not needed.
-            continue
-    nodes = list(model.graph.all_nodes())
-
-    def constants(operator: str, index: int) -> list[float]:
-        """The constants between 0 and 1 that such nodes take as their input at `index`."""
-        fractions = []
-        for node in nodes:
-            if node.op_type != operator or index >= len(node.inputs):
-                continue
-            tensor = editing.constant(node.inputs[index])
-            if tensor is not None and tensor.size == 1 and 0 < tensor.numpy() < 1:
-                fractions.append(round(float(tensor.numpy().item()), 4))
-        return fractions
-
-    settings = metadata.get("args", {})
-    overlaps = constants("NonMaxSuppression", 3)
-    options: dict[str, Any] = {}
-    if overlaps or settings.get("nms"):
-        options["head"] = "nms"
-        # An oriented model has no such operator, and compares its overlaps itself.
-        limits = {
-            "conf": constants("Greater", 1),
-            "iou": overlaps or constants("GreaterOrEqual", 1),
-        }
-        options |= {key: values[0] for key, values in limits.items() if values}
-    elif metadata.get("end2end"):
-        options["head"] = "end2end"
-    shape = model.graph.outputs[0].shape
-    if options and shape and isinstance(shape[1], int):
-        options["max_det"] = shape[1]
-    return metadata, options

@@ -130,6 +130,7 @@ class Causes:
         yield from loop_causes(self.comparator, case_run)
         yield from self._branches()
         yield from self._other_inputs()
+        yield from self._other_pixels()
         if smallest.needs_padding:
             yield from self._missing_positions()
             yield from self._padding()
@@ -202,6 +203,20 @@ class Causes:
             if right or more:
                 line = self.comparator.entry.line_with("options", options | more)
                 yield f"the file takes its input in another form. If it is meant to, write {line}"
+
+    def _other_pixels(self) -> Iterator[str]:
+        """Whether the file is right when a picture's colours are reversed, or in another range."""
+        for name, pixels in self.case_run.batch.inputs.items():
+            if pixels.ndim != 4 or pixels.shape[1] != 3 or pixels.dtype.kind != "f":
+                continue
+            forms = {
+                "with red and blue swapped": pixels[:, ::-1].copy(),
+                "times 255": pixels * 255,
+                "divided by 255": pixels / 255,
+            }
+            for form, changed in forms.items():
+                if self._file_gives({name: changed}, self.case_run.expectation.outputs):
+                    yield f"the file is right if it is fed {name} {form}, unlike PyTorch's model."
 
     def _missing_positions(self) -> Iterator[str]:
         """Whether a decoder that pads on the left has no way to learn where each row starts."""

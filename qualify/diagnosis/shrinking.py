@@ -224,6 +224,7 @@ class Shrinker:
         shapes.append(dict(case.shape) | frozen)
         passed = [result.shape for result in self.comparator.results.values() if not result.fault]
         shapes += sorted(passed, key=self.space.tokens)[:2]
+        shapes.append(self.space.largest | {"batch": case.shape["batch"]})
         crashes = self.comparator.result(case).fault == "crash"
         for axis in reversed(self.space.axes):  # A crash is cheap, so more are tried.
             steps = range(2, 4 if axis == "batch" or not crashes else 33)

@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from qualify.calls import Call
+from qualify.portable.judge.constants import FP16_ROUNDOFF
 from qualify.portable.judge.decision import Decision
 from qualify.task import Axis, Output, Row, Task
 from qualify.tasks._shared.images import make_picture, read_picture
@@ -123,6 +124,24 @@ class Yolo(Task):
                 ("batch", None, "mask_height", "mask_width"), decision="none"
             )
         return outputs
+
+    def options_that_differ(self, in_file: dict[str, Any]) -> dict[str, Any]:
+        if self._is_classifier:
+            return {}
+        height, width = self._canvas
+        cells = sum((height // size) * (width // size) for size in self._model.stride.tolist())
+        ours = {"head": self._head} | self._suppression._asdict()
+
+        def is_alike(key: str, theirs: Any) -> bool:
+            if key == "max_det":  # Ultralytics cuts it to the number of cells.
+                return bool(min(theirs, cells) == min(ours[key], cells))
+            if key == "agnostic_nms" and len(self.labels) == 1:
+                return True
+            if isinstance(theirs, float):
+                return math.isclose(theirs, ours[key], rel_tol=2 * FP16_ROUNDOFF)
+            return bool(theirs == ours[key])
+
+        return {key: value for key, value in in_file.items() if not is_alike(key, value)}
 
     def forward(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Any:
         results = model(inputs["images"])[0]

@@ -126,3 +126,17 @@ def test_picks_that_repeat_are_not_followed():
         return ties.choosing(choose, None, lambda: torch.ones(3).argsort()).tolist()
 
     assert (order([2, 0, 1]), order([1, 1, 1])) == ([2, 0, 1], [0, 1, 2])
+
+
+@pytest.mark.parametrize("error", [[3, 0, 0], [0, 0, -0.3], [0, 0, 4]], ids=str)
+@pytest.mark.parametrize(("objects", "rejected"), [(1, False), (5, True)])
+def test_joint_may_be_off_on_a_neighbour_but_not_on_most_objects(error, objects, rejected):
+    posed = {"det": rule_of("objects", FP16, SETTINGS | {"keypoints": "det[6:]", "pixels": 4})}
+    joint = np.column_stack([FOUND[:, :2] + 20, np.full(5, 0.9)])
+    wanted = np.float32(np.hstack([FOUND, joint, joint]))
+    got = wanted.copy()
+    got[:objects, -3:] += error
+    result = compare(Expectation({"det": wanted}, {}), {"det": got}, posed)
+    titles = [found.title for found in unmet_requirements([result] * 20, posed, 0)]
+    assert not result.fault
+    assert titles == (["Decisions on det disagree in joint 1"] if rejected else [])

@@ -133,8 +133,49 @@ def test_suppression_in_the_graph_is_read_from_the_file_and_held_to_the_entry(tr
     assert keys["options"] == {"head": "nms", "conf": 0.3, "iou": 0.5, "max_det": mock.ANY}
     found = judge(tmp_path, **keys)
     assert found.verdict == "qualified", found.told
-    project.exported(tmp_path, nms=True, conf=0.6, iou=0.5)
-    assert judge(tmp_path, **keys).verdict == "rejected"
+    for other in ({"conf": 0.6}, {"iou": 0.55}, {"max_det": 10}, {"agnostic_nms": True}):
+        project.exported(tmp_path, **{"nms": True, "conf": 0.3, "iou": 0.5} | other)
+        found = judge(tmp_path, **keys)
+        ((key, value),) = other.items()
+        assert found.verdict == "rejected" and f"{key} = {str(value).lower()}" in found.told
+    assert 'head = "nms"' in judge(tmp_path, **keys | {"options": {}}).told
+
+
+@pytest.mark.parametrize("is_agnostic", [False, True])
+def test_suppression_of_oriented_boxes_is_read_from_the_file(trained, tmp_path, is_agnostic):
+    settings = {"conf": 0.3, "iou": 0.45, "max_det": 20, "agnostic_nms": is_agnostic}
+    file = trained("obb").exported(tmp_path, nms=True, **settings)
+    options = trained("obb").entry(tmp_path, "--onnx", file)["options"]
+    assert {"agnostic_nms": False} | options == {"head": "nms"} | settings
+
+
+def test_half_export_with_suppression_qualifies_unless_its_joints_are_off(trained, tmp_path):
+    project = trained("pose")
+    settings = {"conf": 0.4, "iou": 0.45, "agnostic_nms": True}
+    file = project.exported(tmp_path, nms=True, half=True, **settings)
+    keys = project.entry(tmp_path, "--onnx", file, "--samples", project.samples)
+    assert keys["options"] == {"head": "nms", "max_det": mock.ANY} | settings
+    del keys["options"]["max_det"]  # The default is more than there are cells, and so the same.
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "qualified", found.told
+    edit(file, then("Mul", np.float32([*[1] * 8, 0.7, *[1] * 6])))
+    found = judge(tmp_path, **keys)
+    assert found.verdict == "rejected" and "joint 0" in found.told
+
+
+def test_file_that_takes_blue_first_is_told_so(trained, tmp_path):
+    def swap_colours(model):
+        for node in model.graph.node:
+            node.input[:] = ["swapped" if name == "images" else name for name in node.input]
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([2, 1, 0]), "order"))
+        swap = onnx.helper.make_node("Gather", ["images", "order"], ["swapped"], axis=1)
+        model.graph.node.insert(0, swap)
+
+    project = trained("detect")
+    file = project.exported(tmp_path)
+    edit(file, swap_colours)
+    found = judge(tmp_path, explain=True, **project.entry(tmp_path, "--onnx", file))
+    assert found.verdict == "rejected" and "red and blue swapped" in found.told, found.told
 
 
 def test_ultralytics_own_half_export_qualifies(trained, tmp_path):

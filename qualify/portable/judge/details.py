@@ -13,6 +13,8 @@ import numpy as np
 from .constants import CLASS_AGREEMENT, MARGIN, VISIBLE
 from .decision import DecisionChecks
 
+FIRST_JOINT_CLASS = 10**9  # In the tally by class, the joints come after any model's classes.
+
 
 def visible(joints: np.ndarray) -> np.ndarray:
     """Return which joints are shown. Each is an x, a y and a score. Without scores, all are."""
@@ -28,6 +30,10 @@ def joint_checks(
 
     `wanted` and `got` are [objects, joints, 2 or 3]. A joint differs if it has moved by more than
     `pixels`, or if only one side shows it.
+
+    Each joint is also tallied as a class of its own, in which it counts only if it is well within
+    those limits. Rounding, or a neighbouring box that suppression kept instead, moves a joint here
+    and there. What moves it on most objects is a fault.
     """
     shown_in_wanted = visible(wanted)
     shown_in_got = visible(got)
@@ -35,7 +41,12 @@ def joint_checks(
     wanted_joints = wanted[objects, numbers]
     got_joints = got[objects, numbers]
     shift = wanted_joints[:, :2] - got_joints[:, :2]
-    moved = np.hypot(shift[:, 0], shift[:, 1]) > pixels
+    distance = np.hypot(shift[:, 0], shift[:, 1])
+    moved = distance > pixels
+    scores = wanted_joints[:, 2:]  # Empty if joints have none.
+    score_errors = np.abs(scores - got_joints[:, 2:]) / np.maximum(np.abs(scores), 1)
+    is_alike = (distance <= pixels / 2) & (score_errors <= 2 * band).all(axis=1)
+    class_ids = FIRST_JOINT_CLASS + numbers
     comes_or_goes = (shown_in_wanted != shown_in_got)[objects, numbers]
     score_is_borderline = np.abs(wanted_joints[:, -1] - VISIBLE) <= band
     return DecisionChecks(
@@ -45,6 +56,7 @@ def joint_checks(
         margin=np.full(len(numbers), np.inf),
         differs=moved | comes_or_goes,
         tied=~moved & comes_or_goes & score_is_borderline,
+        classes=np.column_stack([class_ids, np.where(is_alike, class_ids, -1)]),
     )
 
 
@@ -87,12 +99,14 @@ def mask_checks(
 
 
 def concatenated(first: DecisionChecks, *others: DecisionChecks) -> DecisionChecks:
-    """Return all the checks as one set. Only those of `first` count in the tally by class."""
+    """Return all the checks as one set."""
     parts = (first, *others)
-    classes = None
-    if first.classes is not None:
-        without_class = np.full((sum(len(part.differs) for part in others), 2), -1)
-        classes = np.concatenate([first.classes, without_class])
+    classes = np.concatenate(
+        [
+            np.full((len(part.differs), 2), -1) if part.classes is None else part.classes
+            for part in parts
+        ]
+    )
     return DecisionChecks(
         place=np.concatenate([part.place for part in parts]),
         expected=np.concatenate([part.expected for part in parts]),

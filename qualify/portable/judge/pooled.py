@@ -26,6 +26,7 @@ from .constants import (
     STANDARD_ERRORS,
 )
 from .decision import labelled
+from .details import FIRST_JOINT_CLASS
 from .policy import FP32
 from .result import DRAWN, Deviation, Result
 from .rule import Rule
@@ -171,13 +172,21 @@ def _check_classes(name: str, rule: Rule, results: Sequence[Result]) -> Iterator
         in_class = Agreement(either, flips=either - both)
         _, high = in_class.interval(min(either, _MOST_INDEPENDENT_DECISIONS))
         if high < least:
-            label = str(labelled([int(class_id)], rule.labels)[0])
-            lost[label] = f"class {label}: {both:,} of {either:,} clear decisions agree"
+            which = _class_in_words(int(class_id), rule)
+            lost[which] = f"{which}: {both:,} of {either:,} clear decisions agree"
     if lost:
-        title = f"Decisions on {name} disagree in class {', '.join(list(lost)[:_MOST_LISTED])}"
+        title = f"Decisions on {name} disagree in {', '.join(list(lost)[:_MOST_LISTED])}"
         facts = list(lost.values())[:_MOST_LISTED]
         facts.append(f"In each class, at least {least:.0%} must.")
+        if any(which.startswith("joint") for which in lost):
+            facts.append("A joint counts if it has about PyTorch's place and score.")
         yield UnmetRequirement(Requirement.DECISIONS, title, facts)
+
+
+def _class_in_words(class_id: int, rule: Rule) -> str:
+    if class_id >= FIRST_JOINT_CLASS:
+        return f"joint {class_id - FIRST_JOINT_CLASS}"
+    return f"class {labelled([class_id], rule.labels)[0]}"
 
 
 def _sums(name: str, results: Sequence[Result]) -> Sums | None:
