@@ -92,6 +92,7 @@ BY_HAND = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "bert-generation": {"is_decoder": True},
     "codegen": {"n_head": 4},
     "donut-swin": {"window_size": 2},
     "swin": {"window_size": 2},

@@ -228,7 +228,8 @@ def _encode(model: Any, inputs: dict[str, Any]) -> Any:
 
 def _encoder_width(model: Any) -> int:
     """The size of each vector that the encoder gives."""
-    return int(getattr(model.config, "encoder", model.config).hidden_size)
+    encoder = getattr(model.config, "encoder", model.config)
+    return int(getattr(encoder, "text_config", encoder).hidden_size)
 
 
 def _encoder_output(model: Any, hidden: Any) -> Any:
