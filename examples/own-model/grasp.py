@@ -49,3 +49,4 @@ if __name__ == "__main__":
     options = {"decisions": {"gripper": "argmax"}, "labels": GRIPPERS}
     result = qualify.check(model, calls, name="grasp", precision="fp16", options=options)
     print(result.verdict, result.bundle)
+    raise SystemExit(result.verdict != "qualified")

@@ -69,7 +69,12 @@ def _facts(comparator: Comparator, smallest: Smallest, seen: Case) -> list[tuple
     has_values = result.worst.fault not in ("crash", "shape")
     causes = Causes(comparator, smallest, case_run)
     rounding = causes.of_precision(seen)
-    location = locate(comparator.reference, case_run) if has_values and not rounding else None
+    location = None
+    if has_values and not rounding:
+        location = locate(comparator.reference, case_run)
+        if not location and seen is not smallest.case and first.worst.fault == "value":
+            # Shrinking stops at the edge of the limit, where the fault is hardest to see.
+            location = locate(comparator.reference, comparator.outcome(seen).worst)
     facts.append(("where", str(location or result.place)))
     if smallest.needs_content and comparator.candidate.stale_tokens() == []:
         facts.append(("checked", "the token table is right"))

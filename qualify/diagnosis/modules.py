@@ -89,7 +89,8 @@ def locate(reference: Reference, case_run: CaseRun) -> Location | None:
         output_is=returned_by[-1] if returned_by else None,
     )
     if wrong == len(outputs):
-        return location
+        # A fault that is too small for this matching to see could lie anywhere.
+        return None if _looks_right(case_run, rtol) else location
 
     location.first_wrong = outputs[wrong].module
     module = reference.model.module.get_submodule(location.first_wrong)
@@ -102,6 +103,16 @@ def locate(reference: Reference, case_run: CaseRun) -> Location | None:
         graph, _ = variant.graph(MODEL, simulated=False)
         location.weights_found = _weights_found(graph, module, healthy)
     return location
+
+
+def _looks_right(case_run: CaseRun, rtol: float) -> bool:
+    """Whether even the output that failed would be taken for PyTorch's, within `rtol`."""
+    name = case_run.result.worst.output
+    wanted = case_run.expectation.outputs[name]
+    valid = np.broadcast_to(case_run.expectation.valid.get(name, True), wanted.shape)
+    output = _Output(name, wanted.size, wanted.ravel(), valid.ravel(), origin=None)
+    got = case_run.actual[name]
+    return got.shape == wanted.shape and output.matches(got.ravel(), rtol)
 
 
 def _graph_tensors(case_run: CaseRun) -> dict[int, list[np.ndarray]]:

@@ -93,6 +93,8 @@ BY_HAND = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "bert-generation": {"is_decoder": True},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "codegen": {"n_head": 4},
     "donut-swin": {"window_size": 2},
     "swin": {"window_size": 2},

@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import onnx
 import pytest
 import small_tasks
 import torch
 import transformers as tf
 from exporting import export, load, logits, text_example
 from in_process import judge
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from project import SMALL
 from test_reference import saved, sentence_model
 from tiny import SIZES, VOCABULARY, tokenizer
@@ -223,3 +225,18 @@ def test_truncation_inside_tokenizer_json_is_told(tmp_path, checkpoints, cut):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"truncation": truncation}))
     caveats = told(tmp_path, checkpoints["bert"], path, verdict="qualified").caveats
     assert ("enable_truncation(24)" in caveats) == (cut < 24)
+
+
+def test_range_too_short_for_the_special_tokens_is_not_blamed_on_the_file(tmp_path, checkpoints):
+    keys = {"checkpoint": checkpoints["bert"], "task": "text-classification"}
+    found = judge(tmp_path, **keys, axes={"sequence": [1, 1]})
+    assert found.verdict == "incomplete" and "sequence" in found.told, found.told
+
+
+def test_small_fault_in_fp16_is_not_placed_after_the_last_module(tmp_path, checkpoints):
+    model = load(checkpoints["bert"])
+    model.classifier.weight.data *= 1.07  # Past FP16's limit, and too little to locate.
+    path = export(tmp_path / "m.onnx", model, text_example(True))
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    found = told(tmp_path, checkpoints["bert"], path)
+    assert "differs from PyTorch" in found.told and "after the last module" not in found.told

@@ -180,6 +180,9 @@ class TextTask(PretrainedTask):
             encoded = self._tokenizer(
                 *texts, return_token_type_ids=True, truncation=True, max_length=longest
             )
+        if len(encoded["input_ids"]) > longest:
+            advice = "Raise the end of `axes.sequence`"
+            raise ValueError(f"its special tokens alone are more than {longest}. {advice}")
         if not encoded["input_ids"]:
             raise ValueError("it has no tokens")
         return encoded
