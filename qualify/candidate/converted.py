@@ -28,9 +28,7 @@ def converted(full: Artifact, reference: Reference) -> Artifact:
             return artifact
         started = time.monotonic()
         samples = len(reference.calibration.used)
-        run.progress(
-            f"converting to {reference.entry.precision}, with {samples} samples to calibrate"
-        )
+        run.progress(f"converting to {reference.entry.precision} (calibration samples: {samples})")
         try:
             artifact = _convert(full, slot, reference)
         except RuntimeFault as fault:
