@@ -8,7 +8,8 @@ import sys
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 for name in (
     *("jinja2", "onnx", "onnx_ir", "onnxruntime", "onnxscript", "pydantic", "torch._dynamo"),
-    *("torch.onnx", "torch.onnx._internal.exporter._core", "transformers.modeling_utils"),
+    *("torch.export._trace", "torch.onnx", "torch.onnx._internal.exporter._core"),
+    "transformers.modeling_utils",
     *(f"transformers.models.auto.{kind}_auto" for kind in ("modeling", "tokenization")),
 ):
     importlib.import_module(name)
